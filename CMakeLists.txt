@@ -1,0 +1,77 @@
+cmake_minimum_required(VERSION 3.25)
+project(ferrite VERSION 0.1.0 LANGUAGES CXX)
+
+option(FERRITE_PYTHON "Build the Python extension" ON)
+option(FERRITE_TESTS "Build the C++ tests and the CUDA emulator" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  add_compile_options(-O1)  # quick to build, and quick enough to run
+endif()
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/src/python/[^/]*$")
+add_library(ferrite_core STATIC ${core_sources})
+target_include_directories(ferrite_core PUBLIC src ${CMAKE_BINARY_DIR}/generated)
+target_compile_definitions(ferrite_core PRIVATE FERRITE_VERSION="${PROJECT_VERSION}")
+target_compile_options(ferrite_core PRIVATE -Wall -Wextra -Wno-sign-compare -fvisibility=hidden)
+target_link_libraries(ferrite_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# A target's prelude/ files, in name order, become the string in "<target>_prelude.inc".
+file(GLOB prelude_folders CONFIGURE_DEPENDS src/targets/*/prelude)
+foreach(folder IN LISTS prelude_folders)
+  cmake_path(GET folder PARENT_PATH target_folder)
+  cmake_path(GET target_folder FILENAME target)
+  file(GLOB parts CONFIGURE_DEPENDS ${folder}/*)
+  set(output ${CMAKE_BINARY_DIR}/generated/${target}_prelude.inc)
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND ${CMAKE_COMMAND} "-DINPUTS=${parts}" -DOUTPUT=${output}
+            -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    DEPENDS ${parts} cmake/embed.cmake
+    VERBATIM)
+  target_sources(ferrite_core PRIVATE ${output})
+endforeach()
+
+if(FERRITE_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS src/python/*.cpp)
+  nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_core PRIVATE ferrite_core)
+  if(SKBUILD)
+    install(TARGETS _core LIBRARY DESTINATION ferrite)
+  else()
+    set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/ferrite)
+  endif()
+endif()
+
+if(FERRITE_TESTS)
+  include(FetchContent)
+  FetchContent_Declare(GTest
+    URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+    FIND_PACKAGE_ARGS)
+  FetchContent_MakeAvailable(GTest)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(ferrite_tests ${test_sources})
+  target_compile_options(ferrite_tests PRIVATE -O0)
+  target_link_libraries(ferrite_tests PRIVATE ferrite_core GTest::gtest_main)
+
+  add_library(cuda_emulator SHARED tests/emulator/driver.cpp)
+  target_compile_definitions(cuda_emulator PRIVATE
+    EMULATOR_FOLDER="${PROJECT_SOURCE_DIR}/tests/emulator" HOST_COMPILER="${CMAKE_CXX_COMPILER}")
+  target_link_libraries(cuda_emulator PRIVATE ${CMAKE_DL_LIBS})
+endif()

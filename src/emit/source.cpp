@@ -1,0 +1,72 @@
+#include "emit/source.h"
+
+#include <algorithm>
+#include <bit>
+#include <cctype>
+#include <unordered_set>
+
+#include "sym/substitute.h"
+
+namespace ferrite {
+namespace {
+
+constexpr std::string_view kSectionMarker = "//:";
+
+bool is_word_character(char c) {
+  return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_';
+}
+
+std::vector<std::string_view> words_of(std::string_view code) {
+  std::vector<std::string_view> words;
+  for (size_t i = 0; i < code.size();) {
+    size_t end = i;
+    while (end < code.size() && is_word_character(code[end])) ++end;
+    if (end > i) words.push_back(code.substr(i, end - i));
+    i = code.substr(end).starts_with("//") ? code.find('\n', end) : end + 1;
+  }
+  return words;
+}
+
+}  // namespace
+
+int64_t Parameter::evaluate(std::span<const int64_t> symbols) const {
+  const int64_t value = ferrite::evaluate(size, symbols);
+  if (!reciprocal) return value;
+  // Granlund and Montgomery's round-up method.
+  const auto divisor = static_cast<uint64_t>(std::clamp<int64_t>(value, 1, int64_t{1} << 31));
+  const auto shift = static_cast<uint64_t>(std::bit_width(divisor - 1));
+  const uint64_t multiplier = (((uint64_t{1} << shift) - divisor) << 32) / divisor + 1;
+  return static_cast<int64_t>(shift << 32 | multiplier);
+}
+
+Prelude::Prelude(std::string_view library) {
+  while (!library.empty()) {
+    const std::string_view line = library.substr(0, library.find('\n'));
+    library.remove_prefix(std::min(line.size() + 1, library.size()));
+    if (line.starts_with(kSectionMarker)) {
+      const auto names = words_of(line.substr(kSectionMarker.size()));
+      sections_.push_back({{names.begin(), names.end()}, {}});
+    } else if (!sections_.empty() && !line.empty()) {
+      sections_.back().text += cat(line, "\n");
+    }
+  }
+}
+
+std::string Prelude::needed_by(std::string_view code) const {
+  std::unordered_set<std::string_view> used;
+  const auto use = [&](std::string_view text) {
+    for (const std::string_view word : words_of(text)) used.insert(word);
+  };
+  use(code);
+  std::string text;
+  for (auto section = sections_.rbegin(); section != sections_.rend(); ++section) {
+    if (std::any_of(section->names.begin(), section->names.end(),
+                    [&](const std::string& name) { return used.contains(name); })) {
+      use(section->text);
+      text.insert(0, section->text);
+    }
+  }
+  return text;
+}
+
+}  // namespace ferrite

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <vector>
+
+#include "support/dtype.h"
+#include "sym/expr.h"
+
+namespace ferrite {
+
+using OpId = int;
+inline constexpr OpId kNoOp = -1;
+
+// Operands have the result's type unless noted. Integers wrap. Each name is also that of the
+// helper function that generated source calls.
+#define FERRITE_ARITHMETIC(X)                                                                   \
+  /* any number */                                                                              \
+  X(Neg, "neg") X(Abs, "absolute") X(Add, "add") X(Sub, "sub") X(Mul, "mul")                    \
+  /* any type, propagating NaN */                                                               \
+  X(Min, "minimum") X(Max, "maximum")                                                           \
+  /* any type, giving bool */                                                                   \
+  X(Eq, "eq") X(Ne, "ne") X(Lt, "lt") X(Le, "le")                                               \
+  /* (bool, any, any) */                                                                        \
+  X(Select, "choose")                                                                           \
+  /* bool and integers */                                                                       \
+  X(Not, "bit_not") X(And, "bit_and") X(Or, "bit_or") X(Xor, "bit_xor")                         \
+  /* integers: a shift count lies in [0, bits); x / 0 and lowest / -1 must not trap */          \
+  X(ShiftLeft, "shift_left") X(ShiftRight, "shift_right")                                       \
+  X(TruncDiv, "trunc_div") X(TruncRem, "trunc_rem")                                             \
+  /* floats */                                                                                  \
+  X(Div, "divide") X(Fma, "fused_multiply_add") X(Fmod, "f_fmod") X(Pow, "f_pow")               \
+  X(Atan2, "f_atan2") X(CopySign, "f_copysign") X(Hypot, "f_hypot")                             \
+  X(Floor, "f_floor") X(Ceil, "f_ceil") X(Trunc, "f_trunc") X(Rint, "f_rint")                   \
+  X(Sqrt, "f_sqrt") X(Rsqrt, "f_rsqrt") X(Exp, "f_exp") X(Exp2, "f_exp2") X(Expm1, "f_expm1")   \
+  X(Log, "f_log") X(Log2, "f_log2") X(Log10, "f_log10") X(Log1p, "f_log1p")                     \
+  X(Sin, "f_sin") X(Cos, "f_cos") X(Tan, "f_tan") X(Asin, "f_asin") X(Acos, "f_acos")           \
+  X(Atan, "f_atan") X(Sinh, "f_sinh") X(Cosh, "f_cosh") X(Tanh, "f_tanh")                       \
+  X(Asinh, "f_asinh") X(Acosh, "f_acosh") X(Atanh, "f_atanh")                                   \
+  X(Erf, "f_erf") X(Erfc, "f_erfc") X(Lgamma, "f_lgamma")                                       \
+  /* (1 + erf(x / sqrt 2)) / 2, the heart of GELU */                                            \
+  X(NormalCdf, "f_normal_cdf")
+
+enum class OpKind : uint8_t {
+  Constant,  // `real` for floats, else `integer`
+  Index,     // index[0] as an i64
+  Inside,    // index[0] >= 0
+  Bits,      // the f64 whose bits are the i64 args[0]
+  Cast,      // args[0] converted as in C++; to bool is != 0
+  Round,     // the f32 args[0] rounded to the half type `stored`
+
+  Read,    // element index[...] of stage `ref`; only before stages become loop nests
+  Load,    // buffer `ref` of type `stored` at offset index[0]; unspecified where masked off
+  Random,  // an f32 in [0, 1): draw number index[0] of Philox stream `integer`, seed args[0]
+
+  CheckIndex,    // the i64 args[0], which must lie in [0, index[0]); 0 after a fault or masked off
+  CheckDivisor,  // the integer args[0], which must not be 0 where eager would raise
+
+  Reduce,     // component 0 of reducer `ref` over the inner axes; args hold one element's state
+  Part,       // component `ref` of the Reduce args[0]
+  Scan,       // the inclusive prefix of args[0] under reducer `ref`, along the inner axes
+  ColumnSum,  // the sum of args[0] over the outer axes
+
+  Store,      // args[0] into buffer `ref` of type `stored` at offset index[0]
+  AtomicAdd,  // as Store, but adds; offsets may repeat. Never of a half type.
+
+#define FERRITE_ENUMERATOR(kind, name) kind,
+  FERRITE_ARITHMETIC(FERRITE_ENUMERATOR)
+#undef FERRITE_ENUMERATOR
+};
+
+// A reducer merges states. An element enters as a state of its own, so partial results merge by
+// the same rule.
+enum class Reducer : uint8_t {
+  Sum,
+  Product,
+  Max,  // propagates NaN; "any" on bool
+  Min,
+  ArgMax,   // (value, i64 position): NaN is greatest, and the lowest position wins a tie
+  ArgMin,   // likewise, NaN is least
+  Welford,  // (mean, sum of squared deviations, count); an element is (x, 0, 1)
+  Softmax,  // (max, sum of exp(x - max)); an element is (x, 1). The sum is 0 if max is -inf.
+};
+
+// One scalar operation of a loop body.
+struct Op {
+  OpKind kind = OpKind::Constant;
+  DType dtype = DType::F32;  // never a half type
+  std::array<OpId, 3> args{kNoOp, kNoOp, kNoOp};
+  OpId mask = kNoOp;  // where this bool is false, an access or a check does nothing
+  std::vector<Expr> index{};
+  int ref = 0;
+  DType stored = DType::F32;
+  double real = 0;
+  int64_t integer = 0;
+  bool relaxed = false;  // the result ends in a half type, so about 1e-5 of error is harmless
+
+  bool writes() const { return kind == OpKind::Store || kind == OpKind::AtomicAdd; }
+  bool accesses_memory() const { return kind == OpKind::Load || writes(); }
+  bool is_arithmetic() const { return kind > OpKind::AtomicAdd; }
+  Reducer reducer() const { return static_cast<Reducer>(ref); }
+
+  // Every operation whose value this one needs: arguments, mask and loaded indices.
+  std::vector<OpId> inputs() const;
+};
+
+bool operator==(const Op& a, const Op& b);
+uint64_t hash_of(const Op& op);
+
+std::string_view name_of(OpKind kind);
+std::string_view name_of(Reducer reducer);
+int state_size(Reducer reducer);
+
+// Costs far more than an addition, so it is better kept than computed again.
+bool is_expensive(OpKind kind);
+
+}  // namespace ferrite

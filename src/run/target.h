@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "emit/source.h"
+#include "schedule/split.h"
+
+namespace ferrite {
+
+struct Launch {
+  std::span<int64_t> arguments;  // as KernelSource describes
+  int64_t tasks = 0;             // positive
+  void* stream = nullptr;
+  bool report_faults = true;  // false while tuning on made-up data
+};
+
+// A kernel loaded on a device. Safe to launch from several threads.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  virtual void launch(const Launch& launch) const = 0;
+};
+
+// Everything that is particular to one kind of device. All methods may be called concurrently.
+class Target {
+ public:
+  virtual ~Target() = default;
+
+  virtual const Chip& chip() const = 0;
+
+  // The tilings worth timing, the most promising first. Only the first under Search::None.
+  virtual std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload) const = 0;
+
+  virtual KernelSource emit(const Phase& phase, const Assumptions& assumptions,
+                            const std::string& name) const = 0;
+
+  // All but the source that a binary depends on: device, compiler and flags.
+  virtual std::string fingerprint() const = 0;
+
+  // Compiles source text to a binary. Throws a UserError that holds the compiler's messages.
+  virtual std::string build(const std::string& text) const = 0;
+
+  virtual std::unique_ptr<Executable> load(const KernelSource& source,
+                                           const std::string& binary) const = 0;
+
+  // The seconds that the device spends on what each job launches on `stream`.
+  virtual std::vector<double> time(void* stream,
+                                   std::span<const std::function<void()>> jobs) const = 0;
+
+  // Whether launches on the stream are being recorded rather than run, which rules out timing.
+  virtual bool is_capturing(void* stream) const = 0;
+};
+
+}  // namespace ferrite

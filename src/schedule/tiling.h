@@ -1,0 +1,69 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "sym/expr.h"
+
+namespace ferrite {
+
+// What the shared analyses need to know about a chip.
+struct Chip {
+  std::string name;
+  int cores = 1;
+  int64_t on_chip_bytes = 0;  // fast memory that one core has to itself
+  int vector_bytes = 16;      // the widest access, and the alignment it wants
+};
+
+// Which axis a pack of consecutive elements runs along.
+enum class Skeleton : uint8_t {
+  Map,     // no inner axes; the last outer axis
+  Row,     // the last inner axis
+  Column,  // the last outer axis, while looping over the inner ones
+};
+
+// How one nest is run. The schedule stage acts on the first group of fields; the rest describe
+// the target's own thread mapping, and a target leaves alone those it has no use for.
+struct Tiling {
+  Skeleton skeleton = Skeleton::Map;
+  // Above 1: the row's reductions are split in this many slices, or, with `column_sums`, the
+  // rows are. An expression, so that the grid follows the real size at each launch.
+  Expr slices = 1;
+  bool resident = false;     // the row stays on chip, so sweeping it again is cheap
+  bool column_sums = false;  // ColumnSums accumulate beside the rows, not in a kernel of their own
+  bool flat = false;         // the axes that packs run along are merged into one
+
+  int lanes = 1;          // elements in a pack
+  int unroll = 1;         // packs that a thread has in flight
+  int outer_threads = 1;  // threads of a block along the outer axes
+  int inner_threads = 1;  // and along the inner ones
+  int cluster = 1;        // blocks that share a row
+  int tile_axis = -1;     // Map: the axis that a thread's packs run along, for a transpose
+
+  bool operator==(const Tiling&) const = default;
+};
+
+void append(std::string& out, const Tiling& tiling);
+
+// What generated code may take for granted. Each is checked at every launch.
+struct Assumptions {
+  bool aligned_pointers = false;  // to Chip::vector_bytes
+  bool narrow_indices = false;    // all index arithmetic fits 32 bits
+  int modulus = 1;
+  std::vector<Expr> multiples{};  // sizes that `modulus` divides
+
+  // Whether `factor` divides the size or index at every point.
+  bool divides(int factor, const Expr& expr) const;
+};
+
+enum class Search : uint8_t { None, Quick, Wide };
+
+// The shapes that a tiling is asked for. It must be right at any size, and fast at these.
+struct Workload {
+  std::vector<int64_t> symbols;  // of a representative shape
+  int64_t longest_row = 0;       // no row is longer; kNoUpperBound in an open bucket
+  Assumptions assumptions;
+  Search search = Search::None;
+};
+
+}  // namespace ferrite

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+namespace ferrite {
+
+// Where a tensor lives, in PyTorch's words: {"cuda", 0}, {"cpu", -1}.
+struct Device {
+  std::string type = "cpu";
+  int index = -1;
+
+  bool is_host() const { return type == "cpu"; }
+  bool operator==(const Device&) const = default;
+};
+
+}  // namespace ferrite
