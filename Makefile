@@ -1,0 +1,77 @@
+# Every target sets up what it needs from Python, make and a C++ compiler.
+# With VENV= (empty) nothing is installed, and the tools on PATH are used as they are.
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+# Each worker holds its own copy of PyTorch, and on a GPU its own context.
+WORKERS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
+SEEDS ?= 0:2000
+
+ifneq ($(VENV),)
+BIN := $(abspath $(VENV))/bin/
+PY := $(BIN)python
+INSTALLED := $(VENV)/.installed
+export PATH := $(BIN):$(PATH)
+else
+PY := $(shell command -v $(PYTHON))
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+endif
+
+CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
+# A prelude is text for generated kernels, not a translation unit.
+TIDY_FILES = $(shell find src tests -path 'src/targets/*/prelude' -prune \
+	-o \( -name '*.cpp' -o -name '*.cc' \) -print)
+
+.PHONY: build demo test test-gpu test-long test-install lint format wheel clean
+
+build: build/build.ninja
+	$(BIN)cmake --build build --parallel $(JOBS)
+
+demo: build/build.ninja
+	$(BIN)cmake --build build --parallel $(JOBS) --target _core
+	$(PY) examples/demo.py
+
+test: build
+	build/ferrite_tests --gtest_brief=1
+	$(PY) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
+
+test-gpu: PYTEST_FLAGS += --require-cuda
+test-gpu: test
+
+test-long: build
+	$(PY) tests/random_programs.py --seeds $(SEEDS)
+
+test-install: wheel
+	PYTHON=$(PY) tests/check_install.sh dist/*.whl "git+file://$(CURDIR)"
+
+lint: build
+	$(BIN)clang-format --dry-run --Werror $(CXX_FILES)
+	$(PY) -m ruff check
+	$(PY) -m ruff format --check
+	$(PY) -m mypy
+	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 $(BIN)clang-tidy -p build --quiet
+
+format: $(INSTALLED)
+	$(BIN)clang-format -i $(CXX_FILES)
+	$(PY) -m ruff check --select I --fix
+	$(PY) -m ruff format
+
+wheel: $(INSTALLED)
+	rm -rf dist
+	$(PY) -m build
+
+clean:
+	rm -rf build dist python/ferrite/_core*.so
+
+build/build.ninja: $(INSTALLED)
+	$(BIN)cmake -S . -B build -G Ninja -DFERRITE_TESTS=ON -DPython_EXECUTABLE=$(PY)
+	touch $@
+
+# The editable install holds only the path and the entry point: `build` makes the extension.
+$(VENV)/.installed: requirements-dev.txt pyproject.toml
+	test -x $(PY) || $(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install --quiet --requirement requirements-dev.txt
+	$(PY) -m pip install --quiet --no-build-isolation --no-deps --editable . \
+		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	touch $@
