@@ -1,0 +1,146 @@
+"""What each suite of measure.py runs, and the figures it takes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kernels import KERNELS, SWEEPS, Inputs
+from timing import (
+    DEVICE,
+    ON_GPU,
+    Step,
+    compiled,
+    kernel_microseconds,
+    microseconds,
+    step_of,
+    wall_seconds,
+)
+from widths import INPUT_BYTES, ROW_PROGRAMS, WIDTHS
+
+Row = dict[str, object]
+Program = Callable[..., object]
+
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+CPU_SHRINK = 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One measurement. `step` alone compiles and runs it once."""
+
+    labels: Row
+    step: Step
+    figures: Callable[[Step], Row]
+
+    def measure(self) -> Row:
+        return self.figures(self.step)
+
+
+@dataclass(frozen=True)
+class Suite:
+    names: Callable[[], list[str]]
+    trials: Callable[[str, str], Iterator[Trial]]
+
+
+def relative_error(got: list[Tensor], want: list[Tensor]) -> float:
+    errors = [(g.double() - w).norm() / w.norm() for g, w in zip(got, want, strict=True)]
+    return float(f"{torch.stack(errors).max().item():.2g}")
+
+
+def differentiated(program: Program, arguments: tuple[Tensor, ...]) -> Step:
+    return step_of(program, arguments, [a for a in arguments if a.requires_grad])
+
+
+def kernel_figures(source: Program, arguments: tuple[Tensor, ...], step: Step) -> Row:
+    """Times `step` and compares it with `source` run eagerly in float64."""
+    first = wall_seconds(step, 1)
+    wide = tuple(
+        a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a
+        for a in arguments
+    )
+    error = relative_error(step(), differentiated(source, wide)())
+    row: Row = {"first_call_s": round(first, 2), "error": error, "us": kernel_microseconds(step)}
+    if ON_GPU:
+        row["wall_us"] = microseconds(wall_seconds, step)
+    return row
+
+
+def bandwidth_figures(source: Program, arguments: tuple[Tensor, ...], step: Step) -> Row:
+    """A row program reads and writes what a copy does, so their times compare as bandwidths."""
+    row = kernel_figures(source, arguments, step)
+    copy = kernel_microseconds(lambda: [arguments[0].clone()])
+    return row | {"copy_us": copy, "copy_share": round(copy / row["us"], 3)}
+
+
+def model_figures(step: Step) -> Row:
+    row: Row = {"first_call_s": round(wall_seconds(step, 1), 2)}
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    row["us"] = microseconds(wall_seconds, step)
+    if ON_GPU:
+        row["peak_mb"] = torch.cuda.max_memory_allocated() >> 20
+    return row
+
+
+def kernels(name: str, backend: str) -> Iterator[Trial]:
+    kernel = KERNELS[name]
+    rows = kernel.rows if ON_GPU else kernel.rows // CPU_SHRINK
+    arguments = kernel.arguments(Inputs(DEVICE, DTYPE), rows)
+    step = differentiated(compiled(kernel.program, backend, False), arguments)
+    yield Trial({}, step, partial(kernel_figures, kernel.program, arguments))
+
+
+def widths(name: str, backend: str) -> Iterator[Trial]:
+    case = ROW_PROGRAMS[name]
+    input_bytes = INPUT_BYTES if ON_GPU else INPUT_BYTES // CPU_SHRINK
+    for width in WIDTHS:
+        arguments = case.arguments(DEVICE, input_bytes, width)
+        step = differentiated(compiled(case.program, backend, False), arguments)
+        yield Trial({"size": width}, step, partial(bandwidth_figures, case.program, arguments))
+
+
+def sweeps(name: str, backend: str) -> Iterator[Trial]:
+    sweep = SWEEPS[name]
+    for dynamic in (True,) if backend == "eager" else (True, False):
+        program = compiled(sweep.program, backend, dynamic and not sweep.marked)
+        for size in sweep.sizes:
+            arguments = sweep.arguments(Inputs(DEVICE, DTYPE), size)
+            for position in sweep.marked if dynamic else ():
+                torch._dynamo.mark_dynamic(arguments[position], 0)
+            figures = partial(kernel_figures, sweep.program, arguments)
+            yield Trial(
+                {"size": size, "dynamic": dynamic}, differentiated(program, arguments), figures
+            )
+
+
+def model_names() -> list[str]:
+    from models import MODELS  # transformers is slow to import, and only this suite needs it
+
+    return list(MODELS)
+
+
+def models(name: str, backend: str) -> Iterator[Trial]:
+    """Timing only: dropout is on in training, so accuracy is for model_accuracy.py."""
+    from models import MODELS
+
+    spec = MODELS[name]
+    model = spec.build().to(DEVICE, DTYPE)
+    batch = spec.batch if ON_GPU else 1
+    for task, size in (("infer", batch), ("train", batch), ("latency", 1))[: 3 if ON_GPU else 2]:
+        example = spec.example(size).to(DEVICE)
+        example = example.to(DTYPE) if example.is_floating_point() else example
+        model.train(task == "train")
+        leaves = list(model.parameters()) if task == "train" else []
+        step = step_of(compiled(model, backend, False), (example,), leaves)
+        yield Trial({"task": task}, step, model_figures)
+
+
+SUITES = {
+    "kernels": Suite(lambda: list(KERNELS), kernels),
+    "widths": Suite(lambda: list(ROW_PROGRAMS), widths),
+    "sweeps": Suite(lambda: list(SWEEPS), sweeps),
+    "models": Suite(model_names, models),
+}

@@ -1,0 +1,80 @@
+"""Runs a program as a repeatable step, and times it."""
+
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+Step = Callable[[], list[Tensor]]
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+
+
+def compiled(program: Callable[..., object], backend: str, dynamic: bool) -> Callable[..., object]:
+    torch.compiler.reset()
+    if backend == "eager":
+        return program
+    name, *settings = backend.split(":")
+    if name == "ferrite":
+        importlib.import_module(name)  # registers the backend where no entry point is installed
+    options = dict(setting.split("=") for setting in settings if "=" in setting)
+    mode = settings[0] if settings and not options else None
+    return torch.compile(program, backend=name, mode=mode, options=options or None, dynamic=dynamic)
+
+
+def step_of(
+    program: Callable[..., object], arguments: tuple[Tensor, ...], leaves: list[Tensor]
+) -> Step:
+    """One forward call, and one backward call where there are `leaves` to differentiate."""
+    seeds: list[Tensor] = []
+
+    def step() -> list[Tensor]:
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.set_grad_enabled(bool(leaves)):
+            out = tree_leaves(program(*arguments))[0]
+        if not leaves:
+            return [out]
+        if not seeds:
+            generator = torch.Generator(DEVICE).manual_seed(0)
+            seeds.append(torch.randn(out.shape, generator=generator, device=DEVICE).to(out.dtype))
+        return [out.detach(), *torch.autograd.grad(out, leaves, seeds[0])]
+
+    return step
+
+
+def wall_seconds(step: Step, calls: int) -> float:
+    """Per call, host and device together."""
+    wait = torch.cuda.synchronize if ON_GPU else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def device_seconds(step: Step, calls: int) -> float:
+    """Per call, with the GPU held back until the host has queued every call."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(30_000_000)
+    start.record()
+    for _ in range(calls):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / calls
+
+
+def microseconds(clock: Callable[[Step, int], float], step: Step) -> float:
+    calls = 10 if ON_GPU else 1
+    wall_seconds(step, 3)
+    return round(statistics.median(clock(step, calls) for _ in range(5)) * 1e6, 1)
+
+
+def kernel_microseconds(step: Step) -> float:
+    return microseconds(device_seconds if ON_GPU else wall_seconds, step)
