@@ -1,0 +1,48 @@
+import functools
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("against_eager", "random_programs")
+
+import against_eager  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-cuda", action="store_true", help="fail when there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-cuda") and not torch.cuda.is_available():
+        raise pytest.UsageError("--require-cuda: PyTorch finds no GPU")
+    # TF32 would hide errors a thousand times larger than the tolerance.
+    torch.backends.cudnn.allow_tf32 = False
+    # Workers share the cores, but each keeps two threads so that parallel loops are tested.
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(2, torch.get_num_threads() // workers))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FERRITE_CACHE_DIR", str(tmp_path_factory.mktemp("ferrite")))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("torch")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def check(device):
+    """`against_eager.check` on each device; arguments are written for the CPU and moved."""
+    return functools.partial(against_eager.check, device=device)

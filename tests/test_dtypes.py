@@ -1,0 +1,102 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randint, randn, tensor
+
+from against_eager import TOLERANCE, leaf
+
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+HALVES = [torch.float16, torch.bfloat16]
+ALL = [torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_cast_to_every_type(check, dtype):
+    check(lambda x: [x.to(target) for target in ALL], (torch.arange(67) * 1.75).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integer_arithmetic_wraps(check, dtype):
+    def program(x, y):
+        return (
+            x + y,
+            x - y,
+            x * y,
+            -x,
+            x.abs(),
+            x // y,
+            x % y,
+            (x * y).sum(1),
+            x.amax(0),
+            x.argmin(1),
+        )
+
+    limits = torch.iinfo(dtype)
+    x = randint(limits.min, limits.max, (5, 37), dtype=dtype)
+    check(program, x, randint(1, 100, (37,), dtype=dtype))
+
+
+def test_promotion(check):
+    def program(flag, byte, small, long, half, brain, scalar):
+        integral = (
+            flag + flag,
+            flag * 3,
+            byte + small,
+            small + long,
+            long / 3,
+            long * 0.5,
+            small.exp(),
+        )
+        return integral, half + long, half + brain, half * scalar, long + scalar, byte > small
+
+    integers = [
+        randint(-5, 5, (33,)).to(t) for t in (torch.bool, torch.uint8, torch.int8, torch.int64)
+    ]
+    check(
+        program, *integers, randn(33).half(), randn(33).bfloat16(), tensor(1.5, dtype=torch.float64)
+    )
+
+
+def test_float_to_integer_truncates(check):
+    check(lambda x: (x.int(), x.long(), x.to(torch.int8), x.bool()), torch.arange(-20, 21) / 4)
+
+
+def test_int64_keeps_bits_that_a_double_would_lose(check):
+    check(
+        lambda x: (x + (2**60 + 1), x // 3, x.sum(), x.max(), x == 2**60), 2**60 + torch.arange(5)
+    )
+
+
+def test_float64_keeps_its_precision(check):
+    def program(x):
+        return x * 0.1 + 1e-9, x.exp(), x.softmax(1), x.var(0), F.layer_norm(x, (33,))
+
+    check(program, leaf(5, 33, dtype=torch.float64))
+
+
+def test_reduction_into_another_type(check):
+    def program(x, i):
+        return (
+            x.sum(1, dtype=torch.float64),
+            x.half().softmax(1, dtype=torch.float32),
+            i.sum(0, dtype=torch.int8),
+        )
+
+    check(program, randn(5, 33), randint(100, (9, 4)))
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_autocast(device, check, dtype):
+    def program(x, w, b, labels):
+        with torch.autocast(device, dtype):
+            logits = F.linear(F.layer_norm(x, (32,)), w, b)
+            return logits, logits.softmax(-1), F.cross_entropy(logits, labels)
+
+    weight = (randn(10, 32) / 6).requires_grad_()
+    # The gradients are fp32, but have been through the half type.
+    check(program, leaf(8, 32), weight, leaf(10), randint(10, (8,)), tolerance=TOLERANCE[dtype])
+
+
+def test_autocast_around_the_compiled_call(device, check):
+    with torch.autocast(device, torch.bfloat16):
+        check(lambda x, w: (x @ w).relu() * 2, randn(8, 16), randn(16, 8))

@@ -1,0 +1,72 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randint, randn, tensor
+
+from against_eager import leaf
+
+
+def test_gather_and_index_select(check):
+    def program(x, grid, line):
+        return x.gather(1, grid), (x * 2).gather(0, grid), x.index_select(1, line).sum(1)
+
+    check(program, leaf(6, 9), randint(6, (4, 7)), randint(9, (20,), dtype=torch.int32))
+
+
+def test_advanced_indexing_wraps_negative_indices(check):
+    def program(x, i, j):
+        return x[i], x[:, j], x[i, j], x[i, :, j]
+
+    check(program, leaf(5, 6, 7), randint(-5, 5, (3, 1)), randint(-6, 6, (4,)))
+
+
+def test_index_that_is_computed_or_loaded_by_index(check):
+    check(lambda x, i: (x[(i * 3 + 1) % 8], x[i[i]], x[x.argmax(0)]), randn(8, 5), randint(8, (8,)))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"padding_idx": 3}, {"scale_grad_by_freq": True}], ids=str
+)
+def test_embedding(check, settings):
+    check(lambda w, i: F.embedding(i, w, **settings) * 2, leaf(11, 20), randint(9, (4, 15)))
+
+
+def test_embedding_gradient_with_one_very_frequent_id(check):
+    ids = torch.where(torch.rand(2000) < 0.9, 7, randint(50, (2000,)))
+    check(lambda w, i: F.embedding(i, w), leaf(50, 32), ids)
+
+
+def test_scatter_add_and_index_add(check):
+    def program(x, source, grid, line):
+        return x.scatter_add(0, grid, source * 2), x.index_add(0, line, source, alpha=0.5)
+
+    check(program, leaf(4, 9), leaf(30, 9), randint(4, (30, 9)), randint(4, (30,)))
+
+
+def test_integer_histogram_loses_no_update(check):
+    def program(i):
+        return i.new_zeros(5).scatter_add(0, i, torch.ones_like(i))
+
+    check(program, randint(5, (200_000,)))
+
+
+def test_scatter(check):
+    index = torch.rand(5, 9).argsort(1)[:, :4]
+    check(lambda x, i, y: (x.scatter(1, i, y), x.scatter(1, i, 2.5)), leaf(5, 9), index, leaf(5, 4))
+
+
+def test_index_put(check):
+    def program(x, distinct, repeated, values):
+        return x.index_put((distinct,), values), x.index_put((repeated,), values, accumulate=True)
+
+    check(program, leaf(6, 10), tensor([4, -1, 0]), tensor([2, 2, -4]), leaf(3, 10))
+
+
+def test_assignment_through_a_mask_and_an_inner_index(check):
+    def program(x, columns):
+        y = x * 2
+        y[x > 0] = 0.5
+        y[:, columns] = -1.0
+        return y
+
+    check(program, randn(6, 10), tensor([7, 1]))

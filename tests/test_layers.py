@@ -1,0 +1,125 @@
+"""Norms, losses, pooling and the library calls between them, forward and backward."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from against_eager import leaf
+
+FORMATS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+
+
+def images(*shape, layout=torch.contiguous_format):
+    return randn(shape).contiguous(memory_format=layout).requires_grad_()
+
+
+@pytest.mark.parametrize("shape", [(3, 7, 45), (300, 256)], ids=str)
+def test_layer_norm(check, shape):
+    width = shape[-1]
+    check(lambda x, w, b: F.layer_norm(x, (width,), w, b), leaf(*shape), leaf(width), leaf(width))
+
+
+def test_layer_norm_over_two_axes_without_weights(check):
+    check(lambda x: F.layer_norm(x, (7, 9)), leaf(3, 7, 9))
+
+
+def test_rms_norm(check):
+    check(lambda x, w: F.rms_norm(x, (45,), w, 1e-6), leaf(11, 45), leaf(45))
+
+
+@FORMATS
+def test_group_norm(check, layout):
+    # Eager's group norm keeps channels-last on the CPU only, so the layout is stated.
+    def program(x, w, b):
+        return F.group_norm(x, 4, w, b).contiguous(memory_format=layout)
+
+    check(program, images(3, 12, 5, 7, layout=layout), leaf(12), leaf(12))
+
+
+@FORMATS
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_and_its_running_statistics(check, layout, training):
+    def program(x, mean, variance, w, b):
+        return F.batch_norm(x, mean, variance, w, b, training).relu()
+
+    check(
+        program, images(4, 6, 5, 7, layout=layout), randn(6), torch.rand(6) + 0.5, leaf(6), leaf(6)
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_cross_entropy_ignores_an_index(check, reduction):
+    labels = torch.randint(101, (12,))
+    labels[::4] = -100
+    check(lambda x, y: F.cross_entropy(x, y, reduction=reduction), leaf(12, 101), labels)
+
+
+def test_cross_entropy_with_weights_and_smoothing(check):
+    def program(x, y, w):
+        return F.cross_entropy(x, y, w, label_smoothing=0.1)
+
+    check(program, leaf(12, 10), torch.randint(10, (12,)), torch.rand(10) + 0.5)
+
+
+def test_cross_entropy_per_pixel(check):
+    check(lambda x, y: F.cross_entropy(x * 2, y), leaf(2, 5, 4, 6), torch.randint(5, (2, 4, 6)))
+
+
+def test_regression_and_binary_losses(check):
+    def program(x, y):
+        distances = F.mse_loss(x, y), F.l1_loss(x, y), F.smooth_l1_loss(x, y), F.huber_loss(x, y)
+        return distances, F.binary_cross_entropy_with_logits(x, y)
+
+    check(program, leaf(9, 14), torch.rand(9, 14))
+
+
+@FORMATS
+def test_max_pool(check, layout):
+    def program(x):
+        return F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True, return_indices=True)
+
+    check(program, images(2, 3, 11, 13, layout=layout))
+
+
+def test_dilated_max_pool_with_ties(check):
+    check(lambda x: F.max_pool2d(x.relu(), 3, 1, 1, dilation=2), images(2, 3, 9, 10))
+
+
+@FORMATS
+def test_average_pool(check, layout):
+    def program(x):
+        excluding = F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)
+        return F.avg_pool2d(x, 2), F.avg_pool2d(x, 3, 2, 1), excluding
+
+    check(program, images(2, 3, 11, 12, layout=layout))
+
+
+def test_adaptive_average_pool(check):
+    check(lambda x: [F.adaptive_avg_pool2d(x, n) for n in (1, (3, 4), (4, 5))], images(2, 3, 9, 12))
+
+
+def test_linear_layers(check):
+    def program(x, w, b):
+        hidden = F.gelu(F.linear(x, w, b))
+        return hidden @ hidden.transpose(1, 2)
+
+    assert check(program, leaf(3, 5, 16), leaf(24, 16), leaf(24)).library_calls
+
+
+@FORMATS
+def test_convolution(check, layout):
+    def program(x, w, b):
+        return F.conv2d(x, w, b, stride=2, padding=1).tanh()
+
+    weight = (randn(8, 4, 3, 3) / 6).requires_grad_()
+    assert check(program, images(2, 4, 9, 9, layout=layout), weight, leaf(8)).library_calls
+
+
+def test_scaled_dot_product_attention(check):
+    def program(q, k, v):
+        return (
+            F.scaled_dot_product_attention(q * 2, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        )
+
+    assert check(program, *(leaf(2, 3, 16, 8) for _ in range(3))).library_calls

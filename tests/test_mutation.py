@@ -1,0 +1,78 @@
+import torch
+from torch import randn, tensor
+
+from against_eager import leaf
+
+
+def test_in_place_operators_return_their_input(check):
+    check(lambda x, y: x.mul_(2).add_(y).relu_(), randn(5, 19), randn(19))
+
+
+def test_old_value_is_read_before_the_update(check):
+    def program(x):
+        before = x.sum(0)
+        x -= x.mean(1, keepdim=True)
+        return before, x * 2
+
+    check(program, randn(9, 33))
+
+
+def test_writes_through_views(check):
+    def program(x, y):
+        x[1].zero_()
+        x[:, 2:8:3] += y
+        x.t()[0].fill_(3)
+        x.diagonal().neg_()
+
+    check(program, randn(6, 9), randn(6, 2))
+
+
+def test_strided_input_leaves_its_gaps_alone(check):
+    check(lambda x: x.add_(1).sum(), randn(8, 20)[1:7, 3:17:2])
+
+
+def test_update_from_own_transpose_and_shift(check):
+    def program(x, y):
+        x.copy_(x.t() + 1)
+        y[1:] = y[:-1] * 2
+
+    check(program, randn(70, 70), randn(5000))
+
+
+def test_swap(check):
+    def program(x, y):
+        kept = x.clone()
+        x.copy_(y)
+        y.copy_(kept)
+
+    check(program, randn(40), randn(40))
+
+
+def test_copy_converts_and_broadcasts(check):
+    check(lambda x, y: x.copy_(y * 10), torch.zeros(4, 9, dtype=torch.int32), randn(9))
+
+
+def test_cache_update_by_index(check):
+    def program(cache, position, new):
+        cache[:, position] = new
+        return cache.sum(1)
+
+    check(program, randn(2, 10, 8), tensor([3, 4]), randn(2, 2, 8))
+
+
+def test_gradient_through_a_mutated_intermediate(check):
+    def program(x):
+        y = x * 2
+        y[:, :3] *= 5
+        y[0] = 0
+        return y.sin()
+
+    check(program, leaf(4, 7))
+
+
+def test_optimiser_step(check):
+    def program(weight, gradient, momentum):
+        momentum.mul_(0.9).add_(gradient)
+        weight.add_(momentum, alpha=-0.1)
+
+    check(program, randn(13, 7), randn(13, 7), randn(13, 7))

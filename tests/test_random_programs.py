@@ -1,0 +1,21 @@
+import pytest
+
+from random_programs import check_program, generate
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_program(device, seed):
+    check_program(generate(seed), device)
+
+
+def test_a_seed_names_one_program():
+    assert generate(7) == generate(7)
+    assert generate(7).source != generate(8).source
+
+
+def test_a_wrong_result_is_caught_and_shown_with_its_source():
+    def off_by_one(function, dynamic):
+        return lambda *arguments: [result + 1 for result in function(*arguments)]
+
+    with pytest.raises(AssertionError, match="def program"):
+        check_program(generate(0), compiler=off_by_one)
