@@ -51,7 +51,10 @@ enum class OpKind : uint8_t {
 
   Read,    // element index[...] of stage `ref`; only before stages become loop nests
   Load,    // buffer `ref` of type `stored` at offset index[0]; unspecified where masked off
-  Random,  // an f32 in [0, 1): draw number index[0] of Philox stream `integer`, seed args[0]
+  // Draw number n = index[0] of stream `integer` under the i64 seed args[0], an f32 in [0, 1): the
+  // top 24 bits of word n % 4 of Philox4x32-10, with key seed and counter (n / 4 as 64 bits,
+  // stream, 0).
+  Random,
 
   CheckIndex,    // the i64 args[0], which must lie in [0, index[0]); 0 after a fault or masked off
   CheckDivisor,  // the integer args[0], which must not be 0 where eager would raise
@@ -61,8 +64,10 @@ enum class OpKind : uint8_t {
   Scan,       // the inclusive prefix of args[0] under reducer `ref`, along the inner axes
   ColumnSum,  // the sum of args[0] over the outer axes
 
-  Store,      // args[0] into buffer `ref` of type `stored` at offset index[0]
-  AtomicAdd,  // as Store, but adds; offsets may repeat. Never of a half type.
+  Store,  // args[0] into buffer `ref` of type `stored` at offset index[0]
+  // As Store, but adds; offsets may repeat. Never of a half type or bool. An integer one yields
+  // what the element held before.
+  AtomicAdd,
 
 #define FERRITE_ENUMERATOR(kind, name) kind,
   FERRITE_ARITHMETIC(FERRITE_ENUMERATOR)

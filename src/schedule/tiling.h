@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "support/options.h"
 #include "sym/expr.h"
 
 namespace ferrite {
@@ -55,8 +56,6 @@ struct Assumptions {
   // Whether `factor` divides the size or index at every point.
   bool divides(int factor, const Expr& expr) const;
 };
-
-enum class Search : uint8_t { None, Quick, Wide };
 
 // The shapes that a tiling is asked for. It must be right at any size, and fast at these.
 struct Workload {
