@@ -70,8 +70,11 @@ if(FERRITE_TESTS)
   target_compile_options(ferrite_tests PRIVATE -O0)
   target_link_libraries(ferrite_tests PRIVATE ferrite_core GTest::gtest_main)
 
-  add_library(cuda_emulator SHARED tests/emulator/driver.cpp)
-  target_compile_definitions(cuda_emulator PRIVATE
-    EMULATOR_FOLDER="${PROJECT_SOURCE_DIR}/tests/emulator" HOST_COMPILER="${CMAKE_CXX_COMPILER}")
-  target_link_libraries(cuda_emulator PRIVATE ${CMAKE_DL_LIBS})
+  file(GLOB emulator_sources CONFIGURE_DEPENDS tests/emulator/*.cpp)
+  if(emulator_sources)
+    add_library(cuda_emulator SHARED ${emulator_sources})
+    target_compile_definitions(cuda_emulator PRIVATE
+      EMULATOR_FOLDER="${PROJECT_SOURCE_DIR}/tests/emulator" HOST_COMPILER="${CMAKE_CXX_COMPILER}")
+    target_link_libraries(cuda_emulator PRIVATE ${CMAKE_DL_LIBS})
+  endif()
 endif()
