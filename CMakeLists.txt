@@ -65,10 +65,15 @@ if(FERRITE_TESTS)
     URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
     FIND_PACKAGE_ARGS)
   FetchContent_MakeAvailable(GTest)
+  file(GLOB testing_sources CONFIGURE_DEPENDS tests/cpp/testing/*.cpp)
+  add_library(ferrite_testing STATIC ${testing_sources})
+  target_include_directories(ferrite_testing PUBLIC tests/cpp)
+  target_link_libraries(ferrite_testing PUBLIC ferrite_core)
+
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(ferrite_tests ${test_sources})
   target_compile_options(ferrite_tests PRIVATE -O0)
-  target_link_libraries(ferrite_tests PRIVATE ferrite_core GTest::gtest_main)
+  target_link_libraries(ferrite_tests PRIVATE ferrite_testing GTest::gtest_main)
 
   file(GLOB emulator_sources CONFIGURE_DEPENDS tests/emulator/*.cpp)
   if(emulator_sources)

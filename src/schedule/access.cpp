@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "loop/axes.h"
 #include "sym/bounds.h"
 #include "sym/polynomial.h"
 
@@ -14,14 +15,6 @@ constexpr double kMinorRatio = 4;
 // A window this small (pooling, a sum over colours) cannot fill a pack, so packs run across rows.
 constexpr int64_t kWindowWidth = 7;
 constexpr int64_t kWindowElements = 25;
-
-Expr points_of(const LoopNest& nest, uint64_t axes) {
-  Expr points = 1;
-  for (int axis = 0; axis < nest.rank(); ++axis) {
-    if (((axes >> axis) & 1) != 0) points = points * nest.extents[axis];
-  }
-  return points;
-}
 
 // A nest's memory operations, weighed at nominal sizes.
 class Accesses {

@@ -76,8 +76,8 @@ Expr magnitude_of(const Expr& expr) {
     for (const Atom& atom : variable.terms()[0].factors) {
       const Expr inside = max(magnitude_of(atom->a), magnitude_of(atom->b));
       if (!atom->is_leaf()) operands = max(operands, inside);
-      size = size * (atom->range ? max(absolute(atom->range->low), absolute(atom->range->high))
-                                 : inside);
+      size = size *
+             (atom->range ? max(absolute(atom->range->low), absolute(atom->range->high)) : inside);
     }
     total = total + size;
   }

@@ -94,8 +94,7 @@ const AtomNode* atom_of_kind(const Expr& expr, AtomKind kind) {
 }
 
 // One step of `recombine`, starting from the summand c * (x % d).
-std::optional<Expr> recombine_at(const Expr& expr, const Decomposition& parts,
-                                 const Summand& low) {
+std::optional<Expr> recombine_at(const Expr& expr, const Decomposition& parts, const Summand& low) {
   const AtomNode* remainder = atom_of_kind(low.variable, AtomKind::Mod);
   if (remainder == nullptr) return std::nullopt;
   const Expr& x = remainder->a;

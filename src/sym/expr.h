@@ -78,7 +78,7 @@ struct AtomNode {
 
   Mentions mentions;
   uint64_t hash = 0;
-  std::optional<Range> range;    // of an atom that is not a size
+  std::optional<Range> range;     // of an atom that is not a size
   int64_t least = kNoLowerBound;  // of an atom that is
 
   bool is_leaf() const { return kind <= AtomKind::Loaded; }
