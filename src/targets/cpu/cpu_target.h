@@ -1,6 +1,7 @@
 #pragma once
 
 #include "run/target.h"
+#include "targets/cpu/isa.h"
 
 namespace ferrite {
 
@@ -14,6 +15,7 @@ struct ThreadPool {
 
 // `compiler` is the command that runs a C++ compiler, one word an element. It is first run when a
 // kernel needs it.
-std::shared_ptr<Target> make_cpu_target(std::vector<std::string> compiler, ThreadPool pool);
+std::shared_ptr<Target> make_cpu_target(std::vector<std::string> compiler, ThreadPool pool,
+                                        const cpu::Isa& isa = cpu::supported_isas().front());
 
 }  // namespace ferrite

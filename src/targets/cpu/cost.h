@@ -1,0 +1,14 @@
+#pragma once
+
+#include "targets/cpu/packed_nest.h"
+
+// Estimates of time. They steer speed only: any answer gives a correct kernel.
+namespace ferrite::cpu {
+
+// How many threads the nest has enough work for: a size, at least 1.
+Expr threads_that_pay(const PackedNest& packed);
+
+// The packed values that one sweep had better leave for a later one than have computed again.
+std::vector<OpId> worth_keeping(const PackedNest& packed);
+
+}  // namespace ferrite::cpu

@@ -1,0 +1,79 @@
+#include "targets/cpu/cpu_target.h"
+
+#include <unistd.h>
+
+#include <chrono>
+
+#include "targets/cpu/compiler.h"
+#include "targets/cpu/emit.h"
+#include "targets/cpu/executable.h"
+#include "targets/cpu/tilings.h"
+
+namespace ferrite {
+namespace {
+
+int64_t private_cache_bytes() {
+  constexpr int64_t kUsual = 512 << 10;  // where the C library cannot tell
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
+#endif
+  return kUsual;
+}
+
+class CpuTarget final : public Target {
+ public:
+  CpuTarget(std::vector<std::string> compiler, ThreadPool pool, const cpu::Isa& isa)
+      : chip_{isa.name, cpu::thread_count(pool), private_cache_bytes(), isa.vector_bytes},
+        compiler_(std::move(compiler), isa),
+        pool_(pool) {}
+
+  const Chip& chip() const override { return chip_; }
+
+  std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload) const override {
+    return cpu::tilings(nest, workload, chip_);
+  }
+
+  KernelSource emit(const Phase& phase, const Assumptions& assumptions,
+                    const std::string& name) const override {
+    return cpu::emit(phase, assumptions, chip_, name);
+  }
+
+  std::string fingerprint() const override {
+    return cat("cpu ", chip_.name, "; ", compiler_.identity());
+  }
+
+  std::string build(const std::string& text) const override { return compiler_.build(text); }
+
+  std::unique_ptr<Executable> load(const KernelSource& source,
+                                   const std::string& binary) const override {
+    return cpu::load_executable(source, binary, pool_);
+  }
+
+  std::vector<double> time(void* /*stream*/,
+                           std::span<const std::function<void()>> jobs) const override {
+    using Clock = std::chrono::steady_clock;
+    std::vector<double> seconds;
+    for (const auto& job : jobs) {
+      const Clock::time_point start = Clock::now();
+      job();
+      seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+    }
+    return seconds;
+  }
+
+  bool is_capturing(void* /*stream*/) const override { return false; }
+
+ private:
+  Chip chip_;
+  cpu::Compiler compiler_;
+  ThreadPool pool_;
+};
+
+}  // namespace
+
+std::shared_ptr<Target> make_cpu_target(std::vector<std::string> compiler, ThreadPool pool,
+                                        const cpu::Isa& isa) {
+  return std::make_shared<CpuTarget>(std::move(compiler), pool, isa);
+}
+
+}  // namespace ferrite

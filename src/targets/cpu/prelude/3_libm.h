@@ -1,0 +1,82 @@
+// Functions that go lane by lane through the C library.
+
+//: LIBM
+#define LIBM(name, function)                                                           \
+  template <class V, class... Rest>                                                    \
+  INLINE V name(V x, Rest... rest) {                                                   \
+    if constexpr (Packed<V>) {                                                         \
+      return by_lane<Lane<V>>([&](int lane) { return name(x[lane], rest[lane]...); }); \
+    } else if constexpr (Same<V, f32>) {                                               \
+      return __builtin_##function##f(x, rest...);                                      \
+    } else {                                                                           \
+      return __builtin_##function(x, rest...);                                         \
+    }                                                                                  \
+  }
+
+//: f_fmod
+LIBM(f_fmod, fmod)
+//: f_pow
+LIBM(f_pow, pow)
+//: f_atan2
+LIBM(f_atan2, atan2)
+//: f_hypot
+LIBM(f_hypot, hypot)
+//: f_sin
+LIBM(f_sin, sin)
+//: f_cos
+LIBM(f_cos, cos)
+//: f_tan
+LIBM(f_tan, tan)
+//: f_asin
+LIBM(f_asin, asin)
+//: f_acos
+LIBM(f_acos, acos)
+//: f_atan
+LIBM(f_atan, atan)
+//: f_sinh
+LIBM(f_sinh, sinh)
+//: f_cosh
+LIBM(f_cosh, cosh)
+//: f_asinh
+LIBM(f_asinh, asinh)
+//: f_acosh
+LIBM(f_acosh, acosh)
+//: f_atanh
+LIBM(f_atanh, atanh)
+//: f_erfc
+LIBM(f_erfc, erfc)
+//: f_lgamma
+LIBM(f_lgamma, lgamma)
+//: f_log2
+LIBM(f_log2, log2)
+//: f_log10
+LIBM(f_log10, log10)
+
+//:
+// These have quicker forms for some types and processors.
+//: libm_fma
+LIBM(libm_fma, fma)
+//: libm_sqrt
+LIBM(libm_sqrt, sqrt)
+//: libm_floor
+LIBM(libm_floor, floor)
+//: libm_ceil
+LIBM(libm_ceil, ceil)
+//: libm_trunc
+LIBM(libm_trunc, trunc)
+//: libm_rint
+LIBM(libm_rint, rint)
+//: libm_exp
+LIBM(libm_exp, exp)
+//: libm_exp2
+LIBM(libm_exp2, exp2)
+//: libm_expm1
+LIBM(libm_expm1, expm1)
+//: libm_log
+LIBM(libm_log, log)
+//: libm_log1p
+LIBM(libm_log1p, log1p)
+//: libm_tanh
+LIBM(libm_tanh, tanh)
+//: libm_erf
+LIBM(libm_erf, erf)

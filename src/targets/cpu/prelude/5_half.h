@@ -1,0 +1,66 @@
+// Conversions between f32 and the half types, which exist only as bits in memory. Narrowing
+// rounds to nearest even and keeps NaN.
+
+//: widen_bf16
+template <class V>
+INLINE Like<f32, V> widen_bf16(V half) {
+  return reinterpret<f32>(convert<u32>(half) << 16);
+}
+
+//: narrow_bf16
+template <class V>
+INLINE Like<bf16, V> narrow_bf16(V x) {
+  const auto bits = reinterpret<u32>(x);
+  const auto rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return convert<bf16>((x != x ? bits | 0x400000 : rounded) >> 16);
+}
+
+//: round_bf16
+template <class V>
+INLINE V round_bf16(V x) {
+  return widen_bf16(narrow_bf16(x));
+}
+
+//: widen_f16
+template <class V>
+INLINE Like<f32, V> widen_f16(V half) {
+#if defined(__F16C__)
+  if constexpr (sizeof(V) >= 16) {
+    Pack<f32> wide;
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(half));
+    return wide;
+  }
+#endif
+  const auto bits = convert<i32>(half);
+  const auto magnitude = bits & 0x7fff;
+  const auto normal = (magnitude << 13) + ((127 - 15) << 23);
+  const auto subnormal = reinterpret<i32>(convert<f32>(magnitude) * 0x1p-24f);
+  const auto finite = magnitude < 0x400 ? subnormal : normal;
+  return reinterpret<f32>((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | bits >> 15 << 31);
+}
+
+//: narrow_f16
+template <class V>
+INLINE Like<f16, V> narrow_f16(V x) {
+#if defined(__F16C__)
+  if constexpr (sizeof(V) >= 32) {
+    Pack<f16> half;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(half) : "v"(x));
+    return half;
+  }
+#endif
+  using Bits = Like<i32, V>;
+  const Bits magnitude = reinterpret<i32>(absolute(x));
+  // Beside 0.5 an f32 has the spacing of the f16 subnormals, so the addition does the rounding.
+  const Bits subnormal = reinterpret<i32>(absolute(x) + 0.5f) - 0x3f000000;
+  const Bits normal = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Bits number = magnitude < (127 - 14) << 23 ? subnormal : lesser(normal, fill<Bits>(0x7c00));
+  return convert<f16>((x != x ? fill<Bits>(0x7e00) : number) |
+                      (reinterpret<i32>(x) >> 16 & 0x8000));
+}
+
+//: round_f16
+template <class V>
+INLINE V round_f16(V x) {
+  return widen_f16(narrow_f16(x));
+}

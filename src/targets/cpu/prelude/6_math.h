@@ -1,0 +1,179 @@
+// The common transcendental functions in f32, without branches; f64 goes to the C library. The
+// polynomials are minimax fits on the intervals named, rounded one coefficient at a time.
+
+//: polynomial
+// The coefficients start with the constant term.
+template <class V, class... Rest>
+INLINE V polynomial(V x, f32 first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return fill<V>(first);
+  } else {
+    return mul_add(polynomial(x, rest...), x, fill<V>(first));
+  }
+}
+
+//: times_power_of_two
+// x * 2^n for a whole n in [-252, 254], rounded once.
+template <class V>
+INLINE V times_power_of_two(V x, V n) {
+#if defined(__AVX512F__)
+  if constexpr (Packed<V>) {
+    asm("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+    return x;
+  }
+#endif
+  const auto whole = convert<i32>(n);
+  const auto half = whole >> 1;
+  return x * reinterpret<f32>((half + 127) << 23) * reinterpret<f32>((whole - half + 127) << 23);
+}
+
+//: kRounder
+// Adding this and taking it off again rounds a small number to a whole one.
+constexpr f32 kRounder = 0x1.8p23f;
+
+//: kLn2High kLn2Low
+// The high part has few enough bits for its product with an exponent to be exact.
+constexpr f32 kLn2High = 0x1.62ep-1f;
+constexpr f32 kLn2Low = f32(0.6931471805599453 - 0x1.62ep-1);
+
+//: split_exponent
+// Returns r and sets the whole number n such that x = n ln 2 + r, with |r| <= ln 2 / 2.
+template <class V>
+INLINE V split_exponent(V x, V& n) {
+  n = mul_add(x, fill<V>(1.442695f), fill<V>(kRounder)) - kRounder;
+  return mul_add(n, fill<V>(-kLn2Low), mul_add(n, fill<V>(-kLn2High), x));
+}
+
+//: f_exp f_exp_relaxed
+template <class V>
+INLINE V f_exp(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return libm_exp(x);
+  } else {
+    V n;
+    const V r = split_exponent(lesser(fill<V>(89), x), n);
+    const V power =
+        polynomial(r, 1, 1, 0.49999994f, 0.16666521f, 0.04166829f, 0.008368704f, 0.0013818939f);
+    // A product that underflows is slow, and masked logits bring many: scale a zero instead.
+    return times_power_of_two(x < -104 ? V{} : power, x < -104 ? V{} : n);
+  }
+}
+#define f_exp_relaxed f_exp
+
+//: exp2_in_range
+// For x in [-252, 254].
+template <class V>
+INLINE V exp2_in_range(V x) {
+  const V n = x + kRounder - kRounder;
+  return times_power_of_two(polynomial(x - n, 1, 0.6931472f, 0.24022648f, 0.055503596f,
+                                       0.009618499f, 0.001339097f, 0.0001532931f),
+                            n);
+}
+
+//: f_exp2
+template <class V>
+INLINE V f_exp2(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return libm_exp2(x);
+  } else {
+    return exp2_in_range(greater(fill<V>(-160), lesser(fill<V>(160), x)));
+  }
+}
+
+//: f_expm1
+template <class V>
+INLINE V f_expm1(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return libm_expm1(x);
+  } else {
+    V n;
+    const V r = split_exponent(greater(fill<V>(-20), lesser(fill<V>(89), x)), n);
+    const V tail =
+        polynomial(r, 0.5f, 0.16666667f, 0.04166649f, 0.008333208f, 0.0013932708f, 0.00019944267f);
+    // 2^n (e^r - 1) + (2^n - 1), halved so that 2^128 need not be formed.
+    const V half_scale = times_power_of_two(fill<V>(0.5f), n);
+    const V small = mul_add(r * r, tail, r);
+    return n == 0 ? f_copysign(small, x) : 2 * mul_add(half_scale, small, half_scale - 0.5f);
+  }
+}
+
+//: f_log
+template <class V>
+INLINE V f_log(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return libm_log(x);
+  } else {
+    // x = 2^e (1 + f), with 1 + f in [sqrt(1/2), sqrt 2).
+    constexpr i32 kSqrtHalf = 0x3f3504f3;
+    const auto bits = reinterpret<i32>(x < 0x1p-126f ? x * 0x1p23f : x) - kSqrtHalf;
+    const V e = convert<f32>(bits >> 23) - (x < 0x1p-126f ? fill<V>(23) : V{});
+    const V f = reinterpret<f32>((bits & 0x7fffff) + kSqrtHalf) - 1;
+    const V tail = polynomial(f, -0.5f, 0.3333333f, -0.2500082f, 0.20001243f, -0.1662341f,
+                              0.1420154f, -0.1315955f, 0.12762485f, -0.076369405f);
+    const V result = mul_add(e, fill<V>(kLn2High), mul_add(f * f, tail, e * kLn2Low) + f);
+    const V not_positive = x == 0 ? fill<V>(-infinity<f32>()) : fill<V>(not_a_number<f32>());
+    return x > 0 ? (x == infinity<f32>() ? x : result) : not_positive;
+  }
+}
+
+//: f_log1p
+template <class V>
+INLINE V f_log1p(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return libm_log1p(x);
+  } else {
+    // The quotient puts back, to first order, what rounding took from 1 + x.
+    const V sum = 1 + x;
+    const V lost = x - (sum - 1);
+    return sum == 1 ? x : f_log(sum) + (absolute(lost) > 0 ? lost / sum : V{});
+  }
+}
+
+//: f_tanh f_tanh_relaxed
+template <class V>
+INLINE V f_tanh(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return libm_tanh(x);
+  } else {
+    const V a = lesser(fill<V>(10), absolute(x));
+    const V square = a * a;
+    const V tail =
+        polynomial(square, -0.33333284f, 0.13331486f, -0.053743172f, 0.020649709f, -0.005716203f);
+    const V large = 1 - 2 / (exp2_in_range(a * 2.88539f) + 1);
+    return with_sign_of(x, a < 0.625f ? mul_add(a * square, tail, a) : large);
+  }
+}
+#define f_tanh_relaxed f_tanh
+
+//: f_erf
+template <class V>
+INLINE V f_erf(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return libm_erf(x);
+  } else {
+    const V a = lesser(fill<V>(4), absolute(x));
+    const V tail = polynomial(a * a, 0.12837917f, -0.3761263f, 0.11283618f, -0.026855126f,
+                              0.005190734f, -0.00080307614f, 7.920368e-05f);
+    const V log2_erfc = polynomial(a - 1, -2.6684167f, -3.8072214f, -1.2164017f, -0.059698768f,
+                                   0.0139460135f, -0.0023766863f, 0.0001954663f);
+    return with_sign_of(x, a < 1 ? mul_add(a, tail, a) : 1 - exp2_in_range(log2_erfc));
+  }
+}
+
+//: f_normal_cdf f_normal_cdf_relaxed
+// As with (1 + erf) / 2, the error is small in absolute terms only.
+template <class V>
+INLINE V f_normal_cdf(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return 0.5 * (1 + libm_erf(x * 0.7071067811865476));
+  } else {
+    constexpr f32 kReach = 12;
+    const V a = lesser(fill<V>(kReach), absolute(x));
+    const V log2_tail =
+        polynomial(a, -1, -1.1511074f, -0.45918182f, -0.05259587f, 0.007232127f, -0.00028095688f,
+                   -0.00012303422f, 2.6456652e-05f, -2.098201e-06f, 5.859398e-08f);
+    const V tail = a == kReach ? V{} : exp2_in_range(log2_tail);
+    return x < 0 ? tail : 1 - tail;
+  }
+}
+#define f_normal_cdf_relaxed f_normal_cdf

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "targets/cpu/loops.h"
+
+// The loops of a kernel. Each writer returns how many steps its threads share.
+namespace ferrite::cpu {
+
+// A reducer takes this many packs between flushes.
+inline constexpr int64_t kBlockSteps = 32;
+
+// The elements of the pack axis that a tiling holds at once: the longest row that is resident, or
+// the width of a tile.
+inline int64_t span_of(const Tiling& tiling) { return int64_t{tiling.lanes} * tiling.unroll; }
+
+// A row at a time, in packs along it.
+Expr write_rows(Scope& scope, const Tiling& tiling);
+
+// A tile of neighbouring rows at a time, one in each lane. A map has no inner axes to loop over.
+Expr write_tiles(Scope& scope, const Tiling& tiling);
+
+// Opens the loop over a thread's share of the outer axes, and returns the number of its steps.
+// It is 1 where additions to the same element force them all on one thread.
+Expr open_thread_loop(Scope& scope, const Grid& grid);
+
+// Opens the loop over the blocks of a row or of the current slice. `block` is in points of the
+// last inner axis. Calls `flush` to write what must come between two blocks.
+void open_row_blocks(Scope& scope, const std::vector<OpId>& sweep, int64_t block,
+                     const std::function<void()>& flush);
+
+}  // namespace ferrite::cpu

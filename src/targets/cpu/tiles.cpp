@@ -1,0 +1,162 @@
+#include "support/error.h"
+#include "targets/cpu/body_writer.h"
+#include "targets/cpu/skeletons.h"
+
+namespace ferrite::cpu {
+namespace {
+
+class TileWriter {
+ public:
+  TileWriter(Scope& scope, const Tiling& tiling)
+      : scope_(scope),
+        packed_(scope.packed()),
+        nest_(packed_.nest()),
+        body_(scope),
+        width_(span_of(tiling)),
+        across_(tiling.tile_axis) {
+    FERRITE_ASSERT(nest_.slicing != Slicing::Outer && width_ % packed_.lanes() == 0);
+  }
+
+  Expr write() {
+    Grid tiles(nest_, 0, packed_.axis());
+    tiles.cut_in_blocks(across_, width_);
+    tiles.add({nest_.rank(), nest_.slices});
+    tiles.add({packed_.axis(), nest_.extents[packed_.axis()], width_});
+    const Expr steps = open_thread_loop(scope_, tiles);
+    if (across_ >= 0) {
+      write_transposing();
+    } else {
+      write_tile();
+    }
+    scope_.close();
+    return steps;
+  }
+
+ private:
+  uint64_t unpacked_axes() const { return ~(uint64_t{1} << packed_.axis()); }
+  int64_t slots() const { return width_ / packed_.lanes(); }
+
+  // A slot is a pack's place in the tile.
+  void open_slots() {
+    open_packs(scope_);
+    const int axis = packed_.axis();
+    scope_.line("const uidx slot = ",
+                slots() == 1 ? "0" : cat("uidx(i", axis, " - first", axis, ") / kLanes"), ";");
+  }
+
+  void write_tile() {
+    for (const std::vector<OpId>& sweep : packed_.sweeps()) write_sweep(sweep);
+    if (packed_.row_writes().empty()) return;
+    body_.hoist(packed_.row_writes(), unpacked_axes());
+    if (packed_.sweeps().empty()) {
+      open_packs(scope_);
+    } else {
+      open_slots();
+    }
+    body_.perform(packed_.row_writes());
+    scope_.close();
+  }
+
+  // The tile is the innermost loop, so that memory is read in long runs.
+  void write_sweep(const std::vector<OpId>& sweep) {
+    body_.hoist(sweep, unpacked_axes() & ~nest_.inner_mask());
+    keep_row_values(sweep);
+    body_.declare_states(sweep, slots());
+    open_row_blocks(scope_, sweep, kBlockSteps, [&] {
+      open_slots();
+      body_.tell_reducers(sweep, "flush");
+      scope_.close();
+    });
+    if (nest_.has_inner()) open_points(scope_, nest_.rank() - 1);
+    body_.hoist(sweep, unpacked_axes());
+    open_slots();
+    body_.perform(sweep);
+    scope_.close();
+    if (nest_.has_inner()) scope_.close();
+    scope_.close();
+  }
+
+  // Computes once, for the whole tile, the values of each row that the sweep takes.
+  void keep_row_values(const std::vector<OpId>& sweep) {
+    const auto is_row_value = [&](OpId id) { return !packed_.is_per_element(id); };
+    const std::vector<bool> taken = packed_.operands_of(sweep, is_row_value);
+    const std::vector<bool> needed = packed_.operands_of(sweep);
+    std::vector<OpId> values;
+    for (OpId id = 0; id < taken.size(); ++id) {
+      const bool once_only = needed[id] && packed_[id].writes();
+      if ((taken[id] || once_only) && is_row_value(id) && !scope_.knows(id)) values.push_back(id);
+    }
+    if (values.empty()) return;
+    for (const OpId id : values) scope_.line(scope_.type_of(id), " kept", id, "[", slots(), "];");
+    open_slots();
+    for (const OpId id : values) {
+      body_.compute(id);
+      scope_.line("kept", id, "[slot] = ", scope_.value(id), ";");
+    }
+    scope_.close();
+    for (const OpId id : values) scope_.bind(id, cat("kept", id, "[slot]"));
+  }
+
+  // Whether an access runs across the tile, and can be moved as a whole.
+  bool is_transposed(OpId id) const {
+    const Op& op = packed_[id];
+    if (!op.accesses_memory() || op.kind == OpKind::AtomicAdd) return false;
+    if (op.mask != kNoOp || op.index[0].mentions().loaded) return false;
+    const std::optional<Expr> stride = packed_.stride(op.index[0], packed_.axis());
+    return stride && *stride != 0 && *stride != 1 && packed_.stride(op.index[0], across_) == 1;
+  }
+
+  // Transposed accesses go through a square copy on the stack, where they are contiguous.
+  void write_transposing() {
+    FERRITE_ASSERT(!nest_.has_inner() && across_ < packed_.axis());
+    const int along = packed_.axis();
+    for (OpId id = 0; id < nest_.body.size(); ++id) {
+      if (!is_transposed(id)) continue;
+      scope_.line("alignas(64) ", element_type(packed_[id].stored), " tile", id, "[",
+                  width_ * width_, "];");
+      body_.redirect(id, cat("&tile", id, "[(i", across_, " - first", across_, ") * ", width_,
+                             " + (i", along, " - first", along, ")]"));
+    }
+    transpose_all(OpKind::Load);
+    open_points(scope_, across_);
+    write_tile();
+    scope_.close();
+    transpose_all(OpKind::Store);
+  }
+
+  void transpose_all(OpKind kind) {
+    const int along = packed_.axis();
+    const auto length = [](int axis) { return cat("last", axis, " - first", axis); };
+    for (OpId id = 0; id < nest_.body.size(); ++id) {
+      const Op& op = packed_[id];
+      if (op.kind != kind || !is_transposed(id)) continue;
+      const std::string tile = cat("tile", id, ", ", width_);
+      const std::string memory = cat("&b", op.ref, "[", scope_.index(op.index[0]), "], ",
+                                     scope_.size(*packed_.stride(op.index[0], along)));
+      scope_.open();
+      scope_.line("const idx i", across_, " = first", across_, ", i", along, " = first", along,
+                  ";");
+      if (kind == OpKind::Load) {
+        scope_.line("transpose(", tile, ", ", memory, ", ", length(along), ", ", length(across_),
+                    ");");
+      } else {
+        scope_.line("transpose(", memory, ", ", tile, ", ", length(across_), ", ", length(along),
+                    ");");
+      }
+      scope_.close();
+    }
+  }
+
+  Scope& scope_;
+  const PackedNest& packed_;
+  const LoopNest& nest_;
+  BodyWriter body_;
+  int64_t width_;
+  int across_;  // the other axis of a transposing tile, or -1
+};
+
+}  // namespace
+
+Expr write_tiles(Scope& scope, const Tiling& tiling) { return TileWriter(scope, tiling).write(); }
+
+}  // namespace ferrite::cpu

@@ -1,0 +1,120 @@
+#include "targets/cpu/tilings.h"
+
+#include <algorithm>
+
+#include "schedule/access.h"
+#include "schedule/split.h"
+#include "support/integer.h"
+
+namespace ferrite::cpu {
+namespace {
+
+// All in elements.
+constexpr int64_t kMapWidth = 4096;         // short enough to share out evenly
+constexpr int64_t kTransposeWidth = 64;     // a few square tiles fit the first-level cache
+constexpr int64_t kColumnWidth = 1024;      // a page of each row, beside as much of each sum
+constexpr int64_t kLeastSliceWork = 32768;  // pays for a thread and for the merge
+
+// A ColumnSum adds its slice's rows one after another, so its error grows with their number.
+constexpr int64_t kRowsPerSlice = 64;
+// With this many steps for each core, an uneven share costs little.
+constexpr int kStepsPerCore = 4;
+
+class Chooser {
+ public:
+  Chooser(const LoopNest& nest, const Workload& workload, const Chip& chip)
+      : nest_(nest), workload_(workload), chip_(chip) {}
+
+  std::vector<Tiling> choose() {
+    if (!nest_.has_inner()) {
+      offer_maps();
+    } else if (skeleton_of(nest_) == Skeleton::Column) {
+      offer_columns();
+    } else {
+      offer_rows();
+    }
+    if (workload_.search != Search::Wide) offered_.resize(1);
+    return offered_;
+  }
+
+ private:
+  int64_t typical(const Expr& size) const { return evaluate(size, workload_.symbols); }
+
+  void offer(const Tiling& tiling) {
+    if (std::find(offered_.begin(), offered_.end(), tiling) == offered_.end()) {
+      offered_.push_back(tiling);
+    }
+  }
+
+  Tiling spanning(Skeleton skeleton, int64_t elements) const {
+    const int lanes = chip_.vector_bytes / byte_size(DType::F32);
+    const int64_t packs = std::max<int64_t>(ceil_quotient(elements, lanes), 1);
+    return {.skeleton = skeleton, .lanes = lanes, .unroll = static_cast<int>(packs)};
+  }
+
+  // Slices for when `steps` alone would leave cores idle, each step having `work` elements.
+  Expr slices_for(const Expr& steps, const Expr& work) const {
+    if (chip_.cores == 1) return 1;
+    const Expr slices = slices_to_fill(chip_, kStepsPerCore, steps, work, kLeastSliceWork);
+    return typical(slices) > 1 && typical(steps) % chip_.cores != 0 ? slices : 1;
+  }
+
+  void offer_maps() {
+    if (const int across = transposed_axis(nest_); across >= 0) {
+      for (const int64_t width : {kTransposeWidth, kTransposeWidth / 2}) {
+        Tiling tiling = spanning(Skeleton::Map, width);
+        tiling.tile_axis = across;
+        offer(tiling);
+      }
+    }
+    offer(spanning(Skeleton::Map, kMapWidth));
+  }
+
+  void offer_columns() {
+    const Expr& columns = nest_.outer().back();
+    const Expr others = product(nest_.outer().first(nest_.outer_rank - 1));
+    // A short row's sums are best left in registers.
+    const bool short_rows = typical(product(nest_.inner())) < 16;
+    const int64_t whole = columns.is_constant() ? columns.constant() : kColumnWidth;
+    for (const int64_t width : {short_rows ? 1 : kColumnWidth, kColumnWidth / 4, int64_t{1}}) {
+      Tiling tiling = spanning(Skeleton::Column, std::min(width, whole));
+      const int64_t span = int64_t{tiling.lanes} * tiling.unroll;
+      tiling.slices =
+          slices_for(others * ceil_div(columns, span), product(nest_.inner()) * min(columns, span));
+      offer(tiling);
+    }
+  }
+
+  void offer_rows() {
+    const Expr rows = product(nest_.outer());
+    const Expr length = product(nest_.inner());
+    const int64_t longest = length.is_constant() ? length.constant() : workload_.longest_row;
+    const bool fits = longest <= chip_.on_chip_bytes / (2 * byte_size(DType::F32));
+    const auto rows_with = [&](bool resident) {
+      Tiling tiling = spanning(Skeleton::Row, resident ? longest : 1);
+      tiling.resident = resident;
+      if (nest_.body.has(OpKind::ColumnSum)) {
+        tiling.column_sums = true;
+        tiling.slices = ceil_div(max(rows, 1), kRowsPerSlice * chip_.cores) * chip_.cores;
+      } else {
+        tiling.slices = slices_for(rows, length);
+      }
+      return tiling;
+    };
+    offer(rows_with(fits));
+    offer(rows_with(false));
+  }
+
+  const LoopNest& nest_;
+  const Workload& workload_;
+  const Chip& chip_;
+  std::vector<Tiling> offered_;
+};
+
+}  // namespace
+
+std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload, const Chip& chip) {
+  return Chooser(nest, workload, chip).choose();
+}
+
+}  // namespace ferrite::cpu
