@@ -52,6 +52,7 @@ void append(std::string& out, const Tiling& tiling) {
   number("inner_threads", tiling.inner_threads, 1);
   number("cluster", tiling.cluster, 1);
   number("tile_axis", tiling.tile_axis, -1);
+  number("rows_each", tiling.rows_each, 1);
   number("slices", tiling.slices, 1);
 }
 

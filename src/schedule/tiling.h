@@ -39,7 +39,8 @@ struct Tiling {
   int outer_threads = 1;  // threads of a block along the outer axes
   int inner_threads = 1;  // and along the inner ones
   int cluster = 1;        // blocks that share a row
-  int tile_axis = -1;     // Map: the axis that a thread's packs run along, for a transpose
+  int tile_axis = -1;     // the outer axis that a thread's packs (Map) or rows (Row) run along
+  int rows_each = 1;      // rows that a thread takes along it
 
   bool operator==(const Tiling&) const = default;
 };
