@@ -3,7 +3,6 @@
 #include <algorithm>
 
 namespace ferrite {
-namespace {
 
 void for_each_atom(const LoopNest& nest, const std::function<void(const AtomNode&)>& visit) {
   for (const Expr& extent : nest.extents) for_each_atom(extent, visit);
@@ -11,8 +10,6 @@ void for_each_atom(const LoopNest& nest, const std::function<void(const AtomNode
     for (const Expr& index : op.index) for_each_atom(index, visit);
   }
 }
-
-}  // namespace
 
 int buffer_count(const LoopNest& nest) {
   int count = 0;

@@ -6,6 +6,9 @@
 // What a nest needs of its arguments, read from the nest alone.
 namespace ferrite {
 
+// Visits the atoms of every extent and index.
+void for_each_atom(const LoopNest& nest, const std::function<void(const AtomNode&)>& visit);
+
 int buffer_count(const LoopNest& nest);
 
 // The bounds of each symbol, by id.

@@ -13,6 +13,11 @@ constexpr int64_t kNarrowLimit = (int64_t{1} << 31) - (int64_t{1} << 26);
 
 }  // namespace
 
+void append(std::string& out, Facts facts) {
+  out += !facts.aligned_pointers ? "unaligned" : facts.aligned_sizes ? "aligned" : "odd sizes";
+  out += facts.narrow_indices ? "" : ", 64-bit";
+}
+
 Guards::Guards(const LoopNest& nest, const Chip& chip)
     : pointer_mask_(chip.vector_bytes - 1),
       modulus_(natural_lanes(nest, chip)),

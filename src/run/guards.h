@@ -18,6 +18,8 @@ struct Facts {
   bool operator==(const Facts&) const = default;
 };
 
+void append(std::string& out, Facts facts);
+
 // The checks that let generated code use wide accesses and 32-bit indices. They are few and
 // coarse, because each outcome is a variant to build.
 class Guards {
@@ -32,7 +34,6 @@ class Guards {
 
   int modulus() const { return modulus_; }
   const std::vector<Expr>& multiples() const { return multiples_; }
-  bool may_be_wide() const { return !magnitudes_.empty(); }
 
  private:
   uintptr_t pointer_mask_;

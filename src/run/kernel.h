@@ -46,6 +46,10 @@ class Kernel {
   // The most launches that any variant made so far takes.
   virtual int launches() const = 0;
 
+  // Whether a launch would find its variant made. With no buffers, they are taken to be aligned.
+  virtual bool is_prepared(std::span<const int64_t> symbols,
+                           std::span<void* const> buffers) const = 0;
+
   virtual void launch(std::span<const int64_t> symbols, std::span<void* const> buffers,
                       void* stream, Host& host) = 0;
 };
@@ -60,8 +64,10 @@ struct Upcoming {
 // are taken to be aligned. Cheap when none is missing. All kernels are on one device.
 void prepare(std::span<const Upcoming> launches, void* stream, Host& host);
 
-// Where binaries and tuning results are kept from now on; empty for nowhere.
-void set_cache_folder(const std::string& folder);
+// Where binaries and tuning results are kept from now on; empty for nowhere. Past
+// `most_bytes`, those least recently used are removed.
+inline constexpr int64_t kDefaultCacheBytes = int64_t{1} << 30;
+void set_cache_folder(const std::string& folder, int64_t most_bytes = kDefaultCacheBytes);
 
 // Work done in this process so far.
 struct Counters {
@@ -70,6 +76,7 @@ struct Counters {
   int64_t timed_launches = 0;
   int64_t variants = 0;
   double seconds_preparing = 0;
+  double seconds_timing = 0;  // a part of those
 };
 
 Counters counters();

@@ -1,0 +1,148 @@
+#include "run/buckets.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "schedule/access.h"
+#include "support/integer.h"
+#include "support/text.h"
+
+namespace ferrite {
+namespace {
+
+constexpr int64_t kShortestRow = 16;
+constexpr int64_t kWideRatio = 4;  // between boundaries, where a tiling is good over a wide range
+
+// Below this many bytes a launch costs more than its work, so no boundary is worth a build.
+constexpr double kTrivialBytes = 32 << 10;
+// Once the data is this many times the chip's own memory, growing it changes nothing...
+constexpr double kStreamingRatio = 4;
+// ...provided that each core has this many rows, which a Column takes a pack of threads at a time.
+constexpr int64_t kRowsPerCore = 16;
+constexpr int64_t kColumnsPerCore = 1024;
+
+// Whether a tiling may want to hold a whole row, and so be sized for the longest in its bucket.
+bool holds_rows(const LoopNest& nest) {
+  const std::vector<Placement> placements = place(nest);
+  return std::any_of(placements.begin(), placements.end(), [](const Placement& placement) {
+    return placement.level == Level::Column ||
+           (placement.level == Level::Element && placement.pass > 0);
+  });
+}
+
+// Where boundaries would go if every size were possible.
+class Boundaries {
+ public:
+  Boundaries(const LoopNest& nest, const Chip& chip)
+      : chip_(chip),
+        skeleton_(skeleton_of(nest)),
+        holds_rows_(skeleton_ == Skeleton::Row && holds_rows(nest)),
+        point_bytes_(
+            std::max(nominal(traffic_of(nest)) / std::max(nominal(product(nest.extents)), 1.0), 1.0)),
+        streaming_bytes_(kStreamingRatio * chip.cores * static_cast<double>(chip.on_chip_bytes)) {}
+
+  std::vector<int64_t> of_rows() const {
+    // A map cares only how well its last axis fills a pack and a block.
+    if (skeleton_ == Skeleton::Map) return {kShortestRow, 128, 1024};
+    std::vector<int64_t> tops{kShortestRow};
+    while (bytes(tops.back()) < streaming_bytes_) {
+      const bool could_be_held = holds_rows_ && tops.back() < chip_.on_chip_bytes;
+      tops.push_back(tops.back() * (could_be_held ? 2 : kWideRatio));
+    }
+    return tops;
+  }
+
+  // Multiples of the core count, and below it fractions.
+  std::vector<int64_t> of_breadths(int64_t row) const {
+    const int64_t points = skeleton_ == Skeleton::Map ? 1 : std::max<int64_t>(row, 1);
+    const int64_t enough =
+        chip_.cores * (skeleton_ == Skeleton::Column ? kColumnsPerCore : kRowsPerCore);
+    std::vector<int64_t> tops;
+    for (int64_t part = chip_.cores / kWideRatio; part > 0; part /= kWideRatio) {
+      tops.insert(tops.begin(), part);
+    }
+    tops.push_back(chip_.cores);
+    const auto work = [&](int64_t breadth) { return bytes(breadth) * static_cast<double>(points); };
+    while (tops.back() < enough || work(tops.back()) < streaming_bytes_) {
+      tops.push_back(tops.back() * kWideRatio);
+    }
+    const int64_t last = tops.back();
+    std::erase_if(tops, [&](int64_t top) { return top != last && work(top) < kTrivialBytes; });
+    return tops;
+  }
+
+ private:
+  double bytes(int64_t points) const { return static_cast<double>(points) * point_bytes_; }
+
+  const Chip& chip_;
+  Skeleton skeleton_;
+  bool holds_rows_;
+  double point_bytes_;
+  double streaming_bytes_;
+};
+
+// The product of the feature's static axes: its values are multiples of this.
+int64_t unit_of(const Expr& feature) {
+  int64_t unit = feature.constant();
+  for (const Term& term : feature.terms()) unit = std::gcd(unit, term.coefficient);
+  return std::max<int64_t>(unit, 1);
+}
+
+// The steps that the feature can reach, in whole units of its dynamic part. A closed step is tuned
+// for its top over `headroom`, and the open one for twice the last boundary.
+std::vector<Step> steps_of(const Expr& feature, std::vector<int64_t> tops, int64_t headroom) {
+  const Interval reach = interval_of(feature);
+  const int64_t unit = unit_of(feature);
+  const int64_t beyond = 2 * tops.back();
+  tops.push_back(kNoUpperBound);
+  std::vector<Step> steps;
+  int64_t low = std::max<int64_t>(reach.low, 0);
+  for (const int64_t top : tops) {
+    const bool open = top == kNoUpperBound;
+    const int64_t high = std::min(open ? top : top / unit * unit, reach.high);
+    // A size of 0 has no work to tune for, so it joins the next step.
+    if (high < std::max(low, std::min<int64_t>(reach.high, 1))) continue;
+    const int64_t typical = std::max(open ? beyond : top / headroom, unit);
+    steps.push_back({low, high, std::clamp(typical, low, high)});
+    if (high == reach.high) break;
+    low = high + unit;
+  }
+  return steps;
+}
+
+}  // namespace
+
+Buckets::Buckets(const LoopNest& nest, const Chip& chip)
+    : row_(!nest.has_inner() && nest.rank() > 1 ? nest.extents.back() : product(nest.inner())),
+      breadth_(product(nest.outer())) {
+  const Boundaries boundaries(nest, chip);
+  // Rows are tuned at a bucket's top: tiles are sized for it, and powers of two are common.
+  for (const Step& row : steps_of(row_, boundaries.of_rows(), 1)) {
+    bands_.push_back(size());
+    for (const Step& breadth : steps_of(breadth_, boundaries.of_breadths(row.typical), 2)) {
+      buckets_.push_back({row, breadth});
+    }
+  }
+  bands_.push_back(size());
+}
+
+int Buckets::index_of(std::span<const int64_t> symbols) const {
+  if (size() == 1) return 0;
+  const int64_t row = evaluate(row_, symbols);
+  const int64_t breadth = evaluate(breadth_, symbols);
+  const int* band = bands_.data();
+  while (band[1] < size() && row > buckets_[band[0]].row.high) ++band;
+  int index = band[0];
+  while (index + 1 < band[1] && breadth > buckets_[index].breadth.high) ++index;
+  return index;
+}
+
+void append(std::string& out, const Bucket& bucket) {
+  const auto text = [](const Step& step) {
+    if (step.low == step.high) return cat(step.low);
+    return cat(step.low, "..", step.is_open() ? "" : cat(step.high));
+  };
+  out += cat("row ", text(bucket.row), ", breadth ", text(bucket.breadth));
+}
+
+}  // namespace ferrite

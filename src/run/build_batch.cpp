@@ -1,0 +1,116 @@
+#include "run/build_batch.h"
+
+#include <algorithm>
+#include <mutex>
+#include <thread>
+
+#include "run/counters.h"
+#include "run/disk_cache.h"
+
+namespace ferrite {
+namespace {
+
+// Neighbouring buckets often come to the same source, and then share one loaded kernel.
+class LoadedKernels {
+ public:
+  std::shared_ptr<const Executable> find(const Target& target, const KernelSource& source) {
+    const std::lock_guard lock(mutex_);
+    const auto known = loaded_.find({&target, source.threads, source.text});
+    return known == loaded_.end() ? nullptr : known->second.lock();
+  }
+
+  void add(const Target& target, const KernelSource& source,
+           const std::shared_ptr<const Executable>& executable) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(loaded_, [](const auto& entry) { return entry.second.expired(); });
+    loaded_[{&target, source.threads, source.text}] = executable;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::tuple<const Target*, int, std::string>, std::weak_ptr<const Executable>> loaded_;
+};
+
+LoadedKernels loaded_kernels;
+
+std::string disk_key(const Target& target, const std::string& text) {
+  return cat("binary\n", target.fingerprint(), "\n", text);
+}
+
+}  // namespace
+
+int BuildBatch::parallelism() {
+  return std::max(static_cast<int>(std::thread::hardware_concurrency()), 1);
+}
+
+void BuildBatch::add(const Recipe& recipe, const Target& target) {
+  const std::shared_ptr<DiskCache> cache = disk_cache();
+  for (const KernelSource& source : recipe.sources) {
+    if (auto executable = loaded_kernels.find(target, source)) {
+      kept_loaded_.push_back(std::move(executable));
+      continue;
+    }
+    if (binaries_.contains({&target, source.text})) continue;
+    std::optional<std::string> stored;
+    if (cache) stored = cache->get(disk_key(target, source.text), host_);
+    auto& entry = *binaries_.try_emplace({&target, source.text}).first;
+    if (stored) {
+      entry.second.bytes = std::move(*stored);
+      count(&Counters::cache_hits);
+    } else {
+      missing_.push_back(&entry);
+    }
+  }
+}
+
+void BuildBatch::run(const std::function<void(int)>& progress) {
+  std::atomic<int> next = 0;
+  std::atomic<int> done = 0;
+  const auto build_one = [&] {
+    const int index = next++;
+    if (index >= builds()) return false;
+    auto& [key, binary] = *missing_[index];
+    try {
+      binary.bytes = key.first->build(key.second);
+      count(&Counters::builds);
+    } catch (...) {
+      binary.error = std::current_exception();
+    }
+    ++done;
+    return true;
+  };
+  std::vector<std::jthread> workers;
+  for (int worker = 1; worker < std::min(parallelism(), builds()); ++worker) {
+    // The token ends the work early if `progress` throws, as it does when the user interrupts.
+    workers.emplace_back([&](const std::stop_token& stop) {
+      while (!stop.stop_requested() && build_one()) {
+      }
+    });
+  }
+  while (build_one()) progress(done);
+  for (std::jthread& worker : workers) worker.join();
+
+  const std::shared_ptr<DiskCache> cache = disk_cache();
+  for (const auto* entry : missing_) {
+    const auto& [key, binary] = *entry;
+    if (cache && !binary.error) cache->put(disk_key(*key.first, key.second), binary.bytes, host_);
+  }
+}
+
+std::shared_ptr<const Variant> BuildBatch::variant(const Recipe& recipe, const Target& target) {
+  std::vector<std::shared_ptr<const Executable>> executables;
+  for (const KernelSource& source : recipe.sources) {
+    std::shared_ptr<const Executable> executable = loaded_kernels.find(target, source);
+    if (!executable) {
+      const Binary& binary = binaries_.at({&target, source.text});
+      if (binary.error) std::rethrow_exception(binary.error);
+      executable = target.load(source, binary.bytes);
+      loaded_kernels.add(target, source, executable);
+      kept_loaded_.push_back(executable);
+    }
+    executables.push_back(std::move(executable));
+  }
+  return std::make_shared<const Variant>(recipe, std::move(executables));
+}
+
+}  // namespace ferrite

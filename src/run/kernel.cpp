@@ -1,0 +1,209 @@
+#include "run/kernel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "run/footprint.h"
+#include "run/representative.h"
+#include "run/tuner.h"
+#include "support/error.h"
+
+namespace ferrite {
+namespace {
+
+// The launches that one variant serves.
+struct Slot {
+  int bucket = 0;
+  Facts facts;
+
+  int index() const { return bucket * Facts::kCombinations + facts.ordinal(); }
+};
+
+class BucketedKernel final : public Kernel {
+ public:
+  explicit BucketedKernel(Blueprint blueprint)
+      : blueprint_(std::move(blueprint)),
+        buckets_(blueprint_.nest, blueprint_.target->chip()),
+        guards_(blueprint_.nest, blueprint_.target->chip()),
+        symbol_count_(symbol_bounds(blueprint_.nest).size()),
+        buffer_count_(buffer_count(blueprint_.nest)),
+        table_(static_cast<size_t>(buckets_.size()) * Facts::kCombinations) {}
+
+  const std::string& name() const override { return blueprint_.name; }
+
+  std::string source() const override {
+    const Variant* latest = latest_;
+    return latest == nullptr ? "" : latest->recipe().text();
+  }
+
+  int launches() const override { return most_launches_; }
+
+  bool is_prepared(std::span<const int64_t> symbols,
+                   std::span<void* const> buffers) const override {
+    return find(slot_of(symbols, buffers), false) != nullptr;
+  }
+
+  void launch(std::span<const int64_t> symbols, std::span<void* const> buffers, void* stream,
+              Host& host) override {
+    FERRITE_ASSERT(buffers.size() >= buffer_count_, name());
+    const Slot slot = slot_of(symbols, buffers);
+    const Variant* variant = find(slot, false);
+    if (variant == nullptr) {
+      if (!is_ready(slot, stream)) make({{this, slot, symbols}}, stream, host);
+      variant = find(slot, true);
+    }
+    variant->launch(symbols, buffers, stream, host);
+  }
+
+  Slot slot_of(std::span<const int64_t> symbols, std::span<void* const> buffers) const {
+    FERRITE_ASSERT(symbols.size() >= symbol_count_, name());
+    return {buckets_.index_of(symbols), guards_.check(symbols, buffers)};
+  }
+
+  bool is_ready(Slot slot, void* stream) const {
+    return find(slot, false) != nullptr ||
+           (find(slot, true) != nullptr && blueprint_.target->is_capturing(stream));
+  }
+
+  struct Need {
+    BucketedKernel* kernel;
+    Slot slot;
+    std::span<const int64_t> symbols;
+  };
+
+  // Locks are taken only with the host unblocked, for their holder may be waiting on the host.
+  static void make(const std::vector<Need>& needs, void* stream, Host& host) {
+    host.unblocked([&] {
+      std::set<BucketedKernel*> kernels;  // in one order for all threads
+      for (const Need& need : needs) kernels.insert(need.kernel);
+      std::vector<std::unique_lock<std::mutex>> locks;
+      locks.reserve(kernels.size());
+      for (BucketedKernel* kernel : kernels) locks.emplace_back(kernel->making_);
+
+      Batch batch;
+      for (const Need& need : needs) need.kernel->request(need, stream, batch);
+      make_variants(batch.requests, stream, host);
+      // Backwards, so that a kernel's latest variant is the one that was asked for first.
+      for (size_t i = batch.requests.size(); i-- > 0;) {
+        const auto [kernel, slot] = batch.destinations[i];
+        if (batch.requests[i].variant) kernel->publish(slot, batch.requests[i]);
+      }
+      for (const Request& request : batch.requests) {
+        if (request.error) std::rethrow_exception(request.error);
+      }
+      for (BucketedKernel* kernel : batch.tuned_ahead) kernel->is_tuned_ahead_ = true;
+    });
+  }
+
+ private:
+  struct Entry {
+    std::atomic<const Variant*> settled = nullptr;
+    std::atomic<const Variant*> untimed = nullptr;  // made during a capture
+  };
+
+  struct Batch {
+    std::vector<Request> requests;
+    std::vector<std::pair<BucketedKernel*, Slot>> destinations;
+    std::set<std::pair<BucketedKernel*, int>> requested;
+    std::set<BucketedKernel*> tuned_ahead;
+  };
+
+  const Variant* find(Slot slot, bool untimed_too) const {
+    const Entry& entry = table_[slot.index()];
+    const Variant* variant = entry.settled;
+    // Tuning ahead promises no stall, so what it did not foresee takes the variant for any launch.
+    if (variant == nullptr && is_tuned_ahead_) variant = table_[Slot{slot.bucket, {}}.index()].settled;
+    return variant == nullptr && untimed_too ? entry.untimed.load() : variant;
+  }
+
+  void request(const Need& need, void* stream, Batch& batch) {
+    if (is_ready(need.slot, stream)) return;
+    request(need.slot, need.symbols, true, batch);
+    if (!blueprint_.options.tune_ahead || is_tuned_ahead_ ||
+        blueprint_.target->is_capturing(stream) || !batch.tuned_ahead.insert(this).second) {
+      return;
+    }
+    for (int bucket = 0; bucket < buckets_.size(); ++bucket) {
+      const bool is_open = buckets_[bucket].row.is_open() || buckets_[bucket].breadth.is_open();
+      for (const bool aligned_sizes : {true, false}) {
+        request({bucket, {true, aligned_sizes, true}}, need.symbols, false, batch);
+        if (is_open) request({bucket, {true, aligned_sizes, false}}, need.symbols, false, batch);
+      }
+      request({bucket, {}}, need.symbols, false, batch);
+    }
+  }
+
+  // `is_witness` says that the example itself belongs to the slot. Without one, a slot that no
+  // shape can be found for is taken to be unreachable.
+  void request(Slot slot, std::span<const int64_t> example, bool is_witness, Batch& batch) {
+    if (find(slot, false) != nullptr || batch.requested.contains({this, slot.index()})) return;
+    const LoopNest& nest = blueprint_.nest;
+    std::optional<std::vector<int64_t>> symbols =
+        representative(nest, buckets_, slot.bucket, guards_, slot.facts, example);
+    if (!symbols && !is_witness) return;
+    if (!symbols) symbols.emplace(example.begin(), example.end());
+    const Facts facts = slot.facts;
+    // Unaligned pointers are rare, and sizes that need wide indices are too large to time.
+    const bool may_time = !blueprint_.options.deterministic && facts.narrow_indices;
+    const Workload workload{*symbols, nest.has_inner() ? buckets_[slot.bucket].row.high : 1,
+                            guards_.assumptions(facts),
+                            may_time ? blueprint_.options.search : Search::None};
+    batch.requests.push_back({&blueprint_, workload, cat(buckets_[slot.bucket], ", ", facts)});
+    batch.destinations.emplace_back(this, slot);
+    batch.requested.emplace(this, slot.index());
+  }
+
+  void publish(Slot slot, const Request& request) {
+    const Variant* variant = variants_.emplace_back(request.variant).get();
+    Entry& entry = table_[slot.index()];
+    (request.untimed_for_capture ? entry.untimed : entry.settled) = variant;
+    latest_ = variant;
+    most_launches_ = std::max<int>(most_launches_, std::ssize(variant->recipe().sources));
+  }
+
+  const Blueprint blueprint_;
+  const Buckets buckets_;
+  const Guards guards_;
+  const size_t symbol_count_, buffer_count_;
+
+  // Launches read these without a lock. A variant is never dropped: a recorded graph may use it.
+  std::vector<Entry> table_;
+  std::atomic<const Variant*> latest_ = nullptr;
+  std::atomic<int> most_launches_ = 0;
+  std::atomic<bool> is_tuned_ahead_ = false;
+
+  std::mutex making_;
+  std::vector<std::shared_ptr<const Variant>> variants_;
+};
+
+}  // namespace
+
+std::shared_ptr<Kernel> Kernel::get(const std::string& name, const LoopNest& nest,
+                                    const std::shared_ptr<Target>& target, const Options& options) {
+  static std::mutex mutex;
+  static std::map<std::pair<const Target*, std::string>, std::weak_ptr<Kernel>> in_use;
+  const std::pair key{target.get(),
+                      cat(static_cast<int>(options.search), options.tune_ahead, options.deterministic,
+                          join(options.disabled), "\n", identity_of(nest))};
+  const std::lock_guard lock(mutex);
+  if (std::shared_ptr<Kernel> kernel = in_use[key].lock()) return kernel;
+  std::erase_if(in_use, [](const auto& entry) { return entry.second.expired(); });
+  auto kernel = std::make_shared<BucketedKernel>(Blueprint{name, nest, target, options});
+  in_use[key] = kernel;
+  return kernel;
+}
+
+void prepare(std::span<const Upcoming> launches, void* stream, Host& host) {
+  std::vector<BucketedKernel::Need> needs;
+  for (const Upcoming& launch : launches) {
+    auto* kernel = static_cast<BucketedKernel*>(launch.kernel);
+    const Slot slot = kernel->slot_of(launch.symbols, {});
+    if (!kernel->is_ready(slot, stream)) needs.push_back({kernel, slot, launch.symbols});
+  }
+  if (!needs.empty()) BucketedKernel::make(needs, stream, host);
+}
+
+}  // namespace ferrite

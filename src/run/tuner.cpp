@@ -1,0 +1,203 @@
+#include "run/tuner.h"
+
+#include <algorithm>
+#include <set>
+
+#include "run/counters.h"
+#include "run/disk_cache.h"
+#include "run/race.h"
+#include "run/scratch.h"
+#include "schedule/access.h"
+
+namespace ferrite {
+namespace {
+
+// How much a search may spend.
+struct Budget {
+  int64_t least_traffic;  // a kernel that moves fewer bytes cannot repay it
+  int64_t most_scratch;
+  size_t most_candidates;
+  int rounds;
+};
+
+Budget budget_of(Search search, const Chip& chip) {
+  if (search == Search::Wide) return {1, int64_t{2} << 30, std::numeric_limits<size_t>::max(), 21};
+  // One round of parallel builds, and data that the chip gets through in milliseconds.
+  return {4 << 20, std::min(32 * chip.cores * chip.on_chip_bytes, int64_t{1} << 30),
+          static_cast<size_t>(std::clamp(BuildBatch::parallelism(), 2, 6)), 5};
+}
+
+std::string launch_text(const Recipe& recipe) {
+  std::string text;
+  for (const KernelSource& source : recipe.sources) {
+    text += cat(source.tasks, " x ", source.threads, "\n", source.text);
+    for (const Parameter& parameter : source.parameters) text += cat(parameter.size, "\n");
+  }
+  return text;
+}
+
+// One request's way to its variant: `plan` before the batch is built, and `finish` after.
+class Tuning {
+ public:
+  Tuning(Request& request, void* stream, Host& host)
+      : request_(request),
+        blueprint_(*request.blueprint),
+        target_(*blueprint_.target),
+        budget_(budget_of(request.workload.search, target_.chip())),
+        scratch_(blueprint_.nest, request.workload.symbols, target_),
+        stream_(stream),
+        host_(host) {}
+
+  bool is_race() const { return recipes_.size() > 1; }
+
+  void plan(BuildBatch& batch) {
+    std::set<std::string> seen;
+    for (const Tiling& tiling : candidates()) {
+      if (recipes_.size() == budget_.most_candidates) break;
+      try {
+        Recipe recipe = make_recipe(blueprint_.name, blueprint_.nest, tiling, request_.workload, target_);
+        if (seen.insert(launch_text(recipe)).second) recipes_.push_back(std::move(recipe));
+      } catch (const std::exception&) {
+        drop(tiling);
+      }
+    }
+    for (const Recipe& recipe : recipes_) batch.add(recipe, target_);
+    if (is_race()) scratch_.add_to(batch);
+  }
+
+  void finish(BuildBatch& batch) {
+    std::vector<std::shared_ptr<const Variant>> variants;
+    for (const Recipe& recipe : recipes_) {
+      try {
+        variants.push_back(batch.variant(recipe, target_));
+      } catch (const std::exception&) {
+        drop(recipe.tiling);
+      }
+    }
+    const int winner = is_race() && !variants.empty() ? fastest(variants, batch) : 0;
+    if (winner < 0 || variants.empty()) {
+      request_.error = first_error_;
+      return;
+    }
+    request_.variant = variants[winner];
+    count(&Counters::variants);
+    note(cat("runs as `", request_.variant->recipe().tiling, "`"));
+  }
+
+ private:
+  bool is_worth_timing() const {
+    return request_.workload.search != Search::None && checks_every_index(blueprint_.nest) &&
+           evaluate(traffic_of(blueprint_.nest), request_.workload.symbols) >= budget_.least_traffic &&
+           scratch_.bytes() <= budget_.most_scratch;
+  }
+
+  std::vector<Tiling> candidates() {
+    if (!is_worth_timing()) request_.workload.search = Search::None;
+    std::vector<Tiling> tilings = target_.tilings(blueprint_.nest, request_.workload);
+    if (tilings.size() == 1 || request_.workload.search == Search::None) return {tilings.at(0)};
+    if (const std::shared_ptr<DiskCache> cache = disk_cache()) {
+      const std::optional<std::string> winner = cache->get(disk_key(), host_);
+      for (const Tiling& tiling : tilings) {
+        if (winner == cat(tiling)) return {tiling};
+      }
+    }
+    request_.untimed_for_capture = target_.is_capturing(stream_);
+    if (request_.untimed_for_capture) return {tilings.at(0)};
+    return tilings;
+  }
+
+  int fastest(const std::vector<std::shared_ptr<const Variant>>& variants, BuildBatch& batch) {
+    Scratch::Buffers buffers;
+    try {
+      buffers = scratch_.fill(batch, stream_, host_);
+    } catch (const std::exception& error) {
+      note(cat("is not tuned, for want of scratch data: ", error.what()));
+      return 0;
+    }
+    std::vector<std::function<void()>> jobs;
+    jobs.reserve(variants.size());
+    for (const auto& variant : variants) {
+      jobs.emplace_back([&] {
+        variant->launch(request_.workload.symbols, buffers.pointers, stream_, host_, false);
+      });
+    }
+    const int winner = race(target_, stream_, jobs, {budget_.rounds, screens()},
+                            [&](int job) { drop(variants[job]->recipe().tiling); });
+    if (const std::shared_ptr<DiskCache> cache = disk_cache(); cache && winner >= 0) {
+      cache->put(disk_key(), cat(variants[winner]->recipe().tiling), host_);
+    }
+    return winner;
+  }
+
+  bool screens() const { return blueprint_.options.allows("screening"); }
+
+  std::string disk_key() const {
+    const Chip& chip = target_.chip();
+    return cat("tuning\n", target_.fingerprint(), "\n", chip.name, " x ", chip.cores, "\n",
+               request_.workload.search == Search::Wide ? "wide" : "quick",
+               screens() ? "" : " unscreened", "\n", request_.label, "\n",
+               identity_of(blueprint_.nest));
+  }
+
+  // Called while the candidate's exception is being handled.
+  void drop(const Tiling& tiling) {
+    if (!first_error_) first_error_ = std::current_exception();
+    try {
+      throw;
+    } catch (const std::exception& error) {
+      note(cat("drops `", tiling, "`: ", error.what()));
+    }
+  }
+
+  void note(const std::string& what) {
+    host_.log(Host::Level::Debug, cat(blueprint_.name, " (", request_.label, ") ", what));
+  }
+
+  Request& request_;
+  const Blueprint& blueprint_;
+  const Target& target_;
+  Budget budget_;
+  Scratch scratch_;
+  void* stream_;
+  Host& host_;
+  std::vector<Recipe> recipes_;
+  std::exception_ptr first_error_;
+};
+
+}  // namespace
+
+void make_variants(std::span<Request> requests, void* stream, Host& host) {
+  const Stopwatch stopwatch(&Counters::seconds_preparing);
+  BuildBatch batch(host);
+  std::vector<Tuning> tunings;
+  tunings.reserve(requests.size());
+  bool is_long = false;
+  for (Request& request : requests) {
+    tunings.emplace_back(request, stream, host).plan(batch);
+    is_long |= request.workload.search == Search::Wide && tunings.back().is_race();
+  }
+  const int total = batch.builds() + static_cast<int>(tunings.size());
+  const auto progress = [&](int done) {
+    if (is_long) host.progress(done, total);
+  };
+  progress(0);
+  batch.run(progress);
+  int done = batch.builds();
+  for (Tuning& tuning : tunings) {
+    tuning.finish(batch);
+    progress(++done);
+  }
+}
+
+std::string identity_of(const LoopNest& nest) {
+  // The printed form leaves out what its leaves are known to lie within.
+  std::set<std::string> bounds;
+  const auto note = [&](const AtomNode& atom) {
+    if (atom.kind == AtomKind::Symbol) bounds.insert(cat(atom.a, " <= s", atom.id, " <= ", atom.b));
+    if (atom.kind == AtomKind::Loaded) bounds.insert(cat("%", atom.id, " < ", atom.b));
+  };
+  for_each_atom(nest, note);
+  return cat(nest, join(bounds, "\n"));
+}
+
+}  // namespace ferrite
