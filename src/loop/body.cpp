@@ -20,22 +20,11 @@ int64_t wrapped(DType type, int64_t value) {
   }
 }
 
-// Whether the operation's value is already representable in the half type.
-bool is_rounded(const Body& body, OpId id, DType half) {
-  const Op& op = body[id];
-  return (op.kind == OpKind::Round || op.kind == OpKind::Load) && op.stored == half;
-}
-
 }  // namespace
 
 OpId Body::add(Op op) {
   if (op.mask != kNoOp && ops_[op.mask].kind == OpKind::Constant && ops_[op.mask].integer != 0) {
     op.mask = kNoOp;
-  }
-  // A store narrows by itself.
-  if (op.kind == OpKind::Store && ops_[op.args[0]].kind == OpKind::Round &&
-      ops_[op.args[0]].stored == op.stored) {
-    op.args[0] = ops_[op.args[0]].args[0];
   }
   if (const OpId simpler = simplified(op); simpler != kNoOp) return simpler;
   const uint64_t hash = hash_of(op);
@@ -65,7 +54,6 @@ OpId Body::simplified(const Op& op) {
       if (!is_constant(a)) return kNoOp;
       if (!is_float(ops_[a].dtype)) return integer(op.dtype, ops_[a].integer);
       return is_float(op.dtype) ? constant(op.dtype, ops_[a].real) : kNoOp;
-    case OpKind::Round: return is_rounded(*this, a, op.stored) ? a : kNoOp;
     case OpKind::Select:
       if (b == c) return b;
       if (!is_constant(a)) return kNoOp;

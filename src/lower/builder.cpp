@@ -1,0 +1,225 @@
+#include "lower/builder.h"
+
+#include <algorithm>
+
+#include "graph/layout.h"
+#include "support/text.h"
+
+namespace ferrite {
+namespace {
+
+template <typename T>
+const T& expect(const Argument& argument, std::string_view name) {
+  const T* content = argument.as<T>();
+  if (content == nullptr) throw Unsupported(cat("`", name, "` is ", argument));
+  return *content;
+}
+
+int64_t constant_of(const Expr& size, std::string_view name) {
+  if (!size.is_constant()) throw Unsupported(cat("`", name, "` is symbolic"));
+  return size.constant();
+}
+
+}  // namespace
+
+Tensor LoweringState::add_buffer(Buffer buffer) {
+  const auto id = static_cast<BufferId>(program.buffers.size());
+  if (buffer.storage == kNoBuffer) buffer.storage = id;
+  if (buffer.type) buffer.type->offset = 0;
+  Tensor whole{buffer.type.value_or(TensorType{}), id};
+  program.buffers.push_back(std::move(buffer));
+  defined.push_back(false);
+  return whole;
+}
+
+Builder::Builder(LoweringState& state, int origin)
+    : state_(state), node_(state.graph.nodes[origin]), origin_(origin) {
+  for (int result = static_cast<int>(node_.results.size()); result-- > 0;) {
+    if (!wants(result)) continue;
+    device_ = result_type(result).device;
+    relaxed_ = is_half(result_type(result).dtype) && options().upcast_to_fp32;
+  }
+}
+
+bool Builder::is_tensor(std::string_view name) const {
+  return node_[name].as<Argument::Reference>() != nullptr;
+}
+
+Tensor Builder::tensor(const Argument& argument) const {
+  const Tensor& value = state_.program.values[expect<Argument::Reference>(argument, "tensor").id];
+  if (!state_.program.buffers[value.buffer].type) {
+    throw Unsupported("an operand's type or layout has no kernels");
+  }
+  return value;
+}
+
+const Argument::List& Builder::list(std::string_view name) const {
+  return expect<Argument::List>(node_[name], name);
+}
+
+Expr Builder::size(std::string_view name) const { return expect<Expr>(node_[name], name); }
+
+Shape Builder::sizes(std::string_view name) const {
+  if (!has(name)) return {};
+  if (node_[name].as<Expr>() != nullptr) return {size(name)};
+  Shape sizes;
+  for (const Argument& item : list(name)) sizes.push_back(expect<Expr>(item, name));
+  return sizes;
+}
+
+int64_t Builder::integer(std::string_view name) const { return constant_of(size(name), name); }
+
+std::vector<int64_t> Builder::integers(std::string_view name) const {
+  std::vector<int64_t> integers;
+  for (const Expr& item : sizes(name)) integers.push_back(constant_of(item, name));
+  return integers;
+}
+
+bool Builder::flag(std::string_view name) const {
+  if (node_[name].as<Expr>() != nullptr) return integer(name) != 0;
+  return has(name) && expect<bool>(node_[name], name);
+}
+
+std::string Builder::text(std::string_view name) const {
+  return has(name) ? expect<std::string>(node_[name], name) : "";
+}
+
+int wrapped_dim(int64_t dim, int rank) {
+  rank = std::max(rank, 1);
+  if (dim < -rank || dim >= rank) throw Unsupported("a dimension is out of range");
+  return static_cast<int>(dim < 0 ? dim + rank : dim);
+}
+
+int Builder::dim(std::string_view name, int rank) const { return wrapped_dim(integer(name), rank); }
+
+bool Builder::wants(int result) const {
+  return result < node_.results.size() && node_.results[result] != kNoValue;
+}
+
+const TensorType& Builder::result_type(int result) const {
+  const std::optional<TensorType>& type = state_.graph.values[node_.results[result]].type;
+  if (!type) throw Unsupported("a result's type or layout has no kernels");
+  return *type;
+}
+
+void Builder::set_result(int result, const Tensor& tensor) {
+  state_.program.values[node_.results[result]] = tensor;
+}
+
+Tensor Builder::define(int result, const Formula& formula) {
+  if (!wants(result)) return {};
+  Tensor tensor = map(result_type(result), formula);
+  set_result(result, tensor);
+  return tensor;
+}
+
+Tensor Builder::allocate(const TensorType& type) {
+  return state_.add_buffer({.type = type, .computed = true, .rounds = !options().upcast_to_fp32});
+}
+
+Tensor Builder::allocate(DType dtype, const Shape& sizes) {
+  return allocate({dtype, device_, sizes, contiguous_strides(sizes)});
+}
+
+Tensor Builder::initial(const TensorType& type, const Formula& formula) {
+  Tensor tensor = allocate(type);
+  loop(type.sizes, {}, [&](Point& p) { p.store(tensor, p.index(), formula(p)); });
+  return tensor;
+}
+
+Tensor Builder::map(const TensorType& type, const Formula& formula) {
+  Tensor tensor = initial(type, formula);
+  if (type.elements() != 0 && is_dense(type)) {
+    state_.program.steps.back().defines = tensor.buffer;
+    state_.defined[tensor.buffer] = true;
+  }
+  return tensor;
+}
+
+Tensor Builder::map(DType dtype, const Shape& sizes, const Formula& formula) {
+  return map({dtype, device_, sizes, contiguous_strides(sizes)}, formula);
+}
+
+Step* Builder::loop(const Shape& sizes, const std::vector<int>& inner,
+                    const std::function<void(Point&)>& body) {
+  std::vector<int> order;
+  for (int dim = 0; dim < sizes.size(); ++dim) {
+    if (std::find(inner.begin(), inner.end(), dim) != inner.end()) continue;
+    if (sizes[dim] == 0) return nullptr;
+    order.push_back(dim);
+  }
+  LoopNest nest{{}, static_cast<int>(order.size()), {}};
+  order.insert(order.end(), inner.begin(), inner.end());
+  Shape index(sizes.size());
+  for (const int dim : order) {
+    index[dim] = Expr::axis(nest.rank(), sizes[dim]);
+    nest.extents.push_back(sizes[dim]);
+  }
+  Formulas formulas{.relaxed = relaxed_};
+  Point point(*this, formulas, std::move(index));
+  body(point);
+  nest.body = std::move(formulas.body);
+  return &state_.program.steps.emplace_back(
+      Step{.nest = std::move(nest), .device = device_, .origins = {origin_}});
+}
+
+void Builder::scatter(const Shape& sizes, const std::function<void(Point&)>& body) {
+  if (Step* step = loop(sizes, {}, body)) step->scatters = true;
+}
+
+void Builder::keep_rounding(const Tensor& tensor) {
+  if (tensor.buffer != kNoBuffer) state_.program.buffers[tensor.buffer].rounds = true;
+}
+
+Tensor Builder::bookkeeping_call(const std::string& op, std::vector<Argument> arguments,
+                                 Buffer result) {
+  Program& program = state_.program;
+  program.values.push_back(state_.add_buffer(std::move(result)));
+  Node node{.op = op,
+            .arguments = std::move(arguments),
+            .results = {static_cast<ValueId>(program.values.size()) - 1}};
+  program.steps.push_back({.call = Call{std::move(node), CallKind::Bookkeeping}});
+  return program.values.back();
+}
+
+Formula Builder::uniform_draws(int result) {
+  auto seed = std::find_if(state_.seeds.begin(), state_.seeds.end(),
+                           [&](const Tensor& known) { return known.device == device_; });
+  if (seed == state_.seeds.end()) {
+    const Buffer buffer{.type = TensorType{DType::I64, device_}};
+    state_.seeds.push_back(bookkeeping_call("ferrite.draw_seed", {{device_}}, buffer));
+    seed = state_.seeds.end() - 1;
+  }
+  TensorType type = result_type(result);
+  type.offset = 0;
+  return [type, seed = *seed, stream = state_.random_streams++](Point& p) {
+    return p.add({.kind = OpKind::Random,
+                  .args = {p(seed).id(), kNoOp, kNoOp},
+                  .index = {offset_of(type, p.index())},
+                  .integer = stream});
+  };
+}
+
+const TensorType* Builder::layout_if_defined(BufferId buffer) const {
+  return state_.defined[buffer] ? &state_.program.type_of(buffer) : nullptr;
+}
+
+Argument Builder::item_of(const Tensor& host_scalar) {
+  if (!host_scalar.device.is_host() || host_scalar.rank() != 0) {
+    throw Unsupported("its operands are on different devices");
+  }
+  Argument& item = items_[{host_scalar.buffer, cat(host_scalar.offset)}];
+  if (!item.is_none()) return item;
+  Program& program = state_.program;
+  const bool real = is_float(host_scalar.dtype);
+  const Binding binding{program.symbol_count++,
+                        real ? Binding::Source::FloatBits : Binding::Source::Integer};
+  program.values.push_back(host_scalar);
+  const Argument operand{Argument::Reference{static_cast<ValueId>(program.values.size()) - 1}};
+  bookkeeping_call("ferrite.item", {operand}, {.bindings = {binding}});
+  const Expr symbol = Expr::symbol(binding.symbol);
+  item = real ? Argument{Argument::FloatBits{symbol}} : Argument{symbol};
+  return item;
+}
+
+}  // namespace ferrite

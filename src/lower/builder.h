@@ -1,0 +1,97 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "lower/point.h"
+#include "support/options.h"
+
+namespace ferrite {
+
+// Thrown by a lowering that cannot handle its arguments; the operator then runs through PyTorch.
+struct Unsupported : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+using Formula = std::function<Scalar(Point&)>;
+
+// What lowerings of different nodes share.
+struct LoweringState {
+  const Graph& graph;
+  const Options& options;
+  Program program{};
+  std::vector<bool> defined{};  // by buffer: dense, and filled by one map and nothing else
+  std::vector<Tensor> seeds{};  // one a device
+  int random_streams = 0;
+
+  Tensor add_buffer(Buffer buffer);
+};
+
+// Lowers one node: gives its arguments, and adds the steps that make its results.
+class Builder {
+ public:
+  Builder(LoweringState& state, int origin);
+
+  const Node& node() const { return node_; }
+  const Options& options() const { return state_.options; }
+  const Device& device() const { return device_; }
+
+  bool has(std::string_view name) const { return !node_[name].is_none(); }
+  bool is_tensor(std::string_view name) const;
+  Tensor tensor(std::string_view name) const { return tensor(node_[name]); }
+  Tensor tensor(const Argument& argument) const;
+  const Argument::List& list(std::string_view name) const;
+  Expr size(std::string_view name) const;
+  Shape sizes(std::string_view name) const;
+  int64_t integer(std::string_view name) const;
+  // An absent list is empty, and a lone integer is a list of one.
+  std::vector<int64_t> integers(std::string_view name) const;
+  bool flag(std::string_view name) const;
+  std::string text(std::string_view name) const;
+  // A dimension of a tensor of this rank, counted from the front.
+  int dim(std::string_view name, int rank) const;
+
+  bool wants(int result) const;
+  const TensorType& result_type(int result = 0) const;
+  void set_result(int result, const Tensor& tensor);
+  // Sets a result to the formula's value at each of its elements.
+  Tensor define(int result, const Formula& formula);
+  Tensor define(const Formula& formula) { return define(0, formula); }
+
+  // New tensors. Those without a layout are contiguous.
+  Tensor allocate(const TensorType& type);
+  Tensor allocate(DType dtype, const Shape& sizes);
+  Tensor map(const TensorType& type, const Formula& formula);
+  Tensor map(DType dtype, const Shape& sizes, const Formula& formula);
+  // As `map`, for a tensor that `scatter` will then write to.
+  Tensor initial(const TensorType& type, const Formula& formula);
+
+  // A nest over `sizes`, in which the `inner` dimensions may be reduced or scanned.
+  Step* loop(const Shape& sizes, const std::vector<int>& inner,
+             const std::function<void(Point&)>& body);
+  void scatter(const Shape& sizes, const std::function<void(Point&)>& body);
+
+  // Makes readers of a half tensor see its rounding even where it is never stored.
+  void keep_rounding(const Tensor& tensor);
+
+  // A uniform draw in [0, 1) for each element of a result, independent of all other draws.
+  Formula uniform_draws(int result = 0);
+
+  // For Point.
+  const TensorType* layout_if_defined(BufferId buffer) const;
+  Argument item_of(const Tensor& host_scalar);
+
+ private:
+  Tensor bookkeeping_call(const std::string& op, std::vector<Argument> arguments, Buffer result);
+
+  LoweringState& state_;
+  const Node& node_;
+  int origin_;
+  Device device_;
+  bool relaxed_ = false;
+  std::map<std::pair<BufferId, std::string>, Argument> items_;
+};
+
+int wrapped_dim(int64_t dim, int rank);
+
+}  // namespace ferrite

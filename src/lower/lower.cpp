@@ -1,0 +1,117 @@
+#include "lower/lower.h"
+
+#include <algorithm>
+#include <array>
+
+#include "lower/registry.h"
+#include "support/text.h"
+
+namespace ferrite {
+namespace {
+
+// Matrix work, which PyTorch hands to cuBLAS, cuDNN, oneDNN and its attention kernels.
+bool is_library_call(const Node& node) {
+  static constexpr std::array<std::string_view, 12> kNames{
+      "mm", "addmm", "bmm",     "baddbmm",    "addbmm",      "mv",
+      "addmv", "dot", "_int_mm", "_scaled_mm", "convolution", "convolution_backward"};
+  const std::string_view name = node.short_name();
+  return node.op.starts_with("aten.") &&
+         (std::find(kNames.begin(), kNames.end(), name) != kNames.end() ||
+          name.find("_attention") != std::string_view::npos);
+}
+
+class Lowerer {
+ public:
+  Lowerer(const Graph& graph, const Options& options, const std::vector<Device>& devices)
+      : state_{graph, options}, devices_(devices) {}
+
+  Lowered run() {
+    const Graph& graph = state_.graph;
+    Program& program = state_.program;
+    program.symbol_count = graph.symbol_count;
+    program.values.resize(graph.values.size());
+    for (const ValueId id : graph.inputs) program.inputs.push_back(receive(id));
+    std::vector<std::string> reasons(graph.nodes.size());
+    for (int origin = 0; origin < graph.nodes.size(); ++origin) {
+      const Node& node = graph.nodes[origin];
+      program.operators.push_back(node.op);
+      if (node.kind == NodeKind::View) {
+        view(node);
+      } else if (const std::optional<std::string> refusal = try_lowering(origin)) {
+        reasons[origin] = *refusal;
+        call(origin);
+      }
+    }
+    program.outputs = graph.outputs;
+    remove_dead_work(program);
+    return {std::move(program), std::move(reasons)};
+  }
+
+ private:
+  // Makes the buffer for a value that comes from outside.
+  BufferId receive(ValueId id) {
+    const Value& value = state_.graph.values[id];
+    Program& program = state_.program;
+    Buffer buffer{.type = value.type, .bindings = value.bindings};
+    if (value.aliased != kNoValue) {
+      buffer.storage = program.buffers[program.values[value.aliased].buffer].storage;
+    }
+    program.values[id] = state_.add_buffer(std::move(buffer));
+    return program.values[id].buffer;
+  }
+
+  void view(const Node& node) {
+    std::vector<Tensor>& values = state_.program.values;
+    for (const ValueId id : node.results) {
+      const Value& value = state_.graph.values[id];
+      const Tensor& base = values[value.aliased];
+      values[id] = {value.type.value_or(TensorType{}), base.buffer};
+      values[id].offset = values[id].offset + base.offset;
+    }
+  }
+
+  // Returns the reason if the node cannot be lowered, and then leaves no trace.
+  std::optional<std::string> try_lowering(int origin) {
+    const Node& node = state_.graph.nodes[origin];
+    const Lowering* lowering = Registry::instance().find(node.op);
+    if (lowering == nullptr) return "it has no lowering";
+    if (node.kind != NodeKind::Operator) return "its result's size depends on data";
+    if (!state_.options.allows(node.short_name())) return "its lowering is disabled";
+    const size_t steps = state_.program.steps.size();
+    const size_t seeds = state_.seeds.size();
+    try {
+      Builder builder(state_, origin);
+      if (std::find(devices_.begin(), devices_.end(), builder.device()) == devices_.end()) {
+        return cat("there is no target for device ", builder.device().type);
+      }
+      (*lowering)(builder);
+      return std::nullopt;
+    } catch (const Unsupported& refusal) {
+      state_.program.steps.resize(steps);
+      state_.seeds.resize(seeds);
+      return refusal.what();
+    }
+  }
+
+  void call(int origin) {
+    const Node& node = state_.graph.nodes[origin];
+    for (const ValueId id : node.results) {
+      if (id != kNoValue) receive(id);
+    }
+    CallKind kind = is_library_call(node) ? CallKind::Library : CallKind::Fallback;
+    if (node.kind == NodeKind::Arithmetic) kind = CallKind::Bookkeeping;
+    state_.program.steps.push_back(
+        {.call = Call{node, kind}, .origins = {origin}, .mutates = !node.mutated.empty()});
+  }
+
+  LoweringState state_;
+  const std::vector<Device>& devices_;
+};
+
+}  // namespace
+
+Lowered lower(const Graph& graph, const Options& options, const std::vector<Device>& devices) {
+  return Lowerer(graph, options, devices).run();
+}
+
+}  // namespace ferrite

@@ -1,0 +1,58 @@
+// Operators that make a tensor from numbers.
+#include "lower/registry.h"
+
+namespace ferrite {
+namespace {
+
+Lowering unpinned(const Lowering& lowering) {
+  return [lowering](Builder& b) {
+    if (b.flag("pin_memory")) throw Unsupported("its result is in pinned memory");
+    lowering(b);
+  };
+}
+
+Lowering filled_with(double value) {
+  return unpinned([value](Builder& b) {
+    b.define([&](Point& p) { return p.constant(b.result_type().dtype, value); });
+  });
+}
+
+Lowering filled_with(const char* argument) {
+  return unpinned([argument](Builder& b) {
+    b.define([&](Point& p) { return p.exactly(argument, b.result_type().dtype); });
+  });
+}
+
+void arange(Builder& b) {
+  const DType dtype = b.result_type().dtype;
+  // Wide, and in scalar arithmetic rather than an index, which may be narrowed to 32 bits.
+  const DType wide = is_float(dtype) ? DType::F64 : DType::I64;
+  b.define([&](Point& p) {
+    Scalar value = p.value_of(p[0], wide);
+    if (b.has("step")) value = value * p("step", wide);
+    if (b.has("start") && b.node()["start"] != Argument{Expr(0)}) value = value + p("start", wide);
+    return value.rounded_to(dtype);
+  });
+}
+
+void eye(Builder& b) {
+  b.define([](Point& p) { return p.within(p[0] - p[1], 1); });
+}
+
+void empty(Builder& b) { b.set_result(0, b.allocate(b.result_type())); }
+
+}  // namespace
+
+void add_factories(Registry& r) {
+  r.add("zeros zeros_like new_zeros zero", filled_with(0.0));
+  r.add("ones ones_like new_ones", filled_with(1.0));
+  r.add("full full_like new_full", filled_with("fill_value"));
+  r.add("fill.Scalar fill.Tensor", filled_with("value"));
+  r.add("scalar_tensor", filled_with("s"));
+  r.add("arange arange.start arange.start_step", unpinned(arange));
+  r.add("eye eye.m", unpinned(eye));
+  r.add("empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided",
+        unpinned(empty));
+}
+
+}  // namespace ferrite

@@ -1,0 +1,185 @@
+// Gathers and scatters.
+#include <algorithm>
+
+#include "lower/registry.h"
+#include "lower/views.h"
+
+namespace ferrite {
+namespace {
+
+// Where in `self` a point of the iteration space reads or writes.
+using Locator = std::function<Shape(Point&)>;
+
+Tensor at_least_1d(const Tensor& x) { return x.rank() == 0 ? unsqueezed(x, {0}) : x; }
+
+// PyTorch's advanced indexing: index tensors broadcast together, and their dimensions take the
+// place of those they index if these are adjacent, else come first.
+class AdvancedIndex {
+ public:
+  AdvancedIndex(const Builder& b, Tensor x) : x_(std::move(x)) {
+    const Argument::List& arguments = b.list("indices");
+    for (int dim = 0; dim < arguments.size(); ++dim) {
+      if (arguments[dim].is_none()) continue;
+      const Tensor index = b.tensor(arguments[dim]);
+      if (index.dtype != DType::I64 && index.dtype != DType::I32) {
+        throw Unsupported("it indexes with a mask");
+      }
+      indexed_.push_back(dim);
+      indices_.push_back(index);
+      broadcast(index.sizes);
+    }
+    if (indexed_.empty()) throw Unsupported("it has no index");
+    const bool adjacent = indexed_.back() - indexed_.front() + 1 == indexed_.size();
+    position_ = adjacent ? indexed_.front() : 0;
+  }
+
+  Shape sizes() const {
+    Shape sizes = squeezed(x_, indexed_).sizes;
+    sizes.insert(sizes.begin() + position_, common_.begin(), common_.end());
+    return sizes;
+  }
+
+  Shape operator()(Point& p) const {
+    Shape index = p.index();
+    const auto first = index.begin() + position_;
+    const Shape shared(first, first + std::ssize(common_));
+    index.erase(first, first + std::ssize(common_));
+    for (size_t i = 0; i < indexed_.size(); ++i) {
+      const Expr& size = x_.sizes[indexed_[i]];
+      const Scalar given = p.at(indices_[i], shared).to(DType::I64);
+      const Scalar wrapped = where(given < 0, given + p.value_of(size), given);
+      index.insert(index.begin() + indexed_[i], p.checked(wrapped, size));
+    }
+    return index;
+  }
+
+ private:
+  void broadcast(const Shape& sizes) {
+    if (sizes.size() > common_.size()) {
+      common_.insert(common_.begin(), sizes.size() - common_.size(), 1);
+    }
+    auto common = common_.end() - std::ssize(sizes);
+    for (const Expr& size : sizes) {
+      if (size != 1) *common = size;
+      ++common;
+    }
+  }
+
+  Tensor x_;
+  Dims indexed_;
+  std::vector<Tensor> indices_;
+  Shape common_;
+  int position_ = 0;
+};
+
+// `index` has an element for each point (gather), or for each coordinate along `dim` (select).
+Locator along_dim(const Builder& b, const Tensor& x, bool per_point) {
+  const int dim = b.dim("dim", x.rank());
+  return [=, index = at_least_1d(b.tensor("index"))](Point& p) {
+    Shape own = p.index().empty() ? Shape{0} : p.index();
+    own[dim] = p.checked(p.at(index, per_point ? own : Shape{own[dim]}), x.sizes[dim]);
+    return own;
+  };
+}
+
+Lowering gather_along_dim(bool per_point) {
+  return [per_point](Builder& b) {
+    const Tensor x = at_least_1d(b.tensor("self"));
+    const Locator locate = along_dim(b, x, per_point);
+    b.define([&](Point& p) { return p.at(x, locate(p)); });
+  };
+}
+
+void advanced_gather(Builder& b) {
+  const Tensor x = b.tensor("self");
+  const AdvancedIndex locate(b, x);
+  b.define([&](Point& p) { return p.at(x, locate(p)); });
+}
+
+// A copy of `self` in which each point of `sizes` writes or adds a value.
+void scatter_into_copy(Builder& b, const Shape& sizes, const Locator& locate, const Formula& value,
+                       bool accumulates) {
+  const Tensor x = b.tensor("self");
+  if (accumulates && x.dtype == DType::Bool) throw Unsupported("it accumulates booleans");
+  const bool order_shows = !accumulates || is_float(x.dtype);
+  if (order_shows && b.options().deterministic && !b.device().is_host()) {
+    throw Unsupported("the order of its writes would not be deterministic");
+  }
+  TensorType type = b.result_type();
+  if (accumulates) type.dtype = computed(type.dtype);
+  const Tensor copy = b.initial(type, [&](Point& p) { return p(x); });
+  b.scatter(sizes, [&](Point& p) {
+    const Shape index = locate(p);
+    if (accumulates) {
+      p.accumulate(at_least_1d(copy), index, value(p));
+    } else {
+      p.store(at_least_1d(copy), index, value(p));
+    }
+  });
+  if (type.dtype == x.dtype) {
+    b.set_result(0, copy);
+  } else {
+    b.define([&](Point& p) { return p(copy); });
+  }
+}
+
+Lowering scatter(bool accumulates) {
+  return [accumulates](Builder& b) {
+    const Tensor x = at_least_1d(b.tensor("self"));
+    const auto value = [&](Point& p) { return p(b.has("src") ? "src" : "value", x.dtype); };
+    scatter_into_copy(b, at_least_1d(b.tensor("index")).sizes, along_dim(b, x, true), value,
+                      accumulates);
+  };
+}
+
+Lowering scatter_slices(bool accumulates) {
+  return [accumulates](Builder& b) {
+    const Tensor x = at_least_1d(b.tensor("self"));
+    const Tensor source = at_least_1d(b.tensor("source"));
+    const auto value = [&](Point& p) {
+      return b.has("alpha") ? p(source) * p("alpha", x.dtype) : p(source);
+    };
+    scatter_into_copy(b, source.sizes, along_dim(b, x, false), value, accumulates);
+  };
+}
+
+// x[mask] = number is a selection. Returns false for any other form.
+bool put_through_mask(Builder& b, const Tensor& x, const Tensor& values) {
+  const Argument::List& indices = b.list("indices");
+  const auto is_given = [](const Argument& index) { return !index.is_none(); };
+  if (std::count_if(indices.begin(), indices.end(), is_given) != 1) return false;
+  const auto given = std::find_if(indices.begin(), indices.end(), is_given);
+  const Tensor mask = b.tensor(*given);
+  if (mask.dtype != DType::Bool || values.elements() != 1) return false;
+  const int trailing = x.rank() - static_cast<int>(given - indices.begin()) - mask.rank();
+  const Tensor aligned = unsqueezed(mask, dims_between(mask.rank(), mask.rank() + trailing));
+  b.define([&](Point& p) {
+    const Scalar value = p(squeezed(values, dims_between(0, values.rank()))).to(x.dtype);
+    return where(p(aligned), b.flag("accumulate") ? p(x) + value : value, p(x));
+  });
+  return true;
+}
+
+void index_put(Builder& b) {
+  const Tensor x = b.tensor("self");
+  const Tensor values = b.tensor("values");
+  if (put_through_mask(b, x, values)) return;
+  const AdvancedIndex locate(b, x);
+  scatter_into_copy(b, locate.sizes(), locate, [&](Point& p) { return p(values); },
+                    b.flag("accumulate"));
+}
+
+}  // namespace
+
+void add_indexing(Registry& r) {
+  r.add("gather", gather_along_dim(true));
+  r.add("index_select", gather_along_dim(false));
+  r.add("index.Tensor _unsafe_index.Tensor", advanced_gather);
+  r.add("scatter.src scatter.value", scatter(false));
+  r.add("scatter_add", scatter(true));
+  r.add("index_copy", scatter_slices(false));
+  r.add("index_add", scatter_slices(true));
+  r.add("index_put _unsafe_index_put", index_put);
+}
+
+}  // namespace ferrite

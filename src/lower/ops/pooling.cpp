@@ -1,0 +1,187 @@
+// Pooling. Each backward gathers from the windows that hold an element, so none needs atomics.
+#include "lower/reduce.h"
+#include "lower/registry.h"
+#include "support/text.h"
+#include "sym/polynomial.h"
+
+namespace ferrite {
+namespace {
+
+constexpr int kUnrolledTaps = 16;
+
+// Coordinates first, first + step, ... below `end`.
+struct Span {
+  Expr first, end;
+  int64_t step = 1;
+};
+
+// How one dimension is pooled.
+struct Pooled {
+  Expr input, output;
+  bool adaptive = false;
+  int64_t kernel = 1, stride = 1, padding = 0, dilation = 1;
+
+  int64_t reach() const { return (kernel - 1) * dilation + 1; }
+
+  // The inputs in window `o`, padding included.
+  Span window(const Expr& o) const {
+    if (adaptive) return {floor_div(o * input, output), ceil_div((o + 1) * input, output)};
+    return {o * stride - padding, o * stride - padding + reach(), dilation};
+  }
+
+  // The windows that reach over input `i`; some may not exist.
+  Span windows_over(const Expr& i) const {
+    if (adaptive) return {floor_div(i * output, input), ceil_div((i + 1) * output, input)};
+    return {floor_div(i + padding - reach() + stride, stride), floor_div(i + padding, stride) + 1};
+  }
+
+  // The longest that those spans get.
+  Expr taps() const { return adaptive ? longest(input, output) : kernel; }
+  Expr overlaps() const { return adaptive ? longest(output, input) : ceil_div(reach(), stride); }
+
+  static Expr longest(const Expr& of, const Expr& parts) {
+    return exact_quotient(of, parts).value_or(ceil_div(of, parts) + 1);
+  }
+};
+
+// A reduction over the taps of each window (forward) or the windows over each input (backward).
+class Pooling {
+ public:
+  Pooling(Builder& b, int spatial_rank)
+      : b_(b), backward_(b.has("grad_output")), x_(b.tensor("self")) {
+    const Shape output = backward_ ? b.tensor("grad_output").sizes : b.result_type().sizes;
+    const auto setting = [&](std::string_view name, int i, int64_t absent) {
+      const std::vector<int64_t> values = b.integers(name);
+      return values.empty() ? absent : values[values.size() == 1 ? 0 : i];
+    };
+    first_ = x_.rank() - spatial_rank;
+    sizes_ = backward_ ? x_.sizes : output;
+    for (int i = 0; i < spatial_rank; ++i) {
+      const int64_t kernel = setting("kernel_size", i, 1);
+      dims_.push_back({x_.sizes[first_ + i], output[first_ + i], !b.has("kernel_size"), kernel,
+                       setting("stride", i, kernel), setting("padding", i, 0),
+                       setting("dilation", i, 1)});
+      sizes_.push_back(backward_ ? dims_[i].overlaps() : dims_[i].taps());
+    }
+    taps_ = dims_between(x_.rank(), x_.rank() + spatial_rank);
+  }
+
+  // The index on the other side that a tap stands for, and whether it exists.
+  std::pair<Shape, Scalar> tap(Point& p) const {
+    Shape index(p.index().begin(), p.index().begin() + x_.rank());
+    Scalar exists = p.constant(DType::Bool, 1);
+    for (size_t i = 0; i < dims_.size(); ++i) {
+      Expr& coordinate = index[first_ + i];
+      const Span span = backward_ ? dims_[i].windows_over(coordinate) : dims_[i].window(coordinate);
+      coordinate = span.first + p[taps_[i]] * span.step;
+      exists = exists & p.nonnegative(span.end - 1 - coordinate) &
+               p.within(coordinate, backward_ ? dims_[i].output : dims_[i].input);
+    }
+    return {index, exists};
+  }
+
+  // Of an input, within its plane.
+  Expr position(const Shape& index) const {
+    Expr flat;
+    for (size_t i = 0; i < dims_.size(); ++i) flat = flat * dims_[i].input + index[first_ + i];
+    return flat;
+  }
+
+  Scalar divisor(Point& p, const Shape& window) const {
+    if (b_.has("divisor_override")) return p("divisor_override", x_.dtype);
+    Scalar count = p.constant(x_.dtype, 1);
+    for (size_t i = 0; i < dims_.size(); ++i) {
+      const Span span = dims_[i].window(window[first_ + i]);
+      const int64_t margin = b_.flag("count_include_pad") ? dims_[i].padding : 0;
+      const Expr length = min(span.end, dims_[i].input + margin) - max(span.first, -margin);
+      count = count * p.value_of(length, x_.dtype);
+    }
+    return count;
+  }
+
+  Tensor over_taps(Reducer reducer, const Formula& element) const {
+    return squeezed(reduce(b_, reducer, x_.dtype, sizes_, taps_, element, kUnrolledTaps), taps_);
+  }
+
+  Tensor best_tap(const Formula& element, const Formula& position) const {
+    return squeezed(
+        reduce_to_position(b_, Reducer::ArgMax, sizes_, taps_, element, position, kUnrolledTaps),
+        taps_);
+  }
+
+ private:
+  Builder& b_;
+  bool backward_;
+  Tensor x_;
+  int first_ = 0;
+  std::vector<Pooled> dims_;
+  Shape sizes_;
+  Dims taps_;
+};
+
+void max_pool(Builder& b, const Pooling& pooling) {
+  const Tensor x = b.tensor("self");
+  const auto element = [&](Point& p) {
+    const auto [index, exists] = pooling.tap(p);
+    const Scalar value = p.at(x, index, exists);
+    return where(exists, value, lowest_like(value));
+  };
+  // Padding lies after every input, so that it loses a tie.
+  const auto position = [&](Point& p) {
+    const auto [index, exists] = pooling.tap(p);
+    return where(exists, p.value_of(pooling.position(index)), p.value_of(x.elements()));
+  };
+  const Tensor values = pooling.over_taps(Reducer::Max, element);
+  const Tensor positions = pooling.best_tap(element, position);
+  b.define(0, [&](Point& p) { return p(values); });
+  b.define(1, [&](Point& p) { return p(positions); });
+}
+
+void max_pool_backward(Builder& b, const Pooling& pooling) {
+  const Tensor sum = pooling.over_taps(Reducer::Sum, [&](Point& p) {
+    const auto [window, exists] = pooling.tap(p);
+    const Scalar chosen =
+        equal(p.at(b.tensor("indices"), window, exists), p.value_of(pooling.position(p.index())));
+    return where(exists & chosen, p.at(b.tensor("grad_output"), window, exists), 0);
+  });
+  b.define([&](Point& p) { return p(sum); });
+}
+
+void average_pool(Builder& b, const Pooling& pooling) {
+  const Tensor x = b.tensor("self");
+  if (!is_float(x.dtype)) throw Unsupported("it averages integers");
+  const Tensor sum = pooling.over_taps(Reducer::Sum, [&](Point& p) {
+    const auto [index, exists] = pooling.tap(p);
+    return where(exists, p.at(x, index, exists), 0);
+  });
+  b.define([&](Point& p) { return p(sum) / pooling.divisor(p, p.index()); });
+}
+
+void average_pool_backward(Builder& b, const Pooling& pooling) {
+  const Tensor grad = b.tensor("grad_output");
+  if (!is_float(grad.dtype)) throw Unsupported("it averages integers");
+  const Tensor sum = pooling.over_taps(Reducer::Sum, [&](Point& p) {
+    const auto [window, exists] = pooling.tap(p);
+    return where(exists, p.at(grad, window, exists) / pooling.divisor(p, window), 0);
+  });
+  b.define([&](Point& p) { return p(sum); });
+}
+
+}  // namespace
+
+void add_pooling(Registry& r) {
+  for (const int rank : {2, 3}) {
+    const auto in_rank = [rank](void (*lowering)(Builder&, const Pooling&)) {
+      return [=](Builder& b) { lowering(b, Pooling(b, rank)); };
+    };
+    const std::string pool = cat("_pool", rank, "d");
+    r.add_discontinuous(cat("max", pool, "_with_indices adaptive_max", pool), in_rank(max_pool));
+    r.add(cat("max", pool, "_with_indices_backward adaptive_max", pool, "_backward"),
+          in_rank(max_pool_backward));
+    r.add(cat("avg", pool, " _adaptive_avg", pool), in_rank(average_pool));
+    r.add(cat("avg", pool, "_backward _adaptive_avg", pool, "_backward"),
+          in_rank(average_pool_backward));
+  }
+}
+
+}  // namespace ferrite

@@ -1,0 +1,75 @@
+// Dropout and other draws, from a counter-based generator inside the kernel.
+#include <numbers>
+
+#include "lower/ops/pointwise.h"
+
+namespace ferrite {
+namespace {
+
+// Draws have 24 bits, which would show in a double.
+Formula draws_for(Builder& b) {
+  if (b.has("generator")) throw Unsupported("it has a generator of its own");
+  if (b.flag("pin_memory")) throw Unsupported("its result is in pinned memory");
+  if (b.result_type().dtype == DType::F64) throw Unsupported("it draws doubles");
+  return b.uniform_draws();
+}
+
+void dropout(Builder& b) {
+  if (b.has("train") && !b.flag("train")) throw Unsupported("it is not training");
+  const Tensor x = b.tensor("input");
+  if (!is_float(x.dtype)) throw Unsupported("its input is not floating-point");
+  const Formula draw = b.uniform_draws(1);
+  const Tensor kept = b.define(1, [&](Point& p) { return draw(p) >= p("p", DType::F32); });
+  b.define([&](Point& p) {
+    Scalar scale;
+    if (const auto* rate = b.node()["p"].as<double>()) {
+      scale = p.constant(x.dtype, *rate == 1 ? 0 : 1 / (1 - *rate));
+    } else {
+      const Scalar share = 1 - p("p", DType::F64);
+      scale = where(equal(share, 0), 0, 1 / share).to(x.dtype);
+    }
+    return p(x) * where(p(kept), scale, 0);
+  });
+}
+
+void uniform(Builder& b) {
+  const Formula draw = draws_for(b);
+  const DType dtype = b.result_type().dtype;
+  b.define([&](Point& p) {
+    const Scalar low = b.has("from") ? p("from", dtype) : p.constant(dtype, 0);
+    const Scalar high = b.has("to") ? p("to", dtype) : p.constant(dtype, 1);
+    // Rounding may reach the excluded end.
+    const Scalar value = fma(draw(p), high - low, low).rounded_to(dtype);
+    return where(equal(value, high.rounded_to(dtype)), low.rounded_to(dtype), value);
+  });
+}
+
+// Box and Muller's transform.
+void normal(Builder& b) {
+  const Formula radius = draws_for(b);
+  const Formula angle = draws_for(b);
+  b.keep_rounding(b.define([&](Point& p) {
+    return sqrt(log(1 - radius(p)) * -2) * apply(OpKind::Cos, angle(p) * (2 * std::numbers::pi));
+  }));
+}
+
+void bernoulli(Builder& b) {
+  const auto* rate = b.node()["p"].as<double>();
+  if (rate == nullptr || !(*rate >= 0 && *rate <= 1)) throw Unsupported("its rate needs checking");
+  const Formula draw = draws_for(b);
+  b.define([&](Point& p) { return draw(p) < *rate; });
+}
+
+}  // namespace
+
+void add_random(Registry& r) {
+  r.add("native_dropout", dropout);
+  r.add("native_dropout_backward", pointwise([](const Operands& x) {
+          return x["grad_output"] * where(x.flags("mask"), x["scale"], 0);
+        }));
+  r.add("rand rand_like uniform", uniform);
+  r.add("randn randn_like", normal);
+  r.add("bernoulli.p", bernoulli);
+}
+
+}  // namespace ferrite

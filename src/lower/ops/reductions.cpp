@@ -1,0 +1,182 @@
+// Reductions, scans and softmax.
+#include <algorithm>
+
+#include "lower/reduce.h"
+#include "lower/registry.h"
+
+namespace ferrite {
+namespace {
+
+// No dimensions means all of them.
+Dims reduced_dims(const Builder& b, const Tensor& x) {
+  const std::vector<int64_t> given = b.integers("dim");
+  if (given.empty() || x.rank() == 0) return dims_between(0, x.rank());
+  Dims dims;
+  for (const int64_t dim : given) dims.push_back(wrapped_dim(dim, x.rank()));
+  std::sort(dims.begin(), dims.end());
+  return dims;
+}
+
+// A reduction of `self`, and the shape that its results take.
+struct Reduction {
+  explicit Reduction(Builder& builder)
+      : b(builder), x(b.tensor("self")), dims(reduced_dims(b, x)), dtype(b.result_type().dtype) {}
+
+  Tensor shaped(const Tensor& kept) const { return b.flag("keepdim") ? kept : squeezed(kept, dims); }
+
+  // Eager converts each element to the result's type first.
+  Tensor over_elements(Reducer reducer) const {
+    return shaped(reduce(b, reducer, dtype, x.sizes, dims, [&](Point& p) {
+      return x.dtype == dtype ? p(x) : p(x).rounded_to(dtype);
+    }));
+  }
+
+  void define(int result, const Tensor& value) const {
+    b.define(result, [&](Point& p) { return p(value); });
+  }
+
+  Scalar count(Point& p) const { return p.value_of(elements_along(x.sizes, dims), dtype); }
+
+  Builder& b;
+  Tensor x;
+  Dims dims;
+  DType dtype;
+};
+
+Lowering plain(Reducer reducer) {
+  return [reducer](Builder& b) {
+    const Reduction reduction(b);
+    reduction.define(0, reduction.over_elements(reducer));
+  };
+}
+
+void mean(Builder& b) {
+  const Reduction reduction(b);
+  const Tensor sum = reduction.over_elements(Reducer::Sum);
+  b.define([&](Point& p) {
+    p.be_strict();
+    return p(sum) / reduction.count(p);
+  });
+}
+
+Lowering truth(Reducer reducer) {
+  return [reducer](Builder& b) {
+    Reduction reduction(b);
+    if (b.has("dim") && b.integers("dim").empty()) reduction.dims.clear();
+    reduction.dtype = DType::Bool;
+    reduction.define(0, reduction.over_elements(reducer));
+  };
+}
+
+Tensor position_of_extreme(const Reduction& reduction, Reducer reducer) {
+  const Tensor& x = reduction.x;
+  const auto position = [&](Point& p) {
+    Expr flat;
+    for (const int dim : reduction.dims) flat = flat * x.sizes[dim] + p[dim];
+    return p.value_of(flat);
+  };
+  return reduction.shaped(reduce_to_position(
+      reduction.b, reducer, x.sizes, reduction.dims, [&](Point& p) { return p(x); }, position));
+}
+
+Lowering position_only(Reducer reducer) {
+  return [reducer](Builder& b) {
+    const Reduction reduction(b);
+    reduction.define(0, position_of_extreme(reduction, reducer));
+  };
+}
+
+Lowering value_and_position(Reducer of_value, Reducer of_position) {
+  return [=](Builder& b) {
+    const Reduction reduction(b);
+    reduction.define(0, reduction.over_elements(of_value));
+    reduction.define(1, position_of_extreme(reduction, of_position));
+  };
+}
+
+Lowering spread(bool take_root) {
+  return [take_root](Builder& b) {
+    const Reduction reduction(b);
+    const Moments moments = moments_of(b, reduction.x, reduction.dims);
+    b.define([&](Point& p) {
+      const Scalar count = reduction.count(p);
+      const Scalar freedom = count - (b.has("correction") ? p("correction", count.dtype()) : count.like(1));
+      const Scalar variance =
+          p(reduction.shaped(moments.squared_deviations)) / maximum(freedom, count.like(0));
+      return take_root ? sqrt(variance) : variance;
+    });
+    reduction.define(1, reduction.shaped(moments.mean));
+  };
+}
+
+void log_sum_exp(Builder& b) {
+  const Reduction reduction(b);
+  const Tensor& x = reduction.x;
+  const auto element = [&](Point& p) { return p(x).to(reduction.dtype); };
+  const Tensor top = reduce(b, Reducer::Max, reduction.dtype, x.sizes, reduction.dims, element);
+  const auto finite = [](Scalar value) { return where(is_infinite(value), 0, value); };
+  const Tensor sum = reduce(b, Reducer::Sum, reduction.dtype, x.sizes, reduction.dims,
+                            [&](Point& p) { return exp(element(p) - finite(p(top))); });
+  b.define([&](Point& p) { return log(p(reduction.shaped(sum))) + finite(p(reduction.shaped(top))); });
+}
+
+void softmax(Builder& b) {
+  const Tensor x = b.tensor("self");
+  const Dims dims = reduced_dims(b, x);
+  const Tensor top = reduce(b, Reducer::Max, x.dtype, x.sizes, dims, [&](Point& p) { return p(x); });
+  const auto weight = [&](Point& p) { return exp(p(x) - p(top)); };
+  const Tensor sum = reduce(b, Reducer::Sum, x.dtype, x.sizes, dims, weight);
+  b.define([&](Point& p) { return weight(p) * (1 / p(sum)); });
+}
+
+void softmax_backward(Builder& b) {
+  const Tensor grad = b.tensor("grad_output");
+  const Tensor y = b.tensor("output");
+  const auto weighted = [&](Point& p) { return p(grad) * p(y).to(grad.dtype); };
+  const Tensor sum = reduce(b, Reducer::Sum, grad.dtype, y.sizes, reduced_dims(b, y), weighted);
+  b.define([&](Point& p) { return (p(grad) - p(sum)) * p(y).to(grad.dtype); });
+}
+
+Lowering scan(Reducer reducer) {
+  return [reducer](Builder& b) {
+    const Reduction reduction(b);
+    if (reduction.dtype == DType::Bool) throw Unsupported("it scans booleans");
+    const Tensor result = b.allocate(b.result_type());
+    b.set_result(0, result);
+    if (result.elements() == 0) return;
+    b.loop(result.sizes, reduction.dims, [&](Point& p) {
+      const Scalar element = p.exactly("self", result.dtype);
+      const Op prefix{.kind = OpKind::Scan,
+                      .dtype = element.dtype(),
+                      .args = {element.id(), kNoOp, kNoOp},
+                      .ref = static_cast<int>(reducer)};
+      p.store(result, p.index(), p.add(prefix));
+    });
+  };
+}
+
+}  // namespace
+
+void add_reductions(Registry& r) {
+  using enum Reducer;
+  r.add("sum sum.dim_IntList", plain(Sum));
+  r.add("prod prod.dim_int", plain(Product));
+  r.add("mean mean.dim", mean);
+  r.add("max amax", plain(Max));
+  r.add("min amin", plain(Min));
+  r.add_discontinuous("any any.dim any.dims", truth(Max));
+  r.add_discontinuous("all all.dim all.dims", truth(Min));
+  r.add_discontinuous("argmax", position_only(ArgMax));
+  r.add_discontinuous("argmin", position_only(ArgMin));
+  r.add_discontinuous("max.dim", value_and_position(Max, ArgMax));
+  r.add_discontinuous("min.dim", value_and_position(Min, ArgMin));
+  r.add("var.correction var_mean.correction", spread(false));
+  r.add("std.correction std_mean.correction", spread(true));
+  r.add("logsumexp", log_sum_exp);
+  r.add("_softmax", softmax);
+  r.add("_softmax_backward_data", softmax_backward);
+  r.add("cumsum", scan(Sum));
+  r.add("cumprod", scan(Product));
+}
+
+}  // namespace ferrite

@@ -1,0 +1,121 @@
+#include "lower/point.h"
+
+#include "graph/layout.h"
+#include "lower/builder.h"
+
+namespace ferrite {
+namespace {
+
+// The buffer's coordinates for an element of the view. They are found for an index that is in
+// range and only then moved to `index`, which under a mask may not be: that would leave divisions.
+Shape coordinates_in(const TensorType& buffer, const Tensor& view, const Shape& index) {
+  if (view.offset == 0 && same_layout(buffer, view)) return index;
+  Shape coordinates = index_at(buffer, offset_of(view, make_axes(view.sizes)));
+  Substitution move([&](const AtomNode& leaf) -> std::optional<Expr> {
+    if (leaf.kind == AtomKind::Axis) return index[leaf.id];
+    return std::nullopt;
+  });
+  for (Expr& coordinate : coordinates) coordinate = move(coordinate);
+  return coordinates;
+}
+
+}  // namespace
+
+Shape Point::with(int dim, const Expr& coordinate) const {
+  Shape index = index_;
+  if (!index.empty()) index[dim] = coordinate;
+  return index;
+}
+
+Scalar Point::at(const Tensor& tensor, const Shape& index, Scalar mask) {
+  if (tensor.device != builder_.device()) {
+    return number(builder_.item_of(tensor), tensor.dtype);
+  }
+  if (index.size() < tensor.sizes.size()) throw Unsupported("an operand has too many dimensions");
+  Shape own(index.end() - tensor.rank(), index.end());
+  for (int dim = 0; dim < tensor.rank(); ++dim) {
+    if (tensor.sizes[dim] == 1) own[dim] = 0;
+  }
+  Op op{.kind = OpKind::Load,
+        .dtype = computed(tensor.dtype),
+        .mask = mask.id(),
+        .ref = tensor.buffer,
+        .stored = tensor.dtype};
+  if (const TensorType* defined = builder_.layout_if_defined(tensor.buffer)) {
+    op.kind = OpKind::Read;
+    op.index = coordinates_in(*defined, tensor, own);
+  }
+  op.index.push_back(offset_of(tensor, own));
+  return add(op);
+}
+
+Scalar Point::operator()(std::string_view name, DType type) {
+  if (!builder_.is_tensor(name)) return number(builder_.node()[name], type);
+  const Tensor tensor = builder_.tensor(name);
+  const Scalar value = (*this)(tensor);
+  return tensor.dtype == type || tensor.rank() == 0 ? value.to(type) : value.rounded_to(type);
+}
+
+Scalar Point::exactly(std::string_view name, DType type) {
+  const Scalar value = (*this)(name, type);
+  const bool is_exact = builder_.is_tensor(name) && builder_.tensor(name).dtype == type;
+  return is_exact ? value : value.rounded_to(type);
+}
+
+Scalar Point::number(const Argument& argument, DType type) {
+  if (const auto* flag = argument.as<bool>()) return constant(type, *flag ? 1 : 0);
+  if (const auto* size = argument.as<Expr>()) return value_of(*size, type);
+  if (const auto* real = argument.as<double>()) return constant(DType::F64, *real).to(type);
+  const auto* real = argument.as<Argument::FloatBits>();
+  if (real == nullptr) throw Unsupported("an operand is not a real number");
+  const Scalar bits = value_of(real->bits);
+  return add({.kind = OpKind::Bits, .dtype = DType::F64, .args = {bits.id(), kNoOp, kNoOp}}).to(type);
+}
+
+Scalar Point::constant(DType type, double value) {
+  return {formulas_, formulas_.body.constant(computed(type), value)};
+}
+
+Scalar Point::value_of(const Expr& expr, DType type) {
+  return add({.kind = OpKind::Index, .dtype = DType::I64, .index = {expr}}).to(type);
+}
+
+Scalar Point::nonnegative(const Expr& expr) {
+  return add({.kind = OpKind::Inside, .dtype = DType::Bool, .index = {expr}});
+}
+
+Scalar Point::within(const Expr& coordinate, const Expr& size) {
+  return nonnegative(coordinate) & nonnegative(size - 1 - coordinate);
+}
+
+Expr Point::checked(Scalar index, const Expr& size, Scalar mask) {
+  // After a fault the kernel goes on with element 0, which has to exist.
+  if (size == 0) throw Unsupported("the indexed dimension is empty");
+  const Scalar check = add({.kind = OpKind::CheckIndex,
+                            .dtype = DType::I64,
+                            .args = {index.to(DType::I64).id(), kNoOp, kNoOp},
+                            .mask = mask.id(),
+                            .index = {size}});
+  return Expr::loaded(check.id(), size);
+}
+
+Scalar Point::write(OpKind kind, const Tensor& tensor, const Shape& index, Scalar value,
+                    Scalar mask) {
+  return add({.kind = kind,
+              .dtype = computed(tensor.dtype),
+              .args = {value.to(tensor.dtype).id(), kNoOp, kNoOp},
+              .mask = mask.id(),
+              .index = {offset_of(tensor, index)},
+              .ref = tensor.buffer,
+              .stored = tensor.dtype});
+}
+
+void Point::store(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask) {
+  write(OpKind::Store, tensor, index, value, mask);
+}
+
+Scalar Point::accumulate(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask) {
+  return write(OpKind::AtomicAdd, tensor, index, value, mask);
+}
+
+}  // namespace ferrite

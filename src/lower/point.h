@@ -1,0 +1,54 @@
+#pragma once
+
+#include "lower/program.h"
+#include "lower/scalar.h"
+
+namespace ferrite {
+
+class Builder;
+
+// One point of an iteration space, at which a lowering reads, computes and writes.
+class Point {
+ public:
+  Point(Builder& builder, Formulas& formulas, Shape index)
+      : builder_(builder), formulas_(formulas), index_(std::move(index)) {}
+
+  const Shape& index() const { return index_; }
+  const Expr& operator[](int dim) const { return index_[dim]; }
+  // The index with one coordinate changed.
+  Shape with(int dim, const Expr& coordinate) const;
+  // Another point in the same body.
+  Point moved_to(Shape index) const { return {builder_, formulas_, std::move(index)}; }
+
+  // Tensors broadcast against the point's trailing coordinates.
+  Scalar operator()(const Tensor& tensor) { return at(tensor, index_); }
+  Scalar at(const Tensor& tensor, const Shape& index, Scalar mask = {});
+  // The node's argument, a tensor or a number, as an operand of type `type`. A number keeps more
+  // precision than a half type has; `exactly` rounds it.
+  Scalar operator()(std::string_view name, DType type);
+  Scalar exactly(std::string_view name, DType type);
+  Scalar number(const Argument& argument, DType type);
+
+  Scalar constant(DType type, double value);
+  Scalar value_of(const Expr& expr, DType type = DType::I64);
+  Scalar nonnegative(const Expr& expr);
+  Scalar within(const Expr& coordinate, const Expr& size);
+  Scalar add(const Op& op) { return {formulas_, formulas_.body.add(op)}; }
+  // For results that must not be approximated even if they end in a half type.
+  void be_strict() { formulas_.relaxed = false; }
+
+  // A computed index as a coordinate; it is an error at run time if it is not in [0, size).
+  Expr checked(Scalar index, const Expr& size, Scalar mask = {});
+
+  void store(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
+  Scalar accumulate(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
+
+ private:
+  Scalar write(OpKind kind, const Tensor& tensor, const Shape& index, Scalar value, Scalar mask);
+
+  Builder& builder_;
+  Formulas& formulas_;
+  Shape index_;
+};
+
+}  // namespace ferrite

@@ -1,0 +1,165 @@
+#include "lower/program.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace ferrite {
+namespace {
+
+void sort_unique(std::vector<int>& ids) {
+  std::sort(ids.begin(), ids.end());
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+}
+
+void note_symbols(const Expr& expr, std::vector<int>& ids) {
+  if (!expr.mentions().symbols) return;
+  for_each_atom(expr, [&](const AtomNode& atom) {
+    if (atom.kind == AtomKind::Symbol && std::find(ids.begin(), ids.end(), atom.id) == ids.end()) {
+      ids.push_back(atom.id);
+    }
+  });
+}
+
+void note_symbols(const TensorType& type, std::vector<int>& ids) {
+  for (const Expr& size : type.sizes) note_symbols(size, ids);
+  for (const Expr& stride : type.strides) note_symbols(stride, ids);
+  note_symbols(type.offset, ids);
+}
+
+bool must_run(const Program& program, const Call& call) {
+  const Node& node = call.node;
+  return node.has_effects || std::any_of(node.results.begin(), node.results.end(), [&](ValueId id) {
+           return id != kNoValue && !program.buffers[program.values[id].buffer].bindings.empty();
+         });
+}
+
+// An AtomicAdd that hands out slots is needed by the stores that use them.
+LoopNest with_live_stores(const LoopNest& nest, const std::vector<bool>& live) {
+  std::vector<OpId> stores = writes_of(nest.body);
+  if (std::erase_if(stores, [&](OpId id) { return !live[nest.body[id].ref]; }) == 0) return nest;
+  LoopNest result{nest.extents, nest.outer_rank, {}};
+  Copier copier(nest.body, nest.axes());
+  for (const OpId store : stores) copier.copy(store, result.body);
+  return result;
+}
+
+}  // namespace
+
+const TensorType& Program::type_of(BufferId buffer) const {
+  const std::optional<TensorType>& type = buffers[buffer].type;
+  FERRITE_ASSERT(type.has_value());
+  return *type;
+}
+
+Footprint footprint_of(const Program& program, const Step& step) {
+  Footprint footprint;
+  if (step.call) {
+    const Node& node = step.call->node;
+    for (const ValueId id : references_in(node.arguments)) {
+      footprint.reads.push_back(program.values[id].buffer);
+    }
+    for (const auto* written : {&node.results, &node.mutated}) {
+      for (const ValueId id : *written) {
+        if (id != kNoValue) footprint.writes.push_back(program.values[id].buffer);
+      }
+    }
+  }
+  for (const Op& op : step.nest.body) {
+    const bool reads =
+        op.kind == OpKind::Load || op.kind == OpKind::Read || op.kind == OpKind::AtomicAdd;
+    if (reads) footprint.reads.push_back(op.ref);
+    if (op.writes()) footprint.writes.push_back(op.ref);
+  }
+  sort_unique(footprint.reads);
+  sort_unique(footprint.writes);
+  return footprint;
+}
+
+std::vector<int> symbols_of(const LoopNest& nest) {
+  std::vector<int> ids;
+  for (const Expr& extent : nest.extents) note_symbols(extent, ids);
+  for (const Op& op : nest.body) {
+    for (const Expr& expr : op.index) note_symbols(expr, ids);
+  }
+  return ids;
+}
+
+std::vector<int> symbols_of(const Program& program, const Step& step) {
+  std::vector<int> ids = symbols_of(step.nest);
+  if (step.call) {
+    for_each_leaf(step.call->node.arguments, [&](const Argument& leaf) {
+      if (const auto* size = leaf.as<Expr>()) note_symbols(*size, ids);
+      if (const auto* real = leaf.as<Argument::FloatBits>()) note_symbols(real->bits, ids);
+      if (const auto* value = leaf.as<Argument::Reference>()) {
+        note_symbols(program.values[value->id], ids);
+      }
+    });
+  }
+  const Footprint footprint = footprint_of(program, step);
+  for (const BufferId id : united(footprint.reads, footprint.writes)) {
+    if (const auto& type = program.buffers[id].type) note_symbols(*type, ids);
+  }
+  return ids;
+}
+
+std::vector<bool> escaping_buffers(const Program& program) {
+  std::vector<bool> escapes(program.buffers.size());
+  const auto mark = [&](const std::vector<Argument>& arguments) {
+    for (const ValueId id : references_in(arguments)) escapes[program.values[id].buffer] = true;
+  };
+  mark(program.outputs);
+  for (const Step& step : program.steps) {
+    if (step.call) mark(step.call->node.arguments);
+  }
+  return escapes;
+}
+
+void remove_dead_work(Program& program) {
+  std::vector<bool> live(program.buffers.size());
+  for (const ValueId id : references_in(program.outputs)) live[program.values[id].buffer] = true;
+  std::vector<Step> kept;
+  for (auto step = program.steps.rbegin(); step != program.steps.rend(); ++step) {
+    const std::vector<BufferId> writes = footprint_of(program, *step).writes;
+    if (!step->mutates && !(step->call && must_run(program, *step->call))) {
+      if (std::none_of(writes.begin(), writes.end(), [&](BufferId id) { return live[id]; })) {
+        continue;
+      }
+      if (!step->call) step->nest = with_live_stores(step->nest, live);
+    }
+    for (const BufferId id : footprint_of(program, *step).reads) live[id] = true;
+    kept.push_back(std::move(*step));
+  }
+  std::reverse(kept.begin(), kept.end());
+  program.steps = std::move(kept);
+}
+
+std::vector<int> united(const std::vector<int>& a, const std::vector<int>& b) {
+  std::vector<int> both;
+  std::set_union(a.begin(), a.end(), b.begin(), b.end(), std::back_inserter(both));
+  return both;
+}
+
+void append(std::string& out, const Program& program) {
+  const auto describe = [&](const std::vector<Argument>& arguments) {
+    for (const ValueId id : references_in(arguments)) {
+      out += cat("  v", id, " is in b", program.values[id].buffer, "\n");
+    }
+  };
+  for (const Step& step : program.steps) {
+    if (step.call) {
+      out += cat(step.call->node, "\n");
+      describe(step.call->node.arguments);
+    } else {
+      out += cat(step.nest);
+    }
+    for (const BufferId id : footprint_of(program, step).writes) {
+      const std::optional<TensorType>& type = program.buffers[id].type;
+      out += cat("  writes b", id, ": ", type ? cat(*type) : "opaque", "\n");
+    }
+  }
+  out += cat("return ", join(program.outputs), "\n");
+  describe(program.outputs);
+}
+
+}  // namespace ferrite

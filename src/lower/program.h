@@ -1,0 +1,76 @@
+#pragma once
+
+#include "graph/graph.h"
+#include "loop/nest.h"
+
+namespace ferrite {
+
+using BufferId = int;
+inline constexpr BufferId kNoBuffer = -1;
+
+struct Buffer {
+  std::optional<TensorType> type{};  // absent for an opaque value; the offset is 0
+  BufferId storage = kNoBuffer;      // the same for buffers that may overlap
+  bool computed = false;             // by Ferrite's kernels, not an input or a call's result
+  bool rounds = false;               // readers see the half type's rounding, stored or not
+  std::vector<Binding> bindings{};
+};
+
+// A strided view of a buffer, or the whole of an opaque one.
+struct Tensor : TensorType {
+  BufferId buffer = kNoBuffer;
+};
+
+enum class CallKind : uint8_t { Library, Fallback, Bookkeeping };
+
+// An operator that PyTorch runs. Its value ids index Program::values.
+struct Call {
+  Node node;
+  CallKind kind = CallKind::Fallback;
+};
+
+struct Step {
+  LoopNest nest{};  // unused if there is a call
+  std::optional<Call> call{};
+  Device device{};
+  std::vector<int> origins{};    // the graph's nodes that it does the work of, sorted
+  BufferId defines = kNoBuffer;  // a map that fills this buffer, with an axis a dimension
+  bool scatters = false;         // its stores need not be at distinct or affine offsets
+  bool mutates = false;          // it changes a buffer that earlier steps may have read
+};
+
+// Loop nests and calls over buffers, in execution order.
+struct Program {
+  std::vector<Buffer> buffers;
+  std::vector<Tensor> values;
+  std::vector<BufferId> inputs;
+  std::vector<Step> steps;
+  std::vector<Argument> outputs;
+  int symbol_count = 0;
+  std::vector<std::string> operators;  // by origin
+
+  const TensorType& type_of(BufferId buffer) const;
+};
+
+// Each list is sorted and has no repeats.
+struct Footprint {
+  std::vector<BufferId> reads, writes;
+};
+
+Footprint footprint_of(const Program& program, const Step& step);
+
+// The symbols that must have values before the step runs, in order of first mention.
+std::vector<int> symbols_of(const Program& program, const Step& step);
+std::vector<int> symbols_of(const LoopNest& nest);
+
+// By buffer: whether a call or the caller gets to see it, so that it must exist as a tensor.
+std::vector<bool> escaping_buffers(const Program& program);
+
+// Drops steps and stores whose results nothing needs.
+void remove_dead_work(Program& program);
+
+std::vector<int> united(const std::vector<int>& a, const std::vector<int>& b);
+
+void append(std::string& out, const Program& program);
+
+}  // namespace ferrite

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "lower/builder.h"
+#include "lower/views.h"
+
+// Reductions for lowerings to build on. Results keep the reduced dimensions, with size 1.
+namespace ferrite {
+
+// Up to this many elements are combined in straight-line code, which can be inlined.
+inline constexpr int kUnrolledElements = 4;
+
+// Over `dims` of the box `sizes`, accumulating in the type that `dtype` is computed in.
+Tensor reduce(Builder& b, Reducer reducer, DType dtype, const Shape& sizes, const Dims& dims,
+              const Formula& element, int unrolled = kUnrolledElements);
+
+// The position of the greatest or least element.
+Tensor reduce_to_position(Builder& b, Reducer reducer, const Shape& sizes, const Dims& dims,
+                          const Formula& element, const Formula& position,
+                          int unrolled = kUnrolledElements);
+
+struct Moments {
+  Tensor mean;
+  Tensor squared_deviations;
+};
+
+Moments moments_of(Builder& b, const Tensor& x, const Dims& dims);
+
+}  // namespace ferrite

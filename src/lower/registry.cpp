@@ -1,0 +1,55 @@
+#include "lower/registry.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace ferrite {
+
+const Registry& Registry::instance() {
+  static const Registry kRegistry = [] {
+    Registry registry;
+    for (const auto add : {add_activations, add_arithmetic, add_embedding, add_factories,
+                           add_indexing, add_logic, add_movement, add_norms, add_pooling,
+                           add_random, add_reductions}) {
+      add(registry);
+    }
+    return registry;
+  }();
+  return kRegistry;
+}
+
+void Registry::add(std::string_view overloads, const Lowering& lowering) {
+  while (!overloads.empty()) {
+    const std::string_view name = overloads.substr(0, overloads.find(' '));
+    overloads.remove_prefix(std::min(name.size() + 1, overloads.size()));
+    const bool is_default = name.find('.') == std::string_view::npos;
+    const bool is_new =
+        lowerings_.emplace(cat("aten.", name, is_default ? ".default" : ""), lowering).second;
+    FERRITE_ASSERT(is_new, name);
+  }
+}
+
+void Registry::add_discontinuous(std::string_view overloads, const Lowering& lowering) {
+  add(overloads, [lowering](Builder& b) {
+    for (const std::string& name : b.node().names) {
+      if (b.is_tensor(name)) b.keep_rounding(b.tensor(name));
+    }
+    lowering(b);
+  });
+}
+
+const Lowering* Registry::find(const std::string& op) const {
+  const auto found = lowerings_.find(op);
+  return found == lowerings_.end() ? nullptr : &found->second;
+}
+
+std::vector<std::string> Registry::operators() const {
+  std::vector<std::string> names;
+  names.reserve(lowerings_.size());
+  for (const auto& [name, lowering] : lowerings_) names.push_back(name);
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+}  // namespace ferrite

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "rewrite/pattern.h"
+
+namespace ferrite {
+
+const std::vector<Rule>& rewrite_rules();
+
+}  // namespace ferrite
