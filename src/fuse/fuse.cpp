@@ -1,0 +1,205 @@
+#include "fuse/fuse.h"
+
+#include <algorithm>
+#include <queue>
+
+#include "fuse/heuristics.h"
+#include "fuse/inline.h"
+#include "fuse/merge.h"
+#include "fuse/rounding.h"
+#include "fuse/step_graph.h"
+#include "loop/axes.h"
+
+namespace ferrite {
+namespace {
+
+struct Candidate {
+  int64_t saved_bytes = 0;
+  int first = 0, second = 0;
+  int round = 0;  // it is stale if either step has changed since
+
+  bool operator<(const Candidate& other) const {
+    return std::tuple(saved_bytes, other.first, other.second) <
+           std::tuple(other.saved_bytes, first, second);
+  }
+};
+
+class Fuser {
+ public:
+  explicit Fuser(Program& program)
+      : program_(program),
+        graph_(program),
+        escapes_(escaping_buffers(program)),
+        users_(program.buffers.size()),
+        facts_(program.steps.size()) {
+    for (const int step : graph_.order()) study(step);
+  }
+
+  std::vector<Refusal> run() {
+    for (const int step : graph_.order()) propose(step, true);
+    while (!queue_.empty()) {
+      const Candidate candidate = queue_.top();
+      queue_.pop();
+      if (is_current(candidate)) attempt(candidate);
+    }
+    std::vector<Refusal> refusals;
+    for (const auto& [candidate, reason] : refused_) {
+      if (!is_current(candidate) || !feeds(candidate.first, candidate.second)) continue;
+      refusals.push_back({program_.steps[candidate.first].origins.back(),
+                          program_.steps[candidate.second].origins.back(), reason});
+    }
+    bundle_neighbours();
+
+    std::vector<Step> steps;
+    for (const int step : graph_.order()) steps.push_back(std::move(program_.steps[step]));
+    program_.steps = std::move(steps);
+    return refusals;
+  }
+
+ private:
+  struct Facts {
+    Footprint footprint;
+    Traffic traffic;
+    int changed_in = 0;
+  };
+
+  void study(int id) {
+    const Step& step = program_.steps[id];
+    Facts& facts = facts_[id];
+    facts = {footprint_of(program_, step), traffic_by_buffer(program_, step.nest), round_};
+    for (const auto& [buffer, bytes] : facts.traffic) users_[buffer].insert(id);
+  }
+
+  bool can_fuse(int id) const {
+    const Step& step = program_.steps[id];
+    return !step.call && !step.scatters && !step.nest.body.has(OpKind::Scan);
+  }
+
+  bool writes(int step, BufferId buffer) const {
+    const std::vector<BufferId>& written = facts_[step].footprint.writes;
+    return std::binary_search(written.begin(), written.end(), buffer);
+  }
+
+  bool feeds(int producer, int consumer) const {
+    const std::vector<BufferId>& read = facts_[consumer].footprint.reads;
+    return std::any_of(read.begin(), read.end(), [&](BufferId id) { return writes(producer, id); });
+  }
+
+  bool is_current(const Candidate& candidate) const {
+    return std::ranges::all_of(std::array{candidate.first, candidate.second}, [&](int step) {
+      return graph_.is_alive(step) && facts_[step].changed_in <= candidate.round;
+    });
+  }
+
+  void propose(int id, bool only_later) {
+    if (!can_fuse(id)) return;
+    std::map<int, double> savings;
+    for (const auto& [buffer, bytes] : facts_[id].traffic) {
+      for (const int other : users_[buffer]) {
+        const int distance = graph_.position(other) - graph_.position(id);
+        if (other == id || (only_later && distance < 0)) continue;
+        const bool forwarded = writes(distance > 0 ? id : other, buffer);
+        if (!forwarded && std::abs(distance) > kSiblingDistance) continue;
+        savings[other] += std::min(bytes, facts_[other].traffic.at(buffer)) * (forwarded ? 2 : 1);
+      }
+    }
+    for (const auto& [other, bytes] : savings) {
+      if (!can_fuse(other)) continue;
+      const bool later = graph_.position(other) > graph_.position(id);
+      queue_.push({static_cast<int64_t>(std::min(bytes, 1e18)), later ? id : other,
+                   later ? other : id, round_});
+    }
+  }
+
+  int buffers_of_both(int a, int b) const {
+    Traffic both = facts_[a].traffic;
+    both.insert(facts_[b].traffic.begin(), facts_[b].traffic.end());
+    return static_cast<int>(both.size());
+  }
+
+  void attempt(Candidate candidate) {
+    auto& [saved_bytes, first, second, round] = candidate;
+    // Independent steps may have changed places since.
+    if (graph_.position(first) > graph_.position(second)) std::swap(first, second);
+    Merged merged{.refusal = "another step has to run between them"};
+    if (buffers_of_both(first, second) > kMostBuffers) {
+      merged.refusal = "the kernel would have too many buffers";
+    } else if (graph_.can_join(first, second)) {
+      merged = merge(program_, program_.steps[first].nest, program_.steps[second].nest);
+    }
+    if (!merged.nest) {
+      refused_.emplace_back(candidate, merged.refusal);
+      return;
+    }
+    join(first, second, *merged.nest);
+    propose(first, false);
+  }
+
+  void join(int first, int second, const LoopNest& nest) {
+    for (const int step : {first, second}) {
+      for (const auto& [buffer, bytes] : facts_[step].traffic) users_[buffer].erase(step);
+    }
+    std::vector<BufferId> unused =
+        united(facts_[first].footprint.writes, facts_[second].footprint.writes);
+    std::erase_if(unused, [&](BufferId id) {
+      return !program_.buffers[id].computed || escapes_[id] || !users_[id].empty();
+    });
+    Step& step = program_.steps[first];
+    step.nest = normalized(unused.empty() ? nest : without_stores(nest, unused));
+    step.origins = united(step.origins, program_.steps[second].origins);
+    step.mutates |= program_.steps[second].mutates;
+    graph_.join(first, second);
+    ++round_;
+    study(first);
+  }
+
+  // Saves launches, as among an optimiser's updates. Stops at calls, so that layers stay alike.
+  void bundle_neighbours() {
+    std::vector<int> open;
+    for (const int id : std::vector(graph_.order())) {
+      if (program_.steps[id].call) open.clear();
+      if (!can_fuse(id)) continue;
+      if (std::none_of(open.begin(), open.end(), [&](int other) { return try_bundle(other, id); })) {
+        open.insert(open.begin(), id);
+        open.resize(std::min<size_t>(open.size(), kSiblingDistance));
+      }
+    }
+  }
+
+  bool try_bundle(int first, int second) {
+    const Step& a = program_.steps[first];
+    const Step& b = program_.steps[second];
+    if (a.device != b.device || graph_.follows_directly(first, second) ||
+        buffers_of_both(first, second) > kMostBundledBuffers || !graph_.can_join(first, second)) {
+      return false;
+    }
+    const std::optional<LoopNest> both = bundle(a.nest, b.nest);
+    if (both) join(first, second, *both);
+    return both.has_value();
+  }
+
+  Program& program_;
+  StepGraph graph_;
+  std::vector<bool> escapes_;
+  std::vector<std::set<int>> users_;  // by buffer: the nests that touch it
+  std::vector<Facts> facts_;
+  std::priority_queue<Candidate> queue_;
+  std::vector<std::pair<Candidate, std::string>> refused_;
+  int round_ = 0;
+};
+
+}  // namespace
+
+std::vector<Refusal> fuse(Program& program) {
+  inline_maps(program);
+  for (Step& step : program.steps) {
+    if (!step.call) step.nest = normalized(step.nest);
+  }
+  std::vector<Refusal> refusals = Fuser(program).run();
+  for (Step& step : program.steps) {
+    if (!step.call) step.nest = with_final_roundings(step.nest);
+  }
+  return refusals;
+}
+
+}  // namespace ferrite

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "lower/program.h"
+
+namespace ferrite {
+
+// Why a kernel does not take in the one whose result it reads.
+struct Refusal {
+  int producer = 0, consumer = 0;  // an origin of each
+  std::string reason;
+};
+
+// Turns the lowered nests into kernels: inlines maps, merges nests in order of the traffic that
+// saves, and bundles what is left of the small ones. Buffers that nothing else needs disappear.
+std::vector<Refusal> fuse(Program& program);
+
+}  // namespace ferrite

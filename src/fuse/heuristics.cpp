@@ -1,0 +1,61 @@
+#include "fuse/heuristics.h"
+
+#include <algorithm>
+
+#include "loop/axes.h"
+
+namespace ferrite {
+namespace {
+
+constexpr int kMostInlinedOperations = 160;
+// Work that may be repeated many times over, as under a broadcast.
+constexpr int kMostRepeatedOperations = 24;
+constexpr double kManyTimes = 4;
+// Storing a map costs a write and a read of its own size.
+constexpr double kBreakEvenTraffic = 1.9;
+
+}  // namespace
+
+bool is_worth_inlining(const Program& program, const LoopNest& definition,
+                       const std::vector<Demand>& demands) {
+  const Body& body = definition.body;
+  if (body.size() > kMostInlinedOperations) return false;
+  const double points = std::max(nominal(product(definition.extents)), 1.0);
+  double evaluations = 0;  // of each element
+  double sweeps = 0;       // over its operands
+  bool in_windows = false;
+  for (const Demand& demand : demands) {
+    const double share = demand.points / points;
+    evaluations += demand.reads * share;
+    sweeps += std::min(share, 1.0);
+    in_windows |= demand.reads > 2 && demand.reads * share > 1.5;
+  }
+  if (evaluations <= 1) return true;
+
+  const auto count = [&](const auto& test) { return std::count_if(body.begin(), body.end(), test); };
+  const bool expensive = count([](const Op& op) { return is_expensive(op.kind); }) > 0;
+  const auto loads = count([](const Op& op) { return op.kind == OpKind::Load; });
+  if (in_windows && (expensive || loads > 1)) return false;
+  if (evaluations > kManyTimes && (expensive || body.size() > kMostRepeatedOperations)) return false;
+
+  const BufferId own = body[writes_of(body).front()].ref;
+  double read = 0;
+  for (const auto& [buffer, bytes] : traffic_by_buffer(program, definition)) {
+    if (buffer != own) read += bytes;
+  }
+  return sweeps <= 1 || read < kBreakEvenTraffic * points * byte_size(program.type_of(own).dtype);
+}
+
+Traffic traffic_by_buffer(const Program& program, const LoopNest& nest) {
+  const std::vector<Placement> placements = place(nest);
+  Traffic traffic;
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    if (!op.accesses_memory()) continue;
+    const double whole = nominal(program.type_of(op.ref).elements()) * byte_size(op.stored);
+    traffic[op.ref] = std::min(traffic[op.ref] + nominal_bytes(nest, op, placements[id]), whole);
+  }
+  return traffic;
+}
+
+}  // namespace ferrite

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <map>
+
+#include "lower/program.h"
+
+// What is worth fusing. Nothing here bears on correctness.
+namespace ferrite {
+
+// A merged nest past these would spill registers and be slow to build.
+inline constexpr int kMostOperations = 400;
+inline constexpr int kMostBuffers = 40;
+// Steps that only share an input merge within this distance; further, they would hold memory.
+inline constexpr int kSiblingDistance = 48;
+// Independent maps are bundled up to this many buffers, and if of unequal sizes, this many points.
+inline constexpr int kMostBundledBuffers = 24;
+inline constexpr int64_t kMostPaddedPoints = 1 << 14;
+
+// How one nest reads a map.
+struct Demand {
+  double points = 0;  // of the reader
+  int reads = 0;      // at each point
+};
+
+bool is_worth_inlining(const Program& program, const LoopNest& definition,
+                       const std::vector<Demand>& demands);
+
+// Nominal bytes moved, by buffer.
+using Traffic = std::map<BufferId, double>;
+
+Traffic traffic_by_buffer(const Program& program, const LoopNest& nest);
+
+}  // namespace ferrite

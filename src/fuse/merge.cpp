@@ -1,0 +1,204 @@
+#include "fuse/merge.h"
+
+#include <algorithm>
+
+#include "fuse/align.h"
+#include "fuse/heuristics.h"
+#include "fuse/rounding.h"
+#include "loop/axes.h"
+#include "schedule/access.h"
+
+namespace ferrite {
+namespace {
+
+constexpr size_t kMostPairsTried = 6;
+
+// Two accesses to one buffer.
+struct Meeting {
+  const Op* in_first;
+  const Op* in_second;
+  double bytes;
+};
+
+bool spans(const LoopNest& nest, const Op& access) {
+  return access.index[0].mentions().axes == (nest.outer_mask() | nest.inner_mask());
+}
+
+// The largest first. Nests that only share an input must both sweep it, or there is little to gain.
+std::vector<Meeting> meetings_of(const LoopNest& first, const LoopNest& second) {
+  const std::vector<Placement> placements = place(second);
+  std::vector<Meeting> meetings;
+  bool dependent = false;
+  for (OpId id = 0; id < second.body.size(); ++id) {
+    const Op& b = second.body[id];
+    if (!b.accesses_memory()) continue;
+    for (const Op& a : first.body) {
+      if (!a.accesses_memory() || a.ref != b.ref) continue;
+      meetings.push_back({&a, &b, nominal_bytes(second, b, placements[id])});
+      dependent |= a.writes();
+    }
+  }
+  std::erase_if(meetings, [&](const Meeting& meeting) {
+    return !dependent && !(spans(first, *meeting.in_first) && spans(second, *meeting.in_second));
+  });
+  std::stable_sort(meetings.begin(), meetings.end(),
+                   [](const Meeting& a, const Meeting& b) { return a.bytes > b.bytes; });
+  meetings.resize(std::min(meetings.size(), kMostPairsTried));
+  return meetings;
+}
+
+// Only loads and stores of one buffer can be matched up by their offsets.
+bool has_unmatchable_hazard(const Program& program, const LoopNest& first, const LoopNest& second) {
+  for (const Op& a : first.body) {
+    if (!a.accesses_memory()) continue;
+    for (const Op& b : second.body) {
+      if (!b.accesses_memory() || (!a.writes() && !b.writes())) continue;
+      if (program.buffers[a.ref].storage != program.buffers[b.ref].storage) continue;
+      if (a.ref != b.ref || (a.writes() && b.writes())) return true;
+    }
+  }
+  return false;
+}
+
+bool can_become_column_sums(const LoopNest& nest) {
+  return std::none_of(nest.body.begin(), nest.body.end(), [](const Op& op) {
+    return op.kind == OpKind::ColumnSum || (op.kind == OpKind::Reduce && op.reducer() != Reducer::Sum);
+  });
+}
+
+// Copies `part` into `merged`, forwarding what is already stored there. False if it loads a
+// stored buffer at another offset.
+bool absorb(const Program& program, const LoopNest& part, const Alignment& alignment,
+            LoopNest& merged) {
+  const std::vector<OpId> stores = writes_of(merged.body);
+  Copier copier(part.body, alignment.axes);
+  for (OpId id = 0; id < part.body.size(); ++id) {
+    Op op = copier.translate(id);
+    if (op.kind == OpKind::Reduce && alignment.transposed) op.kind = OpKind::ColumnSum;
+    const auto store = std::find_if(stores.begin(), stores.end(), [&](OpId other) {
+      return op.kind == OpKind::Load && merged.body[other].ref == op.ref;
+    });
+    if (store == stores.end()) {
+      copier.bind(id, merged.body.add(std::move(op)));
+      continue;
+    }
+    if (merged.body[*store].index != op.index) return false;
+    const Buffer& buffer = program.buffers[op.ref];
+    copier.bind(id, as_stored(merged.body, merged.body[*store].args[0], op.stored,
+                              buffer.rounds ? kNoBuffer : op.ref));
+  }
+  return true;
+}
+
+// A schedule may sweep a row again in a later launch, by when an element would be overwritten.
+const char* in_place_refusal(const LoopNest& nest, const std::vector<Placement>& placements) {
+  std::vector<OpId> swept;
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    if (placements[id].level != Level::Row || nest.body[id].kind == OpKind::Reduce) swept.push_back(id);
+  }
+  const std::vector<bool> feeds_sweep = needed_by(nest.body, swept);
+  for (const OpId store : writes_of(nest.body)) {
+    for (OpId id = 0; id < nest.body.size(); ++id) {
+      const Op& load = nest.body[id];
+      if (load.kind != OpKind::Load || load.ref != nest.body[store].ref) continue;
+      if (load.index != nest.body[store].index) return "it would overwrite elements still to be read";
+      if (feeds_sweep[id]) return "it would overwrite an input of a reduction";
+    }
+  }
+  return nullptr;
+}
+
+const char* placement_refusal(const LoopNest& nest) {
+  const std::vector<Placement> placements = place(nest);
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    const Placement& here = placements[id];
+    const bool reduces = op.kind == OpKind::Reduce || op.kind == OpKind::ColumnSum;
+    if ((reduces && placements[op.args[0]].level == Level::Column) ||
+        (here.level == Level::Column && (op.kind == OpKind::Reduce || (here.axes & nest.outer_mask()) != 0))) {
+      return "the rows would need a finished column sum";
+    }
+    if (op.writes() && here.level == Level::Element && !spans(nest, op)) {
+      return "a store would be repeated for every row";
+    }
+  }
+  return in_place_refusal(nest, placements);
+}
+
+Merged merge_aligned(const Program& program, const LoopNest& first, const LoopNest& second,
+                     bool first_hosts, const Alignment& alignment) {
+  const LoopNest& host = first_hosts ? first : second;
+  const LoopNest& guest = first_hosts ? second : first;
+  if (alignment.transposed && (skeleton_of(host) != Skeleton::Row || !can_become_column_sums(guest))) {
+    return {.refusal = "they reduce along different axes"};
+  }
+  const Alignment identity{host.axes()};
+  LoopNest merged{host.extents, host.outer_rank, {}};
+  absorb(program, first, first_hosts ? identity : alignment, merged);
+  if (!absorb(program, second, first_hosts ? alignment : identity, merged)) {
+    return {.refusal = "one reads elements that the other writes at other points"};
+  }
+  if (merged.body.size() > kMostOperations) return {.refusal = "the kernel would be too large"};
+  if (const char* refusal = placement_refusal(merged)) return {.refusal = refusal};
+  return {std::move(merged)};
+}
+
+bool coincide(const Expr& host_offset, const Expr& guest_offset, const Alignment& alignment) {
+  return host_offset == Substitution([&](const AtomNode& leaf) -> std::optional<Expr> {
+           if (leaf.kind == AtomKind::Axis) return alignment.axes[leaf.id];
+           return std::nullopt;
+         })(guest_offset);
+}
+
+}  // namespace
+
+Merged merge(const Program& program, const LoopNest& first, const LoopNest& second) {
+  if (has_unmatchable_hazard(program, first, second)) {
+    return {.refusal = "they write to memory that the other uses under another name"};
+  }
+  // A map joins a reduction; otherwise the finer space is tried first, as it needs no divisions.
+  std::vector<bool> hosts{first.rank() >= second.rank(), first.rank() < second.rank()};
+  if (first.has_inner() != second.has_inner()) hosts = {first.has_inner()};
+  if (!first.has_inner() && !second.has_inner()) hosts.pop_back();
+
+  Merged result{.refusal = "their iteration spaces do not match"};
+  for (const Meeting& meeting : meetings_of(first, second)) {
+    for (const bool first_hosts : hosts) {
+      const Expr& in_host = (first_hosts ? meeting.in_first : meeting.in_second)->index[0];
+      const Expr& in_guest = (first_hosts ? meeting.in_second : meeting.in_first)->index[0];
+      for (const Alignment& alignment : alignments(first_hosts ? first : second, in_host,
+                                                   first_hosts ? second : first, in_guest)) {
+        if (!coincide(in_host, in_guest, alignment)) continue;
+        result = merge_aligned(program, first, second, first_hosts, alignment);
+        if (result.nest) return result;
+      }
+    }
+  }
+  return result;
+}
+
+std::optional<LoopNest> bundle(const LoopNest& first, const LoopNest& second) {
+  if (first.rank() > 1 || second.rank() > 1 || first.has_inner() || second.has_inner() ||
+      first.body.size() + second.body.size() > kMostOperations) {
+    return std::nullopt;
+  }
+  const Expr extent = max(product(first.extents), product(second.extents));
+  const bool padded = first.extents != second.extents;
+  if (padded && (!extent.is_constant() || extent.constant() > kMostPaddedPoints)) return std::nullopt;
+  LoopNest both{{extent}, 1, {}};
+  const Expr axis = both.axes()[0];
+  for (const LoopNest* part : {&first, &second}) {
+    const OpId inside = both.body.add(
+        {.kind = OpKind::Inside, .dtype = DType::Bool, .index = {product(part->extents) - 1 - axis}});
+    Copier copier(part->body, {axis});
+    for (OpId id = 0; id < part->body.size(); ++id) {
+      Op op = copier.translate(id);
+      const bool checks = op.kind == OpKind::CheckIndex || op.kind == OpKind::CheckDivisor;
+      if (op.accesses_memory() || checks) op.mask = both.body.both(op.mask, inside);
+      copier.bind(id, both.body.add(std::move(op)));
+    }
+  }
+  return both;
+}
+
+}  // namespace ferrite

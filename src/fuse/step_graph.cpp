@@ -1,0 +1,89 @@
+#include "fuse/step_graph.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace ferrite {
+
+StepGraph::StepGraph(const Program& program)
+    : before_(program.steps.size()), after_(program.steps.size()), order_(program.steps.size()) {
+  std::iota(order_.begin(), order_.end(), 0);
+  positions_ = order_;
+  std::vector<int> last_writer(program.buffers.size(), -1);
+  std::vector<std::vector<int>> readers(program.buffers.size());
+  std::vector<bool> bound_by_call(program.symbol_count);
+  int last_call = -1;
+  for (const int id : order_) {
+    const Step& step = program.steps[id];
+    const auto depend_on = [&](int other) {
+      if (other < 0 || other == id) return;
+      before_[id].insert(other);
+      after_[other].insert(id);
+    };
+    // Calls keep their order, for effects and random numbers. A size that comes from data is used
+    // only after the calls that assert its range.
+    const std::vector<int> symbols = symbols_of(program, step);
+    if (step.call || std::any_of(symbols.begin(), symbols.end(),
+                                 [&](int symbol) { return bound_by_call[symbol]; })) {
+      depend_on(last_call);
+    }
+    if (step.call) last_call = id;
+    const Footprint footprint = footprint_of(program, step);
+    for (const BufferId buffer : footprint.reads) {
+      const BufferId storage = program.buffers[buffer].storage;
+      depend_on(last_writer[storage]);
+      readers[storage].push_back(id);
+    }
+    for (const BufferId buffer : footprint.writes) {
+      const BufferId storage = program.buffers[buffer].storage;
+      depend_on(last_writer[storage]);
+      for (const int reader : readers[storage]) depend_on(reader);
+      readers[storage].clear();
+      last_writer[storage] = id;
+      for (const Binding& binding : program.buffers[buffer].bindings) {
+        if (step.call) bound_by_call[binding.symbol] = true;
+      }
+    }
+  }
+}
+
+std::set<int> StepGraph::needed_since(int earlier, int later) const {
+  std::set<int> needed;
+  std::vector<int> pending{later};
+  while (!pending.empty()) {
+    const int step = pending.back();
+    pending.pop_back();
+    for (const int other : before_[step]) {
+      if (position(other) > position(earlier) && needed.insert(other).second) pending.push_back(other);
+    }
+  }
+  return needed;
+}
+
+bool StepGraph::can_join(int earlier, int later) const {
+  const std::set<int> needed = needed_since(earlier, later);
+  return std::none_of(needed.begin(), needed.end(),
+                      [&](int step) { return follows_directly(earlier, step); });
+}
+
+void StepGraph::join(int earlier, int later) {
+  const std::set<int> needed = needed_since(earlier, later);
+  const int first = position(earlier);
+  std::stable_partition(order_.begin() + first, order_.begin() + position(later),
+                        [&](int step) { return needed.contains(step); });
+  order_.erase(order_.begin() + position(later));
+  for (int place = first; place < order_.size(); ++place) positions_[order_[place]] = place;
+  positions_[later] = -1;
+
+  for (auto [edges, reverse] : {std::pair{&before_, &after_}, std::pair{&after_, &before_}}) {
+    for (const int other : (*edges)[later]) {
+      (*reverse)[other].erase(later);
+      if (other == earlier) continue;
+      (*reverse)[other].insert(earlier);
+      (*edges)[earlier].insert(other);
+    }
+    (*edges)[later].clear();
+  }
+}
+
+}  // namespace ferrite

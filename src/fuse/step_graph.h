@@ -1,0 +1,32 @@
+#pragma once
+
+#include <set>
+
+#include "lower/program.h"
+
+namespace ferrite {
+
+// Steps, what must run before what, and an order that respects it. A step keeps its number, its
+// place in the program at the start, until it is joined into another.
+class StepGraph {
+ public:
+  explicit StepGraph(const Program& program);
+
+  const std::vector<int>& order() const { return order_; }
+  int position(int step) const { return positions_[step]; }
+  bool is_alive(int step) const { return positions_[step] >= 0; }
+  bool follows_directly(int earlier, int later) const { return before_[later].contains(earlier); }
+
+  // False if some other step has to run between the two.
+  bool can_join(int earlier, int later) const;
+  // `later` becomes part of `earlier`. What it needs from between them moves ahead of both.
+  void join(int earlier, int later);
+
+ private:
+  std::set<int> needed_since(int earlier, int later) const;
+
+  std::vector<std::set<int>> before_, after_;
+  std::vector<int> order_, positions_;
+};
+
+}  // namespace ferrite
