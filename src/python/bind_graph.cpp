@@ -1,0 +1,108 @@
+// What the front end builds a graph with.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "graph/graph.h"
+#include "python/bindings.h"
+#include "support/text.h"
+#include "sym/bounds.h"
+
+namespace ferrite {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+Argument to_argument(nb::handle object) {
+  if (object.is_none()) return {};
+  if (nb::isinstance<nb::bool_>(object)) return {nb::cast<bool>(object)};
+  if (nb::isinstance<nb::int_>(object)) return {Expr(nb::cast<int64_t>(object))};
+  if (nb::isinstance<nb::float_>(object)) return {nb::cast<double>(object)};
+  if (nb::isinstance<nb::str>(object)) return {nb::cast<std::string>(object)};
+  if (nb::isinstance<Expr>(object)) return {nb::cast<Expr>(object)};
+  if (nb::isinstance<Argument>(object)) return nb::cast<Argument>(object);
+  Argument::List items;
+  for (const nb::handle item : object) items.push_back(to_argument(item));
+  return {std::move(items)};
+}
+
+std::vector<Argument> to_arguments(const nb::list& objects) {
+  std::vector<Argument> arguments;
+  for (const nb::handle object : objects) arguments.push_back(to_argument(object));
+  return arguments;
+}
+
+void bind_sizes(nb::module_& module) {
+  nb::class_<Expr>(module, "Expr", "An integer polynomial in size symbols.")
+      .def(nb::init_implicit<int64_t>())
+      .def_static("symbol", &Expr::symbol, "number"_a, "low"_a, "high"_a)
+      .def("__add__", [](const Expr& a, const Expr& b) { return a + b; })
+      .def("__sub__", [](const Expr& a, const Expr& b) { return a - b; })
+      .def("__mul__", [](const Expr& a, const Expr& b) { return a * b; })
+      .def("__floordiv__", &floor_div)
+      .def("__mod__", &mod)
+      .def("min", [](const Expr& a, const Expr& b) { return min(a, b); })
+      .def("max", [](const Expr& a, const Expr& b) { return max(a, b); })
+      .def("is_nonnegative", &is_nonnegative)
+      .def("__repr__", [](const Expr& expr) { return cat(expr); });
+}
+
+void bind_values(nb::module_& module) {
+  nb::enum_<Binding::Source>(module, "Source")
+      .value("SIZE", Binding::Source::Size)
+      .value("STRIDE", Binding::Source::Stride)
+      .value("INTEGER", Binding::Source::Integer)
+      .value("FLOAT_BITS", Binding::Source::FloatBits);
+  nb::class_<Binding>(module, "Binding")
+      .def(nb::init<int, Binding::Source, int>(), "symbol"_a, "source"_a, "dimension"_a);
+  nb::class_<Device>(module, "Device").def(nb::init<std::string, int>(), "kind"_a, "index"_a);
+  nb::class_<TensorType>(module, "TensorType")
+      .def(
+          "__init__",
+          [](TensorType* type, int dtype, Device device, Shape sizes, Shape strides, Expr offset) {
+            new (type) TensorType{static_cast<DType>(dtype), std::move(device), std::move(sizes),
+                                  std::move(strides), std::move(offset)};
+          },
+          "dtype"_a, "device"_a, "sizes"_a, "strides"_a, "offset"_a);
+  nb::class_<Argument>(module, "Argument")
+      .def_static("value", [](ValueId id) { return Argument{Argument::Reference{id}}; })
+      .def_static("float_bits", [](const Expr& bits) { return Argument{Argument::FloatBits{bits}}; })
+      .def_static("object", [](int handle) { return Argument{Argument::Object{handle}}; });
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& module) {
+  bind_sizes(module);
+  bind_values(module);
+  nb::enum_<NodeKind>(module, "NodeKind")
+      .value("OPERATOR", NodeKind::Operator)
+      .value("VIEW", NodeKind::View)
+      .value("OPAQUE", NodeKind::Opaque)
+      .value("ARITHMETIC", NodeKind::Arithmetic);
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<>())
+      .def_rw("symbol_count", &Graph::symbol_count)
+      .def(
+          "add_value",
+          [](Graph& graph, std::optional<TensorType> type, ValueId aliased, std::vector<Binding> bindings) {
+            graph.values.push_back({std::move(type), aliased, std::move(bindings)});
+            return graph.values.size() - 1;
+          },
+          "layout"_a.none(), "aliased"_a, "bindings"_a)
+      .def("add_input", [](Graph& graph, ValueId id) { graph.inputs.push_back(id); })
+      .def(
+          "add_node",
+          [](Graph& graph, std::string op, NodeKind kind, int callee, const nb::list& arguments,
+             std::vector<std::string> names, int keywords, std::vector<ValueId> results,
+             std::vector<ValueId> mutated, bool has_effects, bool random) {
+            graph.nodes.push_back({std::move(op), kind, callee, to_arguments(arguments), std::move(names),
+                                   keywords, std::move(results), std::move(mutated), has_effects, random});
+          },
+          "op"_a, "kind"_a, "callee"_a, "arguments"_a, "names"_a, "keywords"_a, "results"_a,
+          "mutated"_a, "has_effects"_a, "random"_a)
+      .def("set_outputs", [](Graph& graph, const nb::list& outputs) { graph.outputs = to_arguments(outputs); });
+}
+
+}  // namespace ferrite

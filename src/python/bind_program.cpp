@@ -1,0 +1,91 @@
+// Compiling a graph, running it, and asking what was done.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "lower/registry.h"
+#include "python/bindings.h"
+#include "python/python_program.h"
+
+namespace ferrite {
+namespace {
+
+using namespace nb::literals;
+using Names = std::vector<std::string>;
+using Targets = std::vector<std::pair<Device, std::shared_ptr<Target>>>;
+
+void construct(PythonProgram* program, Graph& graph, const Targets& given, const Options& options,
+               nb::list objects, const nb::object& runtime, const nb::object& trace) {
+  std::vector<DeviceTarget> targets;
+  for (const auto& [device, target] : given) targets.push_back({device, target});
+  Tracer tracer;
+  if (!trace.is_none()) {
+    tracer = [&](const std::string& stage, const std::string& text) {
+      const nb::gil_scoped_acquire gil;
+      trace(stage, text);
+    };
+  }
+  Compiled compiled;
+  {
+    const nb::gil_scoped_release released;
+    compiled = compile(std::move(graph), targets, options, tracer);
+  }
+  new (program) PythonProgram(std::move(compiled), std::move(objects), runtime);
+}
+
+std::vector<std::pair<std::shared_ptr<Kernel>, Names>> launches_of(const PythonProgram& self) {
+  const Executor& executor = *self.compiled().executor;
+  const Program& program = executor.plan().program;
+  std::vector<std::pair<std::shared_ptr<Kernel>, Names>> launches;
+  for (size_t step = 0; step < program.steps.size(); ++step) {
+    if (program.steps[step].call) continue;
+    Names& ops = launches.emplace_back(executor.kernels()[step], Names{}).second;
+    for (const int origin : program.steps[step].origins) ops.push_back(program.operators[origin]);
+  }
+  return launches;
+}
+
+// Each with the reason that it is not lowered.
+std::vector<std::pair<std::string, std::string>> calls_of(const PythonProgram& self, CallKind kind) {
+  std::vector<std::pair<std::string, std::string>> calls;
+  for (const Step& step : self.compiled().executor->plan().program.steps) {
+    if (!step.call || step.call->kind != kind) continue;
+    calls.emplace_back(step.call->node.op, self.compiled().fallback_reasons[step.origins[0]]);
+  }
+  return calls;
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+  nb::enum_<Search>(module, "Search")
+      .value("NONE", Search::None)
+      .value("QUICK", Search::Quick)
+      .value("WIDE", Search::Wide);
+  nb::class_<Options>(module, "Options")
+      .def(
+          "__init__",
+          [](Options* options, bool upcast, Search search, bool tune_ahead, bool deterministic,
+             const Names& disabled) {
+            new (options) Options{upcast, search, tune_ahead, deterministic, {disabled.begin(), disabled.end()}};
+          },
+          "upcast_to_fp32"_a, "search"_a, "tune_ahead"_a, "deterministic"_a, "disabled"_a);
+  nb::class_<Kernel>(module, "Kernel")
+      .def_prop_ro("name", &Kernel::name)
+      .def_prop_ro("source", &Kernel::source, nb::call_guard<nb::gil_scoped_release>())
+      .def_prop_ro("launches", &Kernel::launches, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<PythonProgram>(module, "Program")
+      .def("__init__", &construct, "graph"_a, "targets"_a, "options"_a, "objects"_a, "runtime"_a,
+           "trace"_a.none(), "Compiles the graph, which is left empty.")
+      .def("run", &PythonProgram::run, "arguments"_a)
+      .def("launches", &launches_of)
+      .def("library_calls", [](const PythonProgram& self) { return calls_of(self, CallKind::Library); })
+      .def("fallbacks", [](const PythonProgram& self) { return calls_of(self, CallKind::Fallback); })
+      .def("rewrites", [](const PythonProgram& self) { return self.compiled().rewrites; });
+  module.def("lowered_operators", [] { return Registry::instance().operators(); });
+  module.def("rewrite_names", &rewrite_names);
+}
+
+}  // namespace ferrite

@@ -1,0 +1,41 @@
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "python/bindings.h"
+#include "run/kernel.h"
+#include "targets/cpu/cpu_target.h"
+#include "targets/cuda/cuda_target.h"
+
+namespace ferrite {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+void bind_targets(nb::module_& module) {
+  nb::class_<Target>(module, "Target")
+      .def(
+          "build", [](const Target& target, const std::string& text) { return target.build(text).size(); },
+          "source"_a, nb::call_guard<nb::gil_scoped_release>(),
+          "Compiles a kernel's source, and returns the binary's size.");
+  module.def(
+      "cpu_target",
+      [](std::vector<std::string> compiler, uintptr_t parallel_for, uintptr_t thread_count) {
+        return make_cpu_target(std::move(compiler),
+                               {std::bit_cast<decltype(ThreadPool::parallel_for)>(parallel_for),
+                                std::bit_cast<decltype(ThreadPool::thread_count)>(thread_count)});
+      },
+      "compiler"_a, "parallel_for"_a, "thread_count"_a, "The last two are functions' addresses.");
+  module.def(
+      "cuda_target",
+      [](std::string driver, std::string nvrtc, int device) {
+        return make_cuda_target({std::move(driver), std::move(nvrtc)}, device);
+      },
+      "driver"_a, "nvrtc"_a, "device"_a);
+  module.def("offline_cuda_target", &make_offline_cuda_target, "nvrtc"_a);
+  module.def("set_cache_folder", &set_cache_folder, "folder"_a);
+}
+
+}  // namespace ferrite

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+// The parts of the private module `ferrite._core`.
+namespace ferrite {
+
+void bind_graph(nanobind::module_& module);
+void bind_targets(nanobind::module_& module);
+void bind_program(nanobind::module_& module);
+
+}  // namespace ferrite

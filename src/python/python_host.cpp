@@ -1,0 +1,48 @@
+#include "python/python_host.h"
+
+#include "support/text.h"
+
+namespace ferrite {
+
+nb::object to_python(const Device& device) {
+  return nb::str((device.index < 0 ? device.type : cat(device.type, ":", device.index)).c_str());
+}
+
+PythonHost::PythonHost(const nb::object& runtime, const TensorExchange& exchange, Device device)
+    : runtime_(runtime),
+      empty_strided_(runtime.attr("allocator")(to_python(device))),
+      dtypes_(runtime.attr("DTYPES")),
+      exchange_(exchange),
+      device_(std::move(device)) {}
+
+nb::object PythonHost::empty(nb::handle sizes, nb::handle strides, DType dtype) const {
+  return empty_strided_(sizes, strides, dtypes_[static_cast<size_t>(dtype)]);
+}
+
+std::shared_ptr<void> PythonHost::allocate(int64_t bytes) {
+  const nb::gil_scoped_acquire gil;
+  nb::object tensor = empty(nb::make_tuple(bytes), nb::make_tuple(1), DType::U8);
+  void* const data = exchange_.inspect(tensor.ptr()).data;
+  return {data, [owner = tensor.release()](void* /*data*/) {
+            const nb::gil_scoped_acquire gil;
+            owner.dec_ref();
+          }};
+}
+
+void PythonHost::unblocked(const std::function<void()>& work) {
+  std::optional<nb::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) released.emplace();
+  work();
+}
+
+void PythonHost::log(Level level, const std::string& message) {
+  const nb::gil_scoped_acquire gil;
+  runtime_.attr("log")(level == Level::Warning, nb::bytes(message.data(), message.size()));
+}
+
+void PythonHost::progress(int done, int total) {
+  const nb::gil_scoped_acquire gil;
+  runtime_.attr("progress")(done, total);
+}
+
+}  // namespace ferrite

@@ -1,0 +1,169 @@
+#include "run/executor.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace ferrite {
+
+class Executor::Run {
+ public:
+  Run(const Executor& executor, Frame& frame)
+      : executor_(executor),
+        plan_(executor.plan_),
+        frame_(frame),
+        symbols_(plan_.program.symbol_count),
+        data_(plan_.program.buffers.size()) {
+    for (const Device& device : executor.devices_) streams_.push_back(frame.stream(device));
+  }
+
+  std::vector<int64_t> finish() {
+    receive(plan_.entry, kEntry);
+    prepare_kernels();
+    for (int step = 0; step < plan_.instructions.size(); ++step) {
+      const Instruction& instruction = plan_.instructions[step];
+      allocate(instruction);
+      if (instruction.kernel) {
+        launch(step, *instruction.kernel);
+      } else {
+        frame_.call(step, symbols_);
+      }
+      receive(instruction, step);
+    }
+    allocate(plan_.exit);
+    return std::move(symbols_);
+  }
+
+ private:
+  static constexpr int kEntry = -1;
+
+  void allocate(const Instruction& instruction) {
+    for (const auto& [buffer, donor] : instruction.allocations) {
+      if (donor == kNoBuffer) {
+        frame_.allocate(buffer, symbols_);
+      } else {
+        frame_.move(donor, buffer);
+      }
+      data_[buffer] = frame_.inspect(buffer).data;
+    }
+  }
+
+  void receive(const Instruction& instruction, int step) {
+    for (const BufferId buffer : instruction.received) {
+      for (const Binding& binding : plan_.program.buffers[buffer].bindings) {
+        symbols_[binding.symbol] = frame_.read(buffer, binding);
+      }
+    }
+    for (const BufferId buffer : instruction.received) {
+      if (plan_.layout_matters[buffer]) conform(buffer, step);
+    }
+    for (const BufferId buffer : instruction.released) frame_.release(buffer);
+  }
+
+  // What PyTorch predicts of an operator's result is not always what its kernel returns.
+  void conform(BufferId buffer, int step) {
+    const TensorType& planned = plan_.program.type_of(buffer);
+    const Strided actual = frame_.inspect(buffer);
+    bool same_shape = actual.dtype == planned.dtype && actual.sizes.size() == planned.rank() &&
+                      actual.on_host == planned.device.is_host();
+    bool same_strides = actual.data != nullptr;
+    bool empty = false;
+    for (int dim = 0; same_shape && dim < planned.rank(); ++dim) {
+      const int64_t size = actual.sizes[dim];
+      same_shape = size == evaluate(planned.sizes[dim], symbols_);
+      same_strides &= size == 1 || actual.strides[dim] == evaluate(planned.strides[dim], symbols_);
+      empty |= size == 0;
+    }
+    data_[buffer] = actual.data;
+    if (same_shape && (same_strides || empty)) return;
+    if (!same_shape || executor_.mutated_[buffer]) {
+      const std::optional<Call>* call = step == kEntry ? nullptr : &plan_.program.steps[step].call;
+      throw UserError(cat(call != nullptr && call->has_value() ? "a result of " + (*call)->node.op : "an input",
+                          " is ", actual.dtype ? name_of(*actual.dtype) : "", "[", join(actual.sizes),
+                          "] by [", join(actual.strides), "], but was traced as ", planned));
+    }
+    frame_.rearrange(buffer, symbols_);
+    data_[buffer] = frame_.inspect(buffer).data;
+  }
+
+  void gather_symbols(const KernelCall& call, std::vector<int64_t>& values) const {
+    values.clear();
+    for (const int symbol : call.symbols) values.push_back(symbols_[symbol]);
+  }
+
+  // A new shape may need many variants, which are quicker built together than as they come.
+  void prepare_kernels() {
+    {
+      const std::scoped_lock lock(executor_.mutex_);
+      if (executor_.prepared_for_ == symbols_) return;
+    }
+    for (int device = 0; device < streams_.size(); ++device) {
+      std::vector<Upcoming> launches;
+      for (int step = 0; step < plan_.instructions.size(); ++step) {
+        const std::optional<KernelCall>& call = plan_.instructions[step].kernel;
+        if (!call || !executor_.foreseeable_[step] || executor_.device_of_[step] != device) continue;
+        launches.push_back({executor_.kernels_[step].get(), {}});
+        gather_symbols(*call, launches.back().symbols);
+      }
+      prepare(launches, streams_[device], frame_.host(executor_.devices_[device]));
+    }
+    const std::scoped_lock lock(executor_.mutex_);
+    executor_.prepared_for_ = symbols_;
+  }
+
+  void launch(int step, const KernelCall& call) {
+    gather_symbols(call, kernel_symbols_);
+    pointers_.clear();
+    for (const BufferId buffer : call.buffers) pointers_.push_back(data_[buffer]);
+    const int device = executor_.device_of_[step];
+    Host& host = frame_.host(executor_.devices_[device]);
+    const auto work = [&] {
+      executor_.kernels_[step]->launch(kernel_symbols_, pointers_, streams_[device], host);
+    };
+    // Only on the host does a launch wait for the kernel.
+    if (executor_.devices_[device].is_host()) {
+      host.unblocked(std::cref(work));
+    } else {
+      work();
+    }
+  }
+
+  const Executor& executor_;
+  const Plan& plan_;
+  Frame& frame_;
+  std::vector<int64_t> symbols_, kernel_symbols_;
+  std::vector<void*> data_, pointers_, streams_;
+};
+
+Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Options& options)
+    : plan_(std::move(plan)),
+      kernels_(plan_.instructions.size()),
+      device_of_(plan_.instructions.size()),
+      foreseeable_(plan_.instructions.size()),
+      mutated_(plan_.program.buffers.size()) {
+  const Program& program = plan_.program;
+  std::vector<bool> from_input(program.symbol_count);
+  for (const BufferId input : program.inputs) {
+    for (const Binding& binding : program.buffers[input].bindings) from_input[binding.symbol] = true;
+  }
+  for (int step = 0; step < program.steps.size(); ++step) {
+    if (program.steps[step].mutates) {
+      for (const BufferId id : footprint_of(program, program.steps[step]).writes) mutated_[id] = true;
+    }
+    const std::optional<KernelCall>& call = plan_.instructions[step].kernel;
+    if (!call) continue;
+    const Device& device = program.steps[step].device;
+    const auto found = std::find_if(targets.begin(), targets.end(),
+                                    [&](const DeviceTarget& t) { return t.device == device; });
+    FERRITE_ASSERT(found != targets.end());
+    kernels_[step] = Kernel::get(call->name, call->nest, found->target, options);
+    device_of_[step] = static_cast<int>(std::find(devices_.begin(), devices_.end(), device) - devices_.begin());
+    if (device_of_[step] == devices_.size()) devices_.push_back(device);
+    foreseeable_[step] = std::all_of(call->symbols.begin(), call->symbols.end(),
+                                     [&](int symbol) { return from_input[symbol]; });
+  }
+}
+
+std::vector<int64_t> Executor::run(Frame& frame) const { return Run(*this, frame).finish(); }
+
+}  // namespace ferrite

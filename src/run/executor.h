@@ -1,0 +1,41 @@
+#pragma once
+
+#include <mutex>
+
+#include "plan/plan.h"
+#include "run/frame.h"
+
+namespace ferrite {
+
+struct DeviceTarget {
+  Device device;
+  std::shared_ptr<Target> target;
+};
+
+// Runs a plan. Safe to use from several threads, each with a frame of its own.
+class Executor {
+ public:
+  Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Options& options);
+
+  const Plan& plan() const { return plan_; }
+  // By step; null for a call.
+  const std::vector<std::shared_ptr<Kernel>>& kernels() const { return kernels_; }
+
+  // The frame holds the inputs, and afterwards the outputs' buffers. Returns the symbols' values.
+  std::vector<int64_t> run(Frame& frame) const;
+
+ private:
+  class Run;
+
+  Plan plan_;
+  std::vector<std::shared_ptr<Kernel>> kernels_;
+  std::vector<Device> devices_;  // that kernels run on
+  std::vector<int> device_of_;   // by step
+  std::vector<bool> foreseeable_;  // by step: a launch whose sizes follow from the inputs
+  std::vector<bool> mutated_;      // by buffer
+
+  mutable std::mutex mutex_;
+  mutable std::optional<std::vector<int64_t>> prepared_for_;
+};
+
+}  // namespace ferrite
