@@ -1,0 +1,63 @@
+"""The function that `torch.compile(backend="ferrite")` calls."""
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from ferrite import _core, _decompositions, _options, _report, _runtime, _targets, _torch_private
+from ferrite._import_graph import ImportedGraph
+from ferrite._values import core_device
+
+_stages = logging.getLogger("ferrite.stages")
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    settings = _options.parse(mode, options)
+    for name in ("capture", "check_accuracy"):
+        if getattr(settings, name):
+            warnings.warn(f"this version of Ferrite runs without `{name}`", stacklevel=1)
+    decompositions = {
+        op: function
+        for op, function in _decompositions.table().items()
+        if not settings.disable or _options.short_name(str(op)) not in settings.disable
+    }
+    compiler = partial(_compile_aten, settings=settings)
+    return _torch_private.through_autograd(module, example_inputs, compiler, decompositions)
+
+
+def _compile_aten(
+    module: fx.GraphModule, _examples: Sequence[Any], *, settings: _options.Options
+) -> Callable[[list[Any]], Any]:
+    imported = ImportedGraph(module)
+    kinds = {device.type for device in imported.devices}
+    if settings.target is not None and kinds and settings.target not in kinds:
+        raise ValueError(
+            f"Ferrite's {settings.target} target cannot run tensors on {', '.join(sorted(kinds))}"
+        )
+    _core.set_cache_folder(_targets.cache_folder())
+    program = _core.Program(
+        imported.graph,
+        targets=[(core_device(device), _targets.target_for(device)) for device in imported.devices],
+        options=settings.for_core(),
+        objects=imported.objects,
+        runtime=_runtime,
+        trace=partial(_stages.debug, "after %s:\n%s") if _stages.isEnabledFor(logging.DEBUG) else None,
+    )
+    _report.record(program, imported.operator_count)
+    constants = imported.constants
+
+    def run(arguments: list[Any]) -> Any:
+        arguments += constants
+        return program.run(arguments)
+
+    return run

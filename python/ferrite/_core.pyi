@@ -1,0 +1,124 @@
+import enum
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+class Expr:
+    def __init__(self, value: int, /) -> None: ...
+    @staticmethod
+    def symbol(number: int, low: int, high: int) -> Expr: ...
+    def __add__(self, other: Expr | int, /) -> Expr: ...
+    def __sub__(self, other: Expr | int, /) -> Expr: ...
+    def __mul__(self, other: Expr | int, /) -> Expr: ...
+    def __floordiv__(self, other: Expr | int, /) -> Expr: ...
+    def __mod__(self, other: Expr | int, /) -> Expr: ...
+    def min(self, other: Expr | int, /) -> Expr: ...
+    def max(self, other: Expr | int, /) -> Expr: ...
+    def is_nonnegative(self) -> bool: ...
+
+class Source(enum.Enum):
+    SIZE = 0
+    STRIDE = 1
+    INTEGER = 2
+    FLOAT_BITS = 3
+
+class Binding:
+    def __init__(self, symbol: int, source: Source, dimension: int) -> None: ...
+
+class Device:
+    def __init__(self, kind: str, index: int) -> None: ...
+
+class TensorType:
+    def __init__(
+        self,
+        dtype: int,
+        device: Device,
+        sizes: Sequence[Expr | int | None],
+        strides: Sequence[Expr | int | None],
+        offset: Expr | int,
+    ) -> None: ...
+
+class Argument:
+    @staticmethod
+    def value(number: int, /) -> Argument: ...
+    @staticmethod
+    def float_bits(bits: Expr, /) -> Argument: ...
+    @staticmethod
+    def object(handle: int, /) -> Argument: ...
+
+class NodeKind(enum.Enum):
+    OPERATOR = 0
+    VIEW = 1
+    OPAQUE = 2
+    ARITHMETIC = 3
+
+class Graph:
+    symbol_count: int
+    def add_value(
+        self, layout: TensorType | None, aliased: int, bindings: Sequence[Binding]
+    ) -> int: ...
+    def add_input(self, number: int, /) -> None: ...
+    def add_node(
+        self,
+        op: str,
+        kind: NodeKind,
+        callee: int,
+        arguments: list[Any],
+        names: Sequence[str],
+        keywords: int,
+        results: Sequence[int],
+        mutated: Sequence[int],
+        has_effects: bool,
+        random: bool,
+    ) -> None: ...
+    def set_outputs(self, outputs: list[Any], /) -> None: ...
+
+class Target:
+    def build(self, source: str) -> int: ...
+
+def cpu_target(compiler: Sequence[str], parallel_for: int, thread_count: int) -> Target: ...
+def cuda_target(driver: str, nvrtc: str, device: int) -> Target: ...
+def offline_cuda_target(nvrtc: str) -> Target: ...
+def set_cache_folder(folder: str) -> None: ...
+
+class Search(enum.Enum):
+    NONE = 0
+    QUICK = 1
+    WIDE = 2
+
+class Options:
+    def __init__(
+        self,
+        upcast_to_fp32: bool,
+        search: Search,
+        tune_ahead: bool,
+        deterministic: bool,
+        disabled: Sequence[str],
+    ) -> None: ...
+
+class Kernel:
+    @property
+    def name(self) -> str: ...
+    @property
+    def source(self) -> str: ...
+    @property
+    def launches(self) -> int: ...
+
+class Program:
+    def __init__(
+        self,
+        graph: Graph,
+        targets: Sequence[tuple[Device, Target]],
+        options: Options,
+        objects: list[Any],
+        runtime: ModuleType,
+        trace: Callable[[str, str], None] | None,
+    ) -> None: ...
+    def run(self, arguments: list[Any]) -> list[Any]: ...
+    def launches(self) -> list[tuple[Kernel, list[str]]]: ...
+    def library_calls(self) -> list[tuple[str, str]]: ...
+    def fallbacks(self) -> list[tuple[str, str]]: ...
+    def rewrites(self) -> dict[str, int]: ...
+
+def lowered_operators() -> list[str]: ...
+def rewrite_names() -> list[str]: ...

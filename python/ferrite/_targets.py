@@ -1,0 +1,84 @@
+"""Finds each device's compiler and libraries, and the cache."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from ferrite import _core, _torch_private
+
+_substitutes: dict[str, _core.Target] = {}
+
+
+def target_for(device: torch.device) -> _core.Target:
+    if device.type in _substitutes:
+        return _substitutes[device.type]
+    if device.type == "cpu":
+        return _cpu_target(os.environ.get("CXX") or _default_compiler())
+    return _cuda_target(nvrtc_library(), device.index or 0)
+
+
+@contextmanager
+def substituted(device_type: str, target: _core.Target) -> Iterator[None]:
+    """For tests: graphs compiled inside use this target, such as an emulated GPU for "cpu"."""
+    _substitutes[device_type] = target
+    try:
+        yield
+    finally:
+        del _substitutes[device_type]
+
+
+def cache_folder() -> str:
+    """Empty if the user has no home."""
+    if folder := os.environ.get("FERRITE_CACHE_DIR"):
+        return str(Path(folder).absolute())
+    if Path(base := os.environ.get("XDG_CACHE_HOME", "")).is_absolute():
+        return str(Path(base, "ferrite"))
+    try:
+        return str(Path.home() / ".cache" / "ferrite")
+    except RuntimeError:
+        return ""
+
+
+def nvrtc_library() -> str:
+    """The one that PyTorch's wheels bring, else a name for the dynamic loader."""
+    return os.environ.get("FERRITE_NVRTC") or _bundled_nvrtc()
+
+
+@cache
+def _bundled_nvrtc() -> str:
+    major = (torch.version.cuda or "").partition(".")[0]
+    name = f"libnvrtc.so.{major}" if major else "libnvrtc.so"
+    for root in (Path(torch.__file__).parents[1], *map(Path, sys.path)):
+        for folder in (f"nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib"):
+            if (path := root / folder / name).exists():
+                return str(path)
+    return name
+
+
+@cache
+def _default_compiler() -> str:
+    return next((name for name in ("c++", "g++", "clang++") if shutil.which(name)), "c++")
+
+
+@cache
+def _cpu_target(compiler: str) -> _core.Target:
+    library = ctypes.CDLL(_torch_private.EXTENSION_PATH)
+    parallel_for, thread_count = (
+        ctypes.cast(function, ctypes.c_void_p).value or 0
+        for function in (library.torch_parallel_for, library.torch_get_num_threads)
+    )
+    command = [compiler] if Path(compiler).exists() else shlex.split(compiler)
+    return _core.cpu_target(command, parallel_for, thread_count)
+
+
+@cache
+def _cuda_target(nvrtc: str, index: int) -> _core.Target:
+    return _core.cuda_target("libcuda.so.1", nvrtc, index)

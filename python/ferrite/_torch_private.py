@@ -1,0 +1,128 @@
+"""Every use of a private PyTorch name, so that a new release can break only this module."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import EntryPoint
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._decomp import get_decompositions
+from torch._dynamo.backends import registry
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils import _pytree
+
+Operator = OpOverload
+GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
+
+flatten = _pytree.tree_flatten
+unflatten = _pytree.tree_unflatten
+leaves = _pytree.tree_leaves
+
+_guards: Any = torch._C._dynamo.guards
+# (tensor, sizes, strides, offset to add): as_strided without the dispatcher.
+reinterpret = _guards._reinterpret_tensor
+# (sizes, strides, dtype), on the current device of the type.
+FAST_ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+EXTENSION_PATH: str = torch._C.__file__
+
+
+def announce_backend(name: str, location: str) -> None:
+    # Registering outright would make Dynamo register it twice when it loads the entry point.
+    registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
+
+
+def through_autograd(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    compiler: GraphCompiler,
+    decompositions: dict[Operator, Callable[..., Any]],
+) -> Callable[..., Any]:
+    """Traces to functional ATen graphs, forward and backward, and compiles each."""
+
+    def boxed_compiler(graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        run: Any = compiler(graph, examples)
+        run._boxed_call = True
+        return run
+
+    return aot_autograd(
+        fw_compiler=boxed_compiler,
+        decompositions=decompositions,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+
+def stock_decompositions(operators: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
+    return dict(get_decompositions(list(operators)))
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    default: Any
+    written: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    call: Callable[..., Any]
+    parameters: tuple[Parameter, ...]
+    keywords: int  # the last parameters, which go by name
+    aliased: tuple[int | None, ...]  # by result: the parameter whose storage it shares
+    is_view: bool
+    is_random: bool
+
+
+@cache
+def signature_of(op: Operator) -> Signature:
+    schema = op._schema
+
+    def aliased(result: Any) -> int | None:
+        if op is torch.ops.aten._unsafe_view.default:
+            return 0
+        if result.alias_info is None:
+            return None
+        candidates = [i for i, a in enumerate(schema.arguments) if a.alias_info is not None]
+        for i in candidates:
+            if schema.arguments[i].alias_info.before_set & result.alias_info.before_set:
+                return i
+        return candidates[0] if candidates else None
+
+    sources = tuple(aliased(result) for result in schema.returns)
+    return Signature(
+        name=str(op),
+        call=op._op if type(op) is OpOverload else op,
+        parameters=tuple(
+            Parameter(a.name, a.default_value, a.alias_info is not None and a.alias_info.is_write)
+            for a in schema.arguments
+        ),
+        keywords=sum(a.kwarg_only for a in schema.arguments),
+        aliased=sources,
+        is_view=op.namespace == "aten" and sources == (0,) and not schema.is_mutable,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+    )
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def expression_of(number: Any) -> Any:
+    """A symbolic number as a SymPy expression; a plain one as it is."""
+    return number.node.expr if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+def bounds_of(number: torch.SymInt) -> tuple[int | None, int | None]:
+    known = number.node.shape_env.bound_sympy(number.node.expr)
+    low, high = (int(b) if isinstance(b, sympy.Integer) else None for b in (known.lower, known.upper))
+    return low, high
