@@ -51,7 +51,9 @@ def _compile_aten(
         options=settings.for_core(),
         objects=imported.objects,
         runtime=_runtime,
-        trace=partial(_stages.debug, "after %s:\n%s") if _stages.isEnabledFor(logging.DEBUG) else None,
+        trace=partial(_stages.debug, "after %s:\n%s")
+        if _stages.isEnabledFor(logging.DEBUG)
+        else None,
     )
     _report.record(program, imported.operator_count)
     constants = imported.constants

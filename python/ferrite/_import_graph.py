@@ -55,7 +55,9 @@ class ImportedGraph:
         return self._values.devices
 
     def _import_inputs(self, module: fx.GraphModule) -> None:
-        examples = {node: node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")}
+        examples = {
+            node: node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")
+        }
         for node in module.graph.find_nodes(op="get_attr"):
             attribute = self._results[node] = operator.attrgetter(node.target)(module)
             if isinstance(attribute, torch.Tensor):
@@ -128,7 +130,9 @@ class ImportedGraph:
         leaves, nesting = _torch_private.flatten((args, kwargs))
         examples, result_nesting = _torch_private.flatten(node.meta.get("val"))
         varying = [
-            i for i, leaf in enumerate(leaves) if isinstance(leaf, Value | _core.Expr | _core.Argument)
+            i
+            for i, leaf in enumerate(leaves)
+            if isinstance(leaf, Value | _core.Expr | _core.Argument)
         ]
         template = [None if i in varying else leaf for i, leaf in enumerate(leaves)]
         untraced = "val" not in node.meta and bool(node.users)
@@ -193,7 +197,9 @@ class ImportedGraph:
     def _view_offsets(self, op: Operator, arguments: list[Any], views: list[Any]) -> Any:
         """From the base to each view, or None if they are not plain views of it."""
         base = arguments[0]
-        if not all(has_kernels(x) and x.dtype == base.example.dtype for x in (base.example, *views)):
+        if not all(
+            has_kernels(x) and x.dtype == base.example.dtype for x in (base.example, *views)
+        ):
             return None
         offsets = [self._values.distance(view, base.example) for view in views]
         if op is aten.as_strided.default and arguments[3] is not None and base.input_base:
@@ -210,7 +216,9 @@ class ImportedGraph:
         binding = _core.Binding(symbol, _core.Source.INTEGER, 0)
         result = Value(self._values.add(None, [binding]), None)
         call = torch.Tensor.storage_offset
-        self._add_node("python.storage_offset", NodeKind.ARITHMETIC, call, [tensor], [result], False)
+        self._add_node(
+            "python.storage_offset", NodeKind.ARITHMETIC, call, [tensor], [result], False
+        )
         return offset
 
     def _new_values(

@@ -124,5 +124,7 @@ def expression_of(number: Any) -> Any:
 
 def bounds_of(number: torch.SymInt) -> tuple[int | None, int | None]:
     known = number.node.shape_env.bound_sympy(number.node.expr)
-    low, high = (int(b) if isinstance(b, sympy.Integer) else None for b in (known.lower, known.upper))
+    low, high = (
+        int(b) if isinstance(b, sympy.Integer) else None for b in (known.lower, known.upper)
+    )
     return low, high

@@ -75,7 +75,8 @@ std::vector<Alignment> alignments(const LoopNest& host, const Expr& host_offset,
   const uint64_t used = host_offset.mentions().axes;
   const Axes outer = axes_in(host.outer_mask() & ~used);
   const Axes inner = axes_in(host.inner_mask() & ~used);
-  const Axes rest = axes_in((guest.outer_mask() | guest.inner_mask()) & ~guest_offset.mentions().axes);
+  const Axes rest =
+      axes_in((guest.outer_mask() | guest.inner_mask()) & ~guest_offset.mentions().axes);
   std::vector<Alignment> found;
   const auto consider = [&](Axes first, const Axes& second, bool transposed) {
     first.insert(first.end(), second.begin(), second.end());

@@ -159,7 +159,8 @@ class Fuser {
     for (const int id : std::vector(graph_.order())) {
       if (program_.steps[id].call) open.clear();
       if (!can_fuse(id)) continue;
-      if (std::none_of(open.begin(), open.end(), [&](int other) { return try_bundle(other, id); })) {
+      if (std::none_of(open.begin(), open.end(),
+                       [&](int other) { return try_bundle(other, id); })) {
         open.insert(open.begin(), id);
         open.resize(std::min<size_t>(open.size(), kSiblingDistance));
       }

@@ -32,11 +32,14 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   }
   if (evaluations <= 1) return true;
 
-  const auto count = [&](const auto& test) { return std::count_if(body.begin(), body.end(), test); };
+  const auto count = [&](const auto& test) {
+    return std::count_if(body.begin(), body.end(), test);
+  };
   const bool expensive = count([](const Op& op) { return is_expensive(op.kind); }) > 0;
   const auto loads = count([](const Op& op) { return op.kind == OpKind::Load; });
   if (in_windows && (expensive || loads > 1)) return false;
-  if (evaluations > kManyTimes && (expensive || body.size() > kMostRepeatedOperations)) return false;
+  if (evaluations > kManyTimes && (expensive || body.size() > kMostRepeatedOperations))
+    return false;
 
   const BufferId own = body[writes_of(body).front()].ref;
   double read = 0;

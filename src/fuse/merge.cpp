@@ -62,7 +62,8 @@ bool has_unmatchable_hazard(const Program& program, const LoopNest& first, const
 
 bool can_become_column_sums(const LoopNest& nest) {
   return std::none_of(nest.body.begin(), nest.body.end(), [](const Op& op) {
-    return op.kind == OpKind::ColumnSum || (op.kind == OpKind::Reduce && op.reducer() != Reducer::Sum);
+    return op.kind == OpKind::ColumnSum ||
+           (op.kind == OpKind::Reduce && op.reducer() != Reducer::Sum);
   });
 }
 
@@ -94,14 +95,16 @@ bool absorb(const Program& program, const LoopNest& part, const Alignment& align
 const char* in_place_refusal(const LoopNest& nest, const std::vector<Placement>& placements) {
   std::vector<OpId> swept;
   for (OpId id = 0; id < nest.body.size(); ++id) {
-    if (placements[id].level != Level::Row || nest.body[id].kind == OpKind::Reduce) swept.push_back(id);
+    if (placements[id].level != Level::Row || nest.body[id].kind == OpKind::Reduce)
+      swept.push_back(id);
   }
   const std::vector<bool> feeds_sweep = needed_by(nest.body, swept);
   for (const OpId store : writes_of(nest.body)) {
     for (OpId id = 0; id < nest.body.size(); ++id) {
       const Op& load = nest.body[id];
       if (load.kind != OpKind::Load || load.ref != nest.body[store].ref) continue;
-      if (load.index != nest.body[store].index) return "it would overwrite elements still to be read";
+      if (load.index != nest.body[store].index)
+        return "it would overwrite elements still to be read";
       if (feeds_sweep[id]) return "it would overwrite an input of a reduction";
     }
   }
@@ -115,7 +118,8 @@ const char* placement_refusal(const LoopNest& nest) {
     const Placement& here = placements[id];
     const bool reduces = op.kind == OpKind::Reduce || op.kind == OpKind::ColumnSum;
     if ((reduces && placements[op.args[0]].level == Level::Column) ||
-        (here.level == Level::Column && (op.kind == OpKind::Reduce || (here.axes & nest.outer_mask()) != 0))) {
+        (here.level == Level::Column &&
+         (op.kind == OpKind::Reduce || (here.axes & nest.outer_mask()) != 0))) {
       return "the rows would need a finished column sum";
     }
     if (op.writes() && here.level == Level::Element && !spans(nest, op)) {
@@ -129,7 +133,8 @@ Merged merge_aligned(const Program& program, const LoopNest& first, const LoopNe
                      bool first_hosts, const Alignment& alignment) {
   const LoopNest& host = first_hosts ? first : second;
   const LoopNest& guest = first_hosts ? second : first;
-  if (alignment.transposed && (skeleton_of(host) != Skeleton::Row || !can_become_column_sums(guest))) {
+  if (alignment.transposed &&
+      (skeleton_of(host) != Skeleton::Row || !can_become_column_sums(guest))) {
     return {.refusal = "they reduce along different axes"};
   }
   const Alignment identity{host.axes()};
@@ -184,12 +189,14 @@ std::optional<LoopNest> bundle(const LoopNest& first, const LoopNest& second) {
   }
   const Expr extent = max(product(first.extents), product(second.extents));
   const bool padded = first.extents != second.extents;
-  if (padded && (!extent.is_constant() || extent.constant() > kMostPaddedPoints)) return std::nullopt;
+  if (padded && (!extent.is_constant() || extent.constant() > kMostPaddedPoints))
+    return std::nullopt;
   LoopNest both{{extent}, 1, {}};
   const Expr axis = both.axes()[0];
   for (const LoopNest* part : {&first, &second}) {
-    const OpId inside = both.body.add(
-        {.kind = OpKind::Inside, .dtype = DType::Bool, .index = {product(part->extents) - 1 - axis}});
+    const OpId inside = both.body.add({.kind = OpKind::Inside,
+                                       .dtype = DType::Bool,
+                                       .index = {product(part->extents) - 1 - axis}});
     Copier copier(part->body, {axis});
     for (OpId id = 0; id < part->body.size(); ++id) {
       Op op = copier.translate(id);

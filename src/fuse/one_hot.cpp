@@ -49,7 +49,8 @@ LoopNest without_one_hot_sums(LoopNest nest) {
         body.add({.kind = OpKind::Index, .dtype = DType::I64, .index = {nest.extents.back()}});
     const OpId not_negative = body.apply(OpKind::Le, body.integer(DType::I64, 0), target);
     const OpId in_range = body.both(not_negative, body.apply(OpKind::Lt, target, length));
-    copier.bind(id, body.apply(OpKind::Select, in_range, copier[found->value], copier[found->zero]));
+    copier.bind(id,
+                body.apply(OpKind::Select, in_range, copier[found->value], copier[found->zero]));
   }
   result = pruned(result);
   if (!result.body.has(OpKind::Reduce) && !result.body.has(OpKind::Scan)) result.extents.pop_back();

@@ -13,7 +13,9 @@ OpId as_stored(Body& body, OpId value, DType stored, BufferId provisional_for) {
 }
 
 LoopNest without_stores(const LoopNest& nest, const std::vector<BufferId>& buffers) {
-  const auto goes = [&](int64_t id) { return std::binary_search(buffers.begin(), buffers.end(), id); };
+  const auto goes = [&](int64_t id) {
+    return std::binary_search(buffers.begin(), buffers.end(), id);
+  };
   LoopNest result{nest.extents, nest.outer_rank, {}};
   Copier copier(nest.body, nest.axes());
   for (OpId id = 0; id < nest.body.size(); ++id) {

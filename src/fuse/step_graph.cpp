@@ -54,7 +54,8 @@ std::set<int> StepGraph::needed_since(int earlier, int later) const {
     const int step = pending.back();
     pending.pop_back();
     for (const int other : before_[step]) {
-      if (position(other) > position(earlier) && needed.insert(other).second) pending.push_back(other);
+      if (position(other) > position(earlier) && needed.insert(other).second)
+        pending.push_back(other);
     }
   }
   return needed;

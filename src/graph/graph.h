@@ -62,8 +62,8 @@ struct Argument {
   };
   using List = std::vector<Argument>;
 
-  std::variant<std::monostate, bool, Expr, double, FloatBits, std::string, Device, Reference, Object,
-               List>
+  std::variant<std::monostate, bool, Expr, double, FloatBits, std::string, Device, Reference,
+               Object, List>
       content{};
 
   template <typename T>

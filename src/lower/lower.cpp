@@ -12,8 +12,8 @@ namespace {
 // Matrix work, which PyTorch hands to cuBLAS, cuDNN, oneDNN and its attention kernels.
 bool is_library_call(const Node& node) {
   static constexpr std::array<std::string_view, 12> kNames{
-      "mm", "addmm", "bmm",     "baddbmm",    "addbmm",      "mv",
-      "addmv", "dot", "_int_mm", "_scaled_mm", "convolution", "convolution_backward"};
+      "mm",    "addmm", "bmm",     "baddbmm",    "addbmm",      "mv",
+      "addmv", "dot",   "_int_mm", "_scaled_mm", "convolution", "convolution_backward"};
   const std::string_view name = node.short_name();
   return node.op.starts_with("aten.") &&
          (std::find(kNames.begin(), kNames.end(), name) != kNames.end() ||

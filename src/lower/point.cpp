@@ -69,7 +69,8 @@ Scalar Point::number(const Argument& argument, DType type) {
   const auto* real = argument.as<Argument::FloatBits>();
   if (real == nullptr) throw Unsupported("an operand is not a real number");
   const Scalar bits = value_of(real->bits);
-  return add({.kind = OpKind::Bits, .dtype = DType::F64, .args = {bits.id(), kNoOp, kNoOp}}).to(type);
+  return add({.kind = OpKind::Bits, .dtype = DType::F64, .args = {bits.id(), kNoOp, kNoOp}})
+      .to(type);
 }
 
 Scalar Point::constant(DType type, double value) {

@@ -9,9 +9,9 @@ namespace ferrite {
 const Registry& Registry::instance() {
   static const Registry kRegistry = [] {
     Registry registry;
-    for (const auto add : {add_activations, add_arithmetic, add_embedding, add_factories,
-                           add_indexing, add_logic, add_movement, add_norms, add_pooling,
-                           add_random, add_reductions}) {
+    for (const auto add :
+         {add_activations, add_arithmetic, add_embedding, add_factories, add_indexing, add_logic,
+          add_movement, add_norms, add_pooling, add_random, add_reductions}) {
       add(registry);
     }
     return registry;

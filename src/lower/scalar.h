@@ -36,11 +36,9 @@ class Scalar {
 
 Scalar apply(OpKind kind, Scalar a, Scalar b = {}, Scalar c = {});
 
-#define FERRITE_OPERATOR(symbol, kind, first, second)                              \
-  inline Scalar operator symbol(Scalar a, Scalar b) {                              \
-    return apply(OpKind::kind, first, second);                                     \
-  }                                                                                \
-  inline Scalar operator symbol(Scalar a, double b) { return a symbol a.like(b); } \
+#define FERRITE_OPERATOR(symbol, kind, first, second)                                              \
+  inline Scalar operator symbol(Scalar a, Scalar b) { return apply(OpKind::kind, first, second); } \
+  inline Scalar operator symbol(Scalar a, double b) { return a symbol a.like(b); }                 \
   inline Scalar operator symbol(double a, Scalar b) { return b.like(a) symbol b; }
 FERRITE_OPERATOR(+, Add, a, b)
 FERRITE_OPERATOR(-, Sub, a, b)

@@ -47,7 +47,8 @@ KernelCall make_kernel_call(const Program& program, const Step& step) {
   std::unordered_map<int, Expr> symbols;
   Substitution renumber([&](const AtomNode& leaf) -> std::optional<Expr> {
     if (leaf.kind != AtomKind::Symbol) return std::nullopt;
-    const auto id = std::find(call.symbols.begin(), call.symbols.end(), leaf.id) - call.symbols.begin();
+    const auto id =
+        std::find(call.symbols.begin(), call.symbols.end(), leaf.id) - call.symbols.begin();
     const Expr symbol = Expr::symbol(static_cast<int>(id), leaf.a.constant(), leaf.b.constant());
     return symbols.emplace(leaf.id, symbol).first->second;
   });
@@ -62,7 +63,8 @@ KernelCall make_kernel_call(const Program& program, const Step& step) {
   for (OpId id = 0; id < nest.body.size(); ++id) {
     Op op = copier.translate(id);
     if (op.accesses_memory()) {
-      const auto number = std::find(call.buffers.begin(), call.buffers.end(), op.ref) - call.buffers.begin();
+      const auto number =
+          std::find(call.buffers.begin(), call.buffers.end(), op.ref) - call.buffers.begin();
       if (number == call.buffers.size()) call.buffers.push_back(op.ref);
       op.ref = static_cast<int>(number);
     }

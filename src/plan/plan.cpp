@@ -118,7 +118,8 @@ void append(std::string& out, const Plan& plan) {
     } else if (const std::optional<Call>& call = plan.program.steps[i].call) {
       out += cat(call->node, "\n");
     }
-    if (!instruction.released.empty()) out += cat("release b", join(instruction.released, ", b"), "\n");
+    if (!instruction.released.empty())
+      out += cat("release b", join(instruction.released, ", b"), "\n");
   }
 }
 

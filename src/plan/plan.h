@@ -27,9 +27,9 @@ struct Instruction {
 
 struct Plan {
   Program program;
-  Instruction entry;  // receives the inputs
+  Instruction entry;                      // receives the inputs
   std::vector<Instruction> instructions;  // one a step
-  Instruction exit;   // allocates outputs that no step writes
+  Instruction exit;                       // allocates outputs that no step writes
   // By buffer: whether kernels or views rest on its layout, which is then checked on arrival.
   std::vector<bool> layout_matters;
 };

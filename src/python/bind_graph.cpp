@@ -67,7 +67,8 @@ void bind_values(nb::module_& module) {
           "dtype"_a, "device"_a, "sizes"_a, "strides"_a, "offset"_a);
   nb::class_<Argument>(module, "Argument")
       .def_static("value", [](ValueId id) { return Argument{Argument::Reference{id}}; })
-      .def_static("float_bits", [](const Expr& bits) { return Argument{Argument::FloatBits{bits}}; })
+      .def_static("float_bits",
+                  [](const Expr& bits) { return Argument{Argument::FloatBits{bits}}; })
       .def_static("object", [](int handle) { return Argument{Argument::Object{handle}}; });
 }
 
@@ -86,7 +87,8 @@ void bind_graph(nb::module_& module) {
       .def_rw("symbol_count", &Graph::symbol_count)
       .def(
           "add_value",
-          [](Graph& graph, std::optional<TensorType> type, ValueId aliased, std::vector<Binding> bindings) {
+          [](Graph& graph, std::optional<TensorType> type, ValueId aliased,
+             std::vector<Binding> bindings) {
             graph.values.push_back({std::move(type), aliased, std::move(bindings)});
             return graph.values.size() - 1;
           },
@@ -97,12 +99,14 @@ void bind_graph(nb::module_& module) {
           [](Graph& graph, std::string op, NodeKind kind, int callee, const nb::list& arguments,
              std::vector<std::string> names, int keywords, std::vector<ValueId> results,
              std::vector<ValueId> mutated, bool has_effects, bool random) {
-            graph.nodes.push_back({std::move(op), kind, callee, to_arguments(arguments), std::move(names),
-                                   keywords, std::move(results), std::move(mutated), has_effects, random});
+            graph.nodes.push_back({std::move(op), kind, callee, to_arguments(arguments),
+                                   std::move(names), keywords, std::move(results),
+                                   std::move(mutated), has_effects, random});
           },
           "op"_a, "kind"_a, "callee"_a, "arguments"_a, "names"_a, "keywords"_a, "results"_a,
           "mutated"_a, "has_effects"_a, "random"_a)
-      .def("set_outputs", [](Graph& graph, const nb::list& outputs) { graph.outputs = to_arguments(outputs); });
+      .def("set_outputs",
+           [](Graph& graph, const nb::list& outputs) { graph.outputs = to_arguments(outputs); });
 }
 
 }  // namespace ferrite

@@ -48,7 +48,8 @@ std::vector<std::pair<std::shared_ptr<Kernel>, Names>> launches_of(const PythonP
 }
 
 // Each with the reason that it is not lowered.
-std::vector<std::pair<std::string, std::string>> calls_of(const PythonProgram& self, CallKind kind) {
+std::vector<std::pair<std::string, std::string>> calls_of(const PythonProgram& self,
+                                                          CallKind kind) {
   std::vector<std::pair<std::string, std::string>> calls;
   for (const Step& step : self.compiled().executor->plan().program.steps) {
     if (!step.call || step.call->kind != kind) continue;
@@ -69,7 +70,8 @@ void bind_program(nb::module_& module) {
           "__init__",
           [](Options* options, bool upcast, Search search, bool tune_ahead, bool deterministic,
              const Names& disabled) {
-            new (options) Options{upcast, search, tune_ahead, deterministic, {disabled.begin(), disabled.end()}};
+            new (options) Options{
+                upcast, search, tune_ahead, deterministic, {disabled.begin(), disabled.end()}};
           },
           "upcast_to_fp32"_a, "search"_a, "tune_ahead"_a, "deterministic"_a, "disabled"_a);
   nb::class_<Kernel>(module, "Kernel")
@@ -81,8 +83,10 @@ void bind_program(nb::module_& module) {
            "trace"_a.none(), "Compiles the graph, which is left empty.")
       .def("run", &PythonProgram::run, "arguments"_a)
       .def("launches", &launches_of)
-      .def("library_calls", [](const PythonProgram& self) { return calls_of(self, CallKind::Library); })
-      .def("fallbacks", [](const PythonProgram& self) { return calls_of(self, CallKind::Fallback); })
+      .def("library_calls",
+           [](const PythonProgram& self) { return calls_of(self, CallKind::Library); })
+      .def("fallbacks",
+           [](const PythonProgram& self) { return calls_of(self, CallKind::Fallback); })
       .def("rewrites", [](const PythonProgram& self) { return self.compiled().rewrites; });
   module.def("lowered_operators", [] { return Registry::instance().operators(); });
   module.def("rewrite_names", &rewrite_names);

@@ -17,7 +17,8 @@ using namespace nb::literals;
 void bind_targets(nb::module_& module) {
   nb::class_<Target>(module, "Target")
       .def(
-          "build", [](const Target& target, const std::string& text) { return target.build(text).size(); },
+          "build",
+          [](const Target& target, const std::string& text) { return target.build(text).size(); },
           "source"_a, nb::call_guard<nb::gil_scoped_release>(),
           "Compiles a kernel's source, and returns the binary's size.");
   module.def(

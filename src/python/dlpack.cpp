@@ -53,7 +53,8 @@ Strided TensorExchange::inspect(PyObject* tensor) const {
   DLTensor view{};
   if (table_->borrow(tensor, &view) != 0) throw nanobind::python_error();
   const auto rank = static_cast<size_t>(view.rank);
-  void* const data = view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
+  void* const data =
+      view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
   const bool on_host = view.device_type != kCuda;
   return {data, dtype_of(view), on_host, {view.shape, rank}, {view.strides, rank}};
 }

@@ -37,7 +37,9 @@ class PythonProgram::PythonFrame final : public Frame {
 
   void set(BufferId buffer, nb::object object) { slots_[buffer] = std::move(object); }
 
-  Strided inspect(BufferId buffer) override { return owner_.exchange_.inspect(slots_[buffer].ptr()); }
+  Strided inspect(BufferId buffer) override {
+    return owner_.exchange_.inspect(slots_[buffer].ptr());
+  }
 
   int64_t read(BufferId buffer, const Binding& binding) override {
     const nb::object& object = slots_[buffer];
@@ -81,8 +83,9 @@ class PythonProgram::PythonFrame final : public Frame {
       operands_.push_back(constant.is_valid() ? constant : object_for(node.arguments[i], symbols));
       pointers_.push_back(operands_.back().ptr());
     }
-    const nb::object result = nb::steal(PyObject_Vectorcall(
-        prepared.callee.ptr(), pointers_.data(), pointers_.size() - node.keywords, prepared.keywords.ptr()));
+    const nb::object result =
+        nb::steal(PyObject_Vectorcall(prepared.callee.ptr(), pointers_.data(),
+                                      pointers_.size() - node.keywords, prepared.keywords.ptr()));
     if (!result.is_valid()) throw nb::python_error();
     operands_.clear();
     if (!node.results.empty()) keep(node, result);
@@ -92,7 +95,8 @@ class PythonProgram::PythonFrame final : public Frame {
   Host& host(const Device& device) override { return owner_.host(device); }
 
   nb::object object_for(const Argument& argument, std::span<const int64_t> symbols) {
-    if (const auto* value = argument.as<Argument::Reference>()) return tensor_for(value->id, symbols);
+    if (const auto* value = argument.as<Argument::Reference>())
+      return tensor_for(value->id, symbols);
     if (const auto* size = argument.as<Expr>()) return nb::int_(evaluate(*size, symbols));
     if (const auto* real = argument.as<Argument::FloatBits>()) {
       return nb::float_(std::bit_cast<double>(evaluate(real->bits, symbols)));
@@ -126,7 +130,8 @@ class PythonProgram::PythonFrame final : public Frame {
                           node.results.size()));
     }
     for (size_t i = 0; i < leaves_.size(); ++i) {
-      if (node.results[i] != kNoValue) set(program_.values[node.results[i]].buffer, nb::borrow(leaves_[i]));
+      if (node.results[i] != kNoValue)
+        set(program_.values[node.results[i]].buffer, nb::borrow(leaves_[i]));
     }
   }
 
@@ -166,7 +171,8 @@ PythonProgram::PreparedCall PythonProgram::prepared(const Node& node) const {
                                  : runtime_.attr("operator_named")(node.op.c_str());
   if (node.keywords > 0) {
     nb::list names;
-    for (const std::string& name : std::span(node.names).last(node.keywords)) names.append(name.c_str());
+    for (const std::string& name : std::span(node.names).last(node.keywords))
+      names.append(name.c_str());
     call.keywords = nb::tuple(names);
   }
   for (const Argument& argument : node.arguments) call.constants.push_back(constant(argument));
@@ -212,7 +218,8 @@ nb::object PythonProgram::run(nb::list& arguments) {
   arguments.clear();
   const std::vector<int64_t> symbols = compiled_.executor->run(frame);
   nb::list outputs;
-  for (const Argument& output : program().outputs) outputs.append(frame.object_for(output, symbols));
+  for (const Argument& output : program().outputs)
+    outputs.append(frame.object_for(output, symbols));
   return outputs;
 }
 

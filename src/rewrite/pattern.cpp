@@ -28,7 +28,8 @@ bool Match::extend(const Pattern& pattern, ValueId value, const std::vector<int>
       if (operand == nullptr || !extend(pattern.arguments[i], operand->id, producers)) return false;
     }
   }
-  return pattern.capture.empty() || captured_.emplace(pattern.capture, value).first->second == value;
+  return pattern.capture.empty() ||
+         captured_.emplace(pattern.capture, value).first->second == value;
 }
 
 }  // namespace ferrite

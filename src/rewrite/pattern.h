@@ -9,9 +9,9 @@ namespace ferrite {
 
 // A tree of operators to look for, from a node back towards its inputs.
 struct Pattern {
-  std::string op{};  // empty: any value
+  std::string op{};                  // empty: any value
   std::vector<Pattern> arguments{};  // the leading ones
-  std::string capture{};  // one name used twice must mean one value
+  std::string capture{};             // one name used twice must mean one value
 };
 
 inline Pattern any(std::string capture) { return {.capture = std::move(capture)}; }

@@ -78,9 +78,10 @@ class Executor::Run {
     if (same_shape && (same_strides || empty)) return;
     if (!same_shape || executor_.mutated_[buffer]) {
       const std::optional<Call>* call = step == kEntry ? nullptr : &plan_.program.steps[step].call;
-      throw UserError(cat(call != nullptr && call->has_value() ? "a result of " + (*call)->node.op : "an input",
-                          " is ", actual.dtype ? name_of(*actual.dtype) : "", "[", join(actual.sizes),
-                          "] by [", join(actual.strides), "], but was traced as ", planned));
+      throw UserError(
+          cat(call != nullptr && call->has_value() ? "a result of " + (*call)->node.op : "an input",
+              " is ", actual.dtype ? name_of(*actual.dtype) : "", "[", join(actual.sizes), "] by [",
+              join(actual.strides), "], but was traced as ", planned));
     }
     frame_.rearrange(buffer, symbols_);
     data_[buffer] = frame_.inspect(buffer).data;
@@ -101,7 +102,8 @@ class Executor::Run {
       std::vector<Upcoming> launches;
       for (int step = 0; step < plan_.instructions.size(); ++step) {
         const std::optional<KernelCall>& call = plan_.instructions[step].kernel;
-        if (!call || !executor_.foreseeable_[step] || executor_.device_of_[step] != device) continue;
+        if (!call || !executor_.foreseeable_[step] || executor_.device_of_[step] != device)
+          continue;
         launches.push_back({executor_.kernels_[step].get(), {}});
         gather_symbols(*call, launches.back().symbols);
       }
@@ -144,11 +146,13 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
   const Program& program = plan_.program;
   std::vector<bool> from_input(program.symbol_count);
   for (const BufferId input : program.inputs) {
-    for (const Binding& binding : program.buffers[input].bindings) from_input[binding.symbol] = true;
+    for (const Binding& binding : program.buffers[input].bindings)
+      from_input[binding.symbol] = true;
   }
   for (int step = 0; step < program.steps.size(); ++step) {
     if (program.steps[step].mutates) {
-      for (const BufferId id : footprint_of(program, program.steps[step]).writes) mutated_[id] = true;
+      for (const BufferId id : footprint_of(program, program.steps[step]).writes)
+        mutated_[id] = true;
     }
     const std::optional<KernelCall>& call = plan_.instructions[step].kernel;
     if (!call) continue;
@@ -157,7 +161,8 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
                                     [&](const DeviceTarget& t) { return t.device == device; });
     FERRITE_ASSERT(found != targets.end());
     kernels_[step] = Kernel::get(call->name, call->nest, found->target, options);
-    device_of_[step] = static_cast<int>(std::find(devices_.begin(), devices_.end(), device) - devices_.begin());
+    device_of_[step] =
+        static_cast<int>(std::find(devices_.begin(), devices_.end(), device) - devices_.begin());
     if (device_of_[step] == devices_.size()) devices_.push_back(device);
     foreseeable_[step] = std::all_of(call->symbols.begin(), call->symbols.end(),
                                      [&](int symbol) { return from_input[symbol]; });

@@ -29,8 +29,8 @@ class Executor {
 
   Plan plan_;
   std::vector<std::shared_ptr<Kernel>> kernels_;
-  std::vector<Device> devices_;  // that kernels run on
-  std::vector<int> device_of_;   // by step
+  std::vector<Device> devices_;    // that kernels run on
+  std::vector<int> device_of_;     // by step
   std::vector<bool> foreseeable_;  // by step: a launch whose sizes follow from the inputs
   std::vector<bool> mutated_;      // by buffer
 

@@ -100,7 +100,8 @@ int divisions_in(const LoopNest& nest) {
 int64_t threads_launched(const LoopNest& nest) {
   const auto target = make_offline_cuda_target("");
   const Workload workload{{}, product(nest.inner()).constant(), {}, Search::None};
-  const KernelSource source = target->emit({nest, target->tilings(nest, workload).front()}, {}, "k");
+  const KernelSource source =
+      target->emit({nest, target->tilings(nest, workload).front()}, {}, "k");
   return source.tasks.constant() * source.threads;
 }
 
@@ -124,7 +125,8 @@ TEST_F(Pipeline, AnyChainOfFactorsIsDerived) {
   const Expr batch = Expr::symbol(graph.symbol_count++, 2);
   const Shape fine{batch, 2, 3, 5, 7};
   const ValueId x = op("exp.default", {{"self", of(input(fine, {210, 1, 2, 6, 30}))}}, fine);
-  const ValueId y = add(view(x, {batch, 6, 35}), input({batch, 6, 35}, {210, 1, 6}), {batch, 6, 35});
+  const ValueId y =
+      add(view(x, {batch, 6, 35}), input({batch, 6, 35}, {210, 1, 6}), {batch, 6, 35});
 
   const Program program = fused({x, y});
 
@@ -172,7 +174,9 @@ TEST_F(Pipeline, AMergeNeverEnclosesACall) {
 }
 
 TEST_F(Pipeline, SmallIndependentMapsShareALaunch) {
-  const auto negated = [&](int size) { return op("neg.default", {{"self", of(input({size}))}}, {size}); };
+  const auto negated = [&](int size) {
+    return op("neg.default", {{"self", of(input({size}))}}, {size});
+  };
   const Program program = fused({negated(768), negated(30), negated(768), negated(1 << 20)});
 
   EXPECT_EQ(program.steps.size(), 2);

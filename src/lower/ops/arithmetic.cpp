@@ -126,11 +126,11 @@ Lowering function_of(OpKind kind, const char* second = nullptr) {
 void add_functions(Registry& r) {
   using enum OpKind;
   const std::initializer_list<std::pair<const char*, OpKind>> smooth{
-      {"neg", Neg},     {"abs", Abs},     {"sqrt", Sqrt},   {"rsqrt", Rsqrt}, {"exp", Exp},
-      {"exp2", Exp2},   {"expm1", Expm1}, {"log", Log},     {"log2", Log2},   {"log10", Log10},
-      {"log1p", Log1p}, {"sin", Sin},     {"cos", Cos},     {"tan", Tan},     {"asin", Asin},
-      {"acos", Acos},   {"atan", Atan},   {"sinh", Sinh},   {"cosh", Cosh},   {"tanh", Tanh},
-      {"asinh", Asinh}, {"acosh", Acosh}, {"atanh", Atanh}, {"erf", Erf},     {"erfc", Erfc},
+      {"neg", Neg},      {"abs", Abs},     {"sqrt", Sqrt},   {"rsqrt", Rsqrt}, {"exp", Exp},
+      {"exp2", Exp2},    {"expm1", Expm1}, {"log", Log},     {"log2", Log2},   {"log10", Log10},
+      {"log1p", Log1p},  {"sin", Sin},     {"cos", Cos},     {"tan", Tan},     {"asin", Asin},
+      {"acos", Acos},    {"atan", Atan},   {"sinh", Sinh},   {"cosh", Cosh},   {"tanh", Tanh},
+      {"asinh", Asinh},  {"acosh", Acosh}, {"atanh", Atanh}, {"erf", Erf},     {"erfc", Erfc},
       {"lgamma", Lgamma}};
   for (const auto& [name, kind] : smooth) r.add(name, function_of(kind));
   r.add("atan2", function_of(Atan2, "other"));

@@ -16,7 +16,8 @@ constexpr double kMostTokensPerRow = 2;
 void embedding(Builder& b) {
   const Tensor table = b.tensor("weight");
   const Tensor ids = unsqueezed(b.tensor("indices"), {b.tensor("indices").rank()});
-  b.define([&](Point& p) { return p.at(table, {p.checked(p(ids), table.sizes[0]), p.index().back()}); });
+  b.define(
+      [&](Point& p) { return p.at(table, {p.checked(p(ids), table.sizes[0]), p.index().back()}); });
 }
 
 class EmbeddingGradient {
@@ -36,7 +37,8 @@ class EmbeddingGradient {
       throw Unsupported("the order of its sums would not be deterministic");
     }
     // Atomics need an fp32 table, which for a half type triples the traffic.
-    const bool sparse = is_half(grad_.dtype) && nominal(tokens_) <= kMostTokensPerRow * nominal(rows_);
+    const bool sparse =
+        is_half(grad_.dtype) && nominal(tokens_) <= kMostTokensPerRow * nominal(rows_);
     Tensor sums;
     if (few_rows) {
       sums = by_testing();
@@ -65,7 +67,8 @@ class EmbeddingGradient {
   Token token(Point& p, const Expr& position) const {
     const Scalar id = p.at(ids_, delinearize(position, ids_.sizes)).to(DType::I64);
     const Expr padding = b_.size("padding_idx");
-    const Scalar counts = padding == -1 ? p.constant(DType::Bool, 1) : differ(id, p.value_of(padding));
+    const Scalar counts =
+        padding == -1 ? p.constant(DType::Bool, 1) : differ(id, p.value_of(padding));
     return {p.checked(id, rows_), counts};
   }
 
@@ -139,7 +142,8 @@ class EmbeddingGradient {
     return b_.map(dtype_, {rows_, width_}, [&](Point& p) {
       const Scalar count = p.at(counts, {p[0]});
       const Scalar full = count > kSlots;
-      Scalar sum = where(full, p.at(spilled, {slot(p, p[0], kSlots, spill_rows, full), p[1]}, full), 0);
+      Scalar sum =
+          where(full, p.at(spilled, {slot(p, p[0], kSlots, spill_rows, full), p[1]}, full), 0);
       for (int number = 0; number < kSlots; ++number) {
         const Scalar filled = count > number;
         const Expr position = slot(p, p[0], number, tokens_, filled);

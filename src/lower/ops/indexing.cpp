@@ -165,8 +165,8 @@ void index_put(Builder& b) {
   const Tensor values = b.tensor("values");
   if (put_through_mask(b, x, values)) return;
   const AdvancedIndex locate(b, x);
-  scatter_into_copy(b, locate.sizes(), locate, [&](Point& p) { return p(values); },
-                    b.flag("accumulate"));
+  scatter_into_copy(
+      b, locate.sizes(), locate, [&](Point& p) { return p(values); }, b.flag("accumulate"));
 }
 
 }  // namespace

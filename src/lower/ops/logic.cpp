@@ -41,7 +41,8 @@ Lowering comparison(OpKind kind, bool swapped = false) {
 Lowering binary(OpKind kind) {
   return [kind](Builder& b) {
     const DType dtype = b.result_type().dtype;
-    b.define([&](Point& p) { return apply(kind, p.exactly("self", dtype), p.exactly("other", dtype)); });
+    b.define(
+        [&](Point& p) { return apply(kind, p.exactly("self", dtype), p.exactly("other", dtype)); });
   };
 }
 
@@ -102,12 +103,14 @@ void add_logic(Registry& r) {
   r.add("bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor", binary(And));
   r.add("bitwise_or.Tensor bitwise_or.Scalar bitwise_or.Scalar_Tensor", binary(Or));
   r.add("bitwise_xor.Tensor bitwise_xor.Scalar bitwise_xor.Scalar_Tensor", binary(Xor));
-  r.add("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor "
-        "__lshift__.Scalar",
-        pointwise([](const Operands& x) { return shift(x, ShiftLeft); }));
-  r.add("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor "
-        "__rshift__.Scalar",
-        pointwise([](const Operands& x) { return shift(x, ShiftRight); }));
+  r.add(
+      "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor "
+      "__lshift__.Scalar",
+      pointwise([](const Operands& x) { return shift(x, ShiftLeft); }));
+  r.add(
+      "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor "
+      "__rshift__.Scalar",
+      pointwise([](const Operands& x) { return shift(x, ShiftRight); }));
 }
 
 }  // namespace ferrite

@@ -41,7 +41,8 @@ void copy_in_place(Builder& b) {
   }
   if (!is_dense(type)) type.strides = contiguous_strides(type.sizes);
   const Tensor source = converted(b, type, local_tensor(b, "src"));
-  Step* step = b.loop(type.sizes, {}, [&](Point& p) { p.store(destination, p.index(), p(source)); });
+  Step* step =
+      b.loop(type.sizes, {}, [&](Point& p) { p.store(destination, p.index(), p(source)); });
   if (step != nullptr) step->mutates = true;
   b.set_result(0, destination);
 }
@@ -82,7 +83,8 @@ void concatenate(Builder& b) {
 // Calls `visit(dim, before)` for each padded dimension.
 template <typename Visit>
 void for_each_padding(const Shape& amounts, int rank, const Visit& visit) {
-  for (size_t i = 0; i < amounts.size(); i += 2) visit(rank - 1 - static_cast<int>(i / 2), amounts[i]);
+  for (size_t i = 0; i < amounts.size(); i += 2)
+    visit(rank - 1 - static_cast<int>(i / 2), amounts[i]);
 }
 
 void pad_with_constant(Builder& b) {

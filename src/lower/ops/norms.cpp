@@ -23,7 +23,8 @@ Tensor inverse_deviation_of(Builder& b, const Shape& sizes, DType dtype, const F
 
 Statistics statistics_of(Builder& b, const Tensor& x, const Dims& dims, const Moments& moments) {
   return {moments.mean, inverse_deviation_of(b, moments.mean.sizes, x.dtype, [&](Point& p) {
-            return p(moments.squared_deviations) / p.value_of(elements_along(x.sizes, dims), x.dtype);
+            return p(moments.squared_deviations) /
+                   p.value_of(elements_along(x.sizes, dims), x.dtype);
           })};
 }
 
@@ -74,7 +75,9 @@ void layer_norm_backward(Builder& b) {
   const auto sum = [&](const Dims& over, const Formula& element) {
     return reduce(b, Reducer::Sum, x.dtype, x.sizes, over, element);
   };
-  const auto weighted = [&](Point& p) { return p(grad) * parameter(b, p, "weight", x.dtype, 0, 1); };
+  const auto weighted = [&](Point& p) {
+    return p(grad) * parameter(b, p, "weight", x.dtype, 0, 1);
+  };
   const Tensor grad_sum = sum(dims, weighted);
   const Tensor dot = sum(dims, [&](Point& p) { return weighted(p) * statistics.normalize(p, x); });
   b.define([&](Point& p) {
@@ -82,7 +85,8 @@ void layer_norm_backward(Builder& b) {
     return input_gradient(weighted(p), statistics.normalize(p, x), p(grad_sum), p(dot), count) *
            p(statistics.inverse_deviation).to(x.dtype);
   });
-  const Tensor of_weight = sum(rows, [&](Point& p) { return p(grad) * statistics.normalize(p, x); });
+  const Tensor of_weight =
+      sum(rows, [&](Point& p) { return p(grad) * statistics.normalize(p, x); });
   define_from(b, 1, squeezed(of_weight, rows));
   define_from(b, 2, squeezed(sum(rows, [&](Point& p) { return p(grad); }), rows));
 }
@@ -114,7 +118,8 @@ void group_norm_backward(Builder& b) {
   const Tensor grad = unflattened(b.tensor("grad_out"), 1, groups);
   const Dims dims = dims_between(2, x.rank());
   const Dims space = dims_between(3, x.rank());
-  const Statistics statistics{unsqueezed(b.tensor("mean"), dims), unsqueezed(b.tensor("rstd"), dims)};
+  const Statistics statistics{unsqueezed(b.tensor("mean"), dims),
+                              unsqueezed(b.tensor("rstd"), dims)};
   const auto weight = [&](Point& p) {
     if (!b.has("weight")) return p.constant(x.dtype, 1);
     return p.at(b.tensor("weight"), {p[1] * x.sizes[2] + p[2]}).to(x.dtype);
@@ -133,13 +138,14 @@ void group_norm_backward(Builder& b) {
   b.define([&](Point& point) {
     Point p = in_groups(point, x.sizes[2]);
     const Scalar count = p.value_of(elements_along(x.sizes, dims), x.dtype);
-    return input_gradient(p(grad) * weight(p), statistics.normalize(p, x), p(grad_sum), p(dot), count) *
+    return input_gradient(p(grad) * weight(p), statistics.normalize(p, x), p(grad_sum), p(dot),
+                          count) *
            p(statistics.inverse_deviation).to(x.dtype);
   });
   for (const auto& [result, sums] : {std::pair{1, dots}, std::pair{2, grad_sums}}) {
-    const Tensor total = squeezed(
-        reduce(b, Reducer::Sum, x.dtype, sums.sizes, {0}, [&sums = sums](Point& p) { return p(sums); }),
-        space);
+    const Tensor total = squeezed(reduce(b, Reducer::Sum, x.dtype, sums.sizes, {0},
+                                         [&sums = sums](Point& p) { return p(sums); }),
+                                  space);
     b.define(result, [&](Point& p) {
       return p.at(total, {0, floor_div(p[0], x.sizes[2]), mod(p[0], x.sizes[2])});
     });
@@ -211,9 +217,10 @@ void add_norms(Registry& r) {
   r.add("native_layer_norm_backward", layer_norm_backward);
   r.add("native_group_norm", group_norm);
   r.add("native_group_norm_backward", group_norm_backward);
-  r.add("_native_batch_norm_legit_functional _native_batch_norm_legit_no_training "
-        "_native_batch_norm_legit.no_stats",
-        batch_norm);
+  r.add(
+      "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training "
+      "_native_batch_norm_legit.no_stats",
+      batch_norm);
   r.add("native_batch_norm_backward", batch_norm_backward);
 }
 

@@ -22,7 +22,9 @@ struct Reduction {
   explicit Reduction(Builder& builder)
       : b(builder), x(b.tensor("self")), dims(reduced_dims(b, x)), dtype(b.result_type().dtype) {}
 
-  Tensor shaped(const Tensor& kept) const { return b.flag("keepdim") ? kept : squeezed(kept, dims); }
+  Tensor shaped(const Tensor& kept) const {
+    return b.flag("keepdim") ? kept : squeezed(kept, dims);
+  }
 
   // Eager converts each element to the result's type first.
   Tensor over_elements(Reducer reducer) const {
@@ -100,7 +102,8 @@ Lowering spread(bool take_root) {
     const Moments moments = moments_of(b, reduction.x, reduction.dims);
     b.define([&](Point& p) {
       const Scalar count = reduction.count(p);
-      const Scalar freedom = count - (b.has("correction") ? p("correction", count.dtype()) : count.like(1));
+      const Scalar freedom =
+          count - (b.has("correction") ? p("correction", count.dtype()) : count.like(1));
       const Scalar variance =
           p(reduction.shaped(moments.squared_deviations)) / maximum(freedom, count.like(0));
       return take_root ? sqrt(variance) : variance;
@@ -117,13 +120,15 @@ void log_sum_exp(Builder& b) {
   const auto finite = [](Scalar value) { return where(is_infinite(value), 0, value); };
   const Tensor sum = reduce(b, Reducer::Sum, reduction.dtype, x.sizes, reduction.dims,
                             [&](Point& p) { return exp(element(p) - finite(p(top))); });
-  b.define([&](Point& p) { return log(p(reduction.shaped(sum))) + finite(p(reduction.shaped(top))); });
+  b.define(
+      [&](Point& p) { return log(p(reduction.shaped(sum))) + finite(p(reduction.shaped(top))); });
 }
 
 void softmax(Builder& b) {
   const Tensor x = b.tensor("self");
   const Dims dims = reduced_dims(b, x);
-  const Tensor top = reduce(b, Reducer::Max, x.dtype, x.sizes, dims, [&](Point& p) { return p(x); });
+  const Tensor top =
+      reduce(b, Reducer::Max, x.dtype, x.sizes, dims, [&](Point& p) { return p(x); });
   const auto weight = [&](Point& p) { return exp(p(x) - p(top)); };
   const Tensor sum = reduce(b, Reducer::Sum, x.dtype, x.sizes, dims, weight);
   b.define([&](Point& p) { return weight(p) * (1 / p(sum)); });
