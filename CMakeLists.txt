@@ -76,10 +76,10 @@ if(FERRITE_TESTS)
   target_link_libraries(ferrite_tests PRIVATE ferrite_testing GTest::gtest_main)
 
   file(GLOB emulator_sources CONFIGURE_DEPENDS tests/emulator/*.cpp)
-  if(emulator_sources)
-    add_library(cuda_emulator SHARED ${emulator_sources})
-    target_compile_definitions(cuda_emulator PRIVATE
-      EMULATOR_FOLDER="${PROJECT_SOURCE_DIR}/tests/emulator" HOST_COMPILER="${CMAKE_CXX_COMPILER}")
-    target_link_libraries(cuda_emulator PRIVATE ${CMAKE_DL_LIBS})
-  endif()
+  add_library(cuda_emulator SHARED ${emulator_sources})
+  target_compile_definitions(cuda_emulator PRIVATE
+    EMULATOR_FOLDER="${PROJECT_SOURCE_DIR}/tests/emulator" HOST_COMPILER="${CMAKE_CXX_COMPILER}")
+  target_link_libraries(cuda_emulator PRIVATE ${CMAKE_DL_LIBS})
+  add_dependencies(ferrite_tests cuda_emulator)
+  target_compile_definitions(ferrite_tests PRIVATE CUDA_EMULATOR="$<TARGET_FILE:cuda_emulator>")
 endif()

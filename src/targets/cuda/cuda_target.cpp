@@ -1,0 +1,97 @@
+#include "targets/cuda/cuda_target.h"
+
+#include <mutex>
+
+#include "support/error.h"
+#include "targets/cuda/emit/emit.h"
+#include "targets/cuda/executable.h"
+#include "targets/cuda/nvrtc.h"
+#include "targets/cuda/tilings/tilings.h"
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr int kRegisterBytes = 4;
+
+Hardware describe(const Gpu& gpu) {
+  const int64_t registers = gpu.attribute(Driver::kRegistersPerMultiprocessor);
+  return {.chip = {gpu.name(), gpu.attribute(Driver::kMultiprocessors), registers * kRegisterBytes},
+          .architecture =
+              10 * gpu.attribute(Driver::kMajorVersion) + gpu.attribute(Driver::kMinorVersion)};
+}
+
+class CudaTarget final : public Target {
+ public:
+  // `gpu` is null for a target that only builds.
+  CudaTarget(Hardware hardware, std::shared_ptr<const Gpu> gpu, const std::string& nvrtc)
+      : hardware_(std::move(hardware)),
+        gpu_(std::move(gpu)),
+        nvrtc_(nvrtc, hardware_.architecture) {}
+
+  const Chip& chip() const override { return hardware_.chip; }
+
+  std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload) const override {
+    return propose_tilings(nest, workload, hardware_);
+  }
+
+  KernelSource emit(const Phase& phase, const Assumptions& assumptions,
+                    const std::string& name) const override {
+    return emit_kernel(phase, assumptions, name);
+  }
+
+  std::string fingerprint() const override {
+    return cat(chip().name, ", ", chip().cores, " cores, ", nvrtc_.fingerprint());
+  }
+
+  std::string build(const std::string& text) const override { return nvrtc_.compile(text); }
+
+  std::unique_ptr<Executable> load(const KernelSource& source,
+                                   const std::string& binary) const override {
+    if (!gpu_) throw UserError(cat("kernel ", source.name, " cannot be loaded without a GPU"));
+    return load_executable(gpu_, source, binary);
+  }
+
+  std::vector<double> time(void* stream,
+                           std::span<const std::function<void()>> jobs) const override {
+    const Executable& waiting = delay();
+    return time_jobs(*gpu_, waiting, stream, jobs);
+  }
+
+  bool is_capturing(void* stream) const override {
+    if (!gpu_) return false;
+    const Gpu::Entered entered(*gpu_);
+    int status = 0;
+    // The query itself fails on the default stream while another stream captures.
+    return gpu_->driver().capture_status(stream, &status) != 0 || status != 0;
+  }
+
+ private:
+  const Executable& delay() const {
+    const std::lock_guard lock(making_delay_);
+    if (!delay_) delay_ = load(delay_source(), build(delay_source().text));
+    return *delay_;
+  }
+
+  Hardware hardware_;
+  std::shared_ptr<const Gpu> gpu_;
+  Nvrtc nvrtc_;
+  mutable std::mutex making_delay_;
+  mutable std::unique_ptr<Executable> delay_;
+};
+
+}  // namespace
+}  // namespace ferrite::cuda
+
+namespace ferrite {
+
+std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device) {
+  const auto gpu = std::make_shared<const cuda::Gpu>(libraries.driver, device);
+  return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu), gpu, libraries.nvrtc);
+}
+
+std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc) {
+  const cuda::Hardware h100{.chip = {"NVIDIA H100", 132, 256 << 10}, .architecture = 90};
+  return std::make_shared<cuda::CudaTarget>(h100, nullptr, nvrtc);
+}
+
+}  // namespace ferrite

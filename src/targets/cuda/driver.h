@@ -1,0 +1,87 @@
+#pragma once
+
+#include <string>
+
+#include "support/shared_library.h"
+#include "support/text.h"
+
+namespace ferrite::cuda {
+
+// The part of the CUDA driver API that Ferrite uses. Each function returns 0 or an error code.
+struct Driver {
+  using Handle = void*;  // a context, module, function, stream or event
+
+  // Values of CUdevice_attribute.
+  enum Attribute : int {
+    kMultiprocessors = 16,
+    kMajorVersion = 75,
+    kMinorVersion = 76,
+    kRegistersPerMultiprocessor = 82,
+  };
+  static constexpr int kAllowLargeClusters = 14;  // a CUfunction_attribute
+
+  explicit Driver(const std::string& path);
+
+  // Throws a UserError that says what was being done, and names the error.
+  template <typename... Parts>
+  void check(int status, const Parts&... action) const {
+    if (status != 0) fail(status, cat(action...));
+  }
+
+  int (*init)(unsigned flags);
+  int (*error_name)(int status, const char** name);
+  int (*error_text)(int status, const char** text);
+  int (*get_device)(int* device, int ordinal);
+  int (*device_name)(char* name, int length, int device);
+  int (*device_attribute)(int* value, int attribute, int device);
+  int (*retain_primary_context)(Handle* context, int device);
+  int (*current_context)(Handle* context);
+  int (*set_current_context)(Handle context);
+  int (*load_module)(Handle* module, const void* image);
+  int (*find_function)(Handle* function, Handle module, const char* name);
+  int (*set_function_attribute)(Handle function, int attribute, int value);
+  int (*launch)(Handle function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
+                unsigned threads_x, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
+                Handle stream, void** arguments, void** extra);
+  int (*create_event)(Handle* event, unsigned flags);
+  int (*destroy_event)(Handle event);
+  int (*record_event)(Handle event, Handle stream);
+  int (*wait_for_event)(Handle event);
+  int (*elapsed_milliseconds)(float* milliseconds, Handle start, Handle end);
+  int (*capture_status)(Handle stream, int* status);
+
+ private:
+  [[noreturn]] void fail(int status, const std::string& action) const;
+
+  SharedLibrary library_;
+};
+
+// One GPU and its primary context, which PyTorch shares.
+class Gpu {
+ public:
+  Gpu(const std::string& driver_path, int ordinal);
+
+  const Driver& driver() const { return driver_; }
+  std::string name() const;
+  int attribute(Driver::Attribute attribute) const;
+
+  // Makes the context current on this thread while it lives.
+  class Entered {
+   public:
+    explicit Entered(const Gpu& gpu);
+    ~Entered();
+    Entered(const Entered&) = delete;
+    Entered& operator=(const Entered&) = delete;
+
+   private:
+    const Gpu& gpu_;
+    Driver::Handle displaced_ = nullptr;
+  };
+
+ private:
+  Driver driver_;
+  int device_ = 0;
+  Driver::Handle context_ = nullptr;
+};
+
+}  // namespace ferrite::cuda

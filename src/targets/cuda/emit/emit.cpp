@@ -1,0 +1,75 @@
+#include "targets/cuda/emit/emit.h"
+
+#include <map>
+
+#include "targets/cuda/emit/skeletons.h"
+
+namespace ferrite::cuda {
+namespace {
+
+const Prelude& prelude() {
+  static const Prelude kPrelude(
+#include "cuda_prelude.inc"
+  );
+  return kPrelude;
+}
+
+struct BufferUse {
+  DType type = DType::F32;
+  bool written = false;
+};
+
+std::map<int, BufferUse> buffers_of(const Body& body) {
+  std::map<int, BufferUse> buffers;
+  for (const Op& op : body) {
+    if (!op.accesses_memory()) continue;
+    buffers[op.ref].type = op.stored;
+    buffers[op.ref].written |= op.writes();
+  }
+  return buffers;
+}
+
+Expr write_skeleton(KernelText& kernel) {
+  switch (kernel.tiling.skeleton) {
+    case Skeleton::Map: return write_map(kernel);
+    case Skeleton::Row: return write_rows(kernel);
+    default: return write_columns(kernel);
+  }
+}
+
+}  // namespace
+
+KernelSource emit_kernel(const Phase& phase, const Assumptions& assumptions,
+                         const std::string& name) {
+  KernelText kernel(phase, assumptions);
+  KernelSource source;
+  source.name = name;
+  source.threads = kernel.block_threads();
+
+  const bool checks = phase.nest.body.has(OpKind::CheckIndex);
+  if (checks) kernel.out.line("bool fault = false;");
+  source.tasks = write_skeleton(kernel);
+  if (checks) kernel.out.line("assert_no_fault(fault && report_faults, \"", name, "\");");
+
+  std::vector<std::string> arguments;
+  for (const auto& [buffer, use] : buffers_of(phase.nest.body)) {
+    source.buffers.push_back(buffer);
+    arguments.push_back(
+        cat(use.written ? "" : "const ", name_of(use.type), "* __restrict__ b", buffer));
+  }
+  source.parameters = kernel.indices.parameters();
+  for (size_t i = 0; i < source.parameters.size(); ++i) arguments.push_back(cat("i64 p", i));
+  if (checks) arguments.emplace_back("i64 report_faults");
+
+  const int cluster = phase.tiling.cluster;
+  const std::string function =
+      cat("extern \"C\" __global__ void __launch_bounds__(", source.threads, ") ",
+          cluster > 1 ? cat("__cluster_dims__(", cluster, ", 1, 1) ") : "", name, "(\n    ",
+          join(arguments, ",\n    "), ") {\n", kernel.out.text(), "}\n");
+  const char* index_type = assumptions.narrow_indices ? "int" : "long long";
+  source.text = cat("using idx = ", index_type, ";\nusing uidx = unsigned ", index_type, ";\n",
+                    prelude().needed_by(function), "\n// ", phase.tiling, "\n", function);
+  return source;
+}
+
+}  // namespace ferrite::cuda

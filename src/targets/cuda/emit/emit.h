@@ -1,0 +1,13 @@
+#pragma once
+
+#include "emit/source.h"
+#include "schedule/split.h"
+
+namespace ferrite::cuda {
+
+// The CUDA C++ kernel that runs a phase. One that checks indices takes a last argument beyond
+// those that KernelSource describes: whether to report a fault.
+KernelSource emit_kernel(const Phase& phase, const Assumptions& assumptions,
+                         const std::string& name);
+
+}  // namespace ferrite::cuda

@@ -1,0 +1,244 @@
+#include "targets/cuda/emit/pack_loop.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr int kDrawsAtOnce = 4;
+
+// Whether the Reduce's elements are bare values, for which its reducer has a cheaper rule.
+bool reduces_values(const Body& body, const Op& op) {
+  const auto is = [&](OpId id, double value) {
+    return body[id].kind == OpKind::Constant && body[id].real == value;
+  };
+  if (op.reducer() == Reducer::Welford) return is(op.args[1], 0) && is(op.args[2], 1);
+  return op.reducer() == Reducer::Softmax && is(op.args[1], 1);
+}
+
+}  // namespace
+
+PackLoop::PackLoop(Strip& strip)
+    : strip_(strip),
+      kernel_(strip.kernel_),
+      body_(kernel_.body),
+      points_(strip.points_),
+      packing_(points_.packing) {}
+
+void PackLoop::write(const std::vector<OpId>& roots, const std::string& writer) {
+  if (roots.empty()) return;
+  writer_ = writer;
+  const std::vector<bool> work = strip_.work_for(roots);
+  for (OpId id = 0; id < body_.size(); ++id) {
+    const bool is_root = std::find(roots.begin(), roots.end(), id) != roots.end();
+    if (is_root && accumulates(body_[id])) {
+      accumulate(id);
+    } else if (work[id] && strip_.owns(id)) {
+      evaluate(id, is_root);
+    }
+  }
+  flush();
+}
+
+void PackLoop::evaluate(OpId id, bool keeps) {
+  const Op& op = body_[id];
+  if (op.kind == OpKind::Load) return load(id, keeps);
+  if (op.kind == OpKind::Store) return store(id);
+  if (op.kind == OpKind::Scan) return scan(id);
+  if (op.kind == OpKind::Random && !packing_.varies(op.args[0]) &&
+      packing_.lanes() % kDrawsAtOnce == 0 && packing_.is_aligned(id, kDrawsAtOnce)) {
+    before_lanes_.push_back(cat("const auto d", id, " = draw_pack<", packing_.lanes(), ">(",
+                                value(op.args[0]), ", ", index(op.index[0], false), ", ",
+                                op.integer, "u);"));
+    bind(id, cat("d", id, "[l]"));
+  } else {
+    bind(id, computation(id));
+  }
+  if (keeps) keep(id, name_of(op.dtype), value(id));
+}
+
+void PackLoop::bind(OpId id, const std::string& value) {
+  lines_for(id).push_back(cat("const ", name_of(body_[id].dtype), " v", id, " = ", value, ";"));
+  values_[id] = cat("v", id);
+}
+
+void PackLoop::keep(OpId id, std::string_view type, const std::string& value) {
+  const bool by_lane = packing_.varies(id);
+  const std::string element = name('k', id) + strip_.subscripts(by_lane);
+  before_loop_.push_back(cat(type, " ", name('k', id), strip_.bounds(by_lane), " = {};"));
+  lines_for(id).push_back(cat(element, " = ", value, ";"));
+  strip_.define(id, element);
+}
+
+std::string PackLoop::computation(OpId id) {
+  const Op& op = body_[id];
+  const bool by_lane = packing_.varies(id);
+  const auto wide_index = [&] {
+    return op.index[0].is_size() ? kernel_.indices.wide_size(op.index[0])
+                                 : index(op.index[0], by_lane);
+  };
+  const auto or_zero = [&](const std::string& condition, const std::string& text) {
+    const std::string all = all_of({condition, op.mask == kNoOp ? "" : value(op.mask)});
+    return all.empty() ? text : cat(all, " ? ", text, " : 0");
+  };
+  switch (op.kind) {
+    case OpKind::Index: return wide_index();
+    case OpKind::Inside: return cat(wide_index(), " >= 0");
+    case OpKind::Random:
+      return cat("draw_one(", value(op.args[0]), ", ", wide_index(), ", ", op.integer, "u)");
+    case OpKind::CheckIndex:
+      return or_zero("", cat("check_index(", value(op.args[0]), ", ", wide_index(), ", fault)"));
+    case OpKind::CheckDivisor: return value(op.args[0]);
+    case OpKind::AtomicAdd:
+      return or_zero(writer_,
+                     cat("atomic_add(&", address(id, by_lane), ", ", value(op.args[0]), ")"));
+    default: return expression(op, [&](OpId arg) { return value(arg); });
+  }
+}
+
+void PackLoop::load(OpId id, bool keeps) {
+  const Op& op = body_[id];
+  const bool wide = packing_.is_wide(id);
+  const bool by_lane = packing_.varies(id) && !wide;
+  const std::string raw = name('r', id);
+  const std::string type = wide ? cat("Pack<", name_of(op.stored), ", ", packing_.lanes(), ">")
+                                : cat(name_of(op.stored));
+  const std::string element = raw + (keeps ? strip_.subscripts(by_lane) : "");
+  const std::string source =
+      wide ? cat("load_pack<", packing_.lanes(), ">(&", address(id, false), ")")
+           : address(id, by_lane);
+  Lines& lines = by_lane ? each_lane_ : before_lanes_;
+  (keeps ? before_loop_ : lines)
+      .push_back(cat(type, " ", raw, keeps ? strip_.bounds(by_lane) : "", " = {};"));
+  lines.push_back(cat(guard(id), element, " = ", source, ";"));
+  values_[id] = widened(op.stored, element + (wide ? "[l]" : ""));
+  if (!keeps) return;
+  strip_.define(id, values_[id]);
+  if (wide) strip_.packs_loaded_.push_back(raw);
+}
+
+void PackLoop::load_across(OpId id) {
+  const DType type = body_[id].stored;
+  const std::string raw = name('r', id);
+  kernel_.out.line("Pack<", name_of(type), ", ", points_.packs, "> ", raw, "[", packing_.lanes(),
+                   "] = {};");
+  kernel_.out.open(points_.present.empty() ? "" : cat("if (", points_.present, ")"));
+  kernel_.out.line("const int u = 0;");
+  kernel_.write(points_.coordinates);
+  kernel_.out.line("UNROLL for (int l = 0; l < ", packing_.lanes(), "; ++l) ", raw,
+                   "[l] = load_pack<", points_.packs, ">(&", address(id, true), ");");
+  kernel_.out.close();
+  strip_.define(id, widened(type, raw + "[l][u]"));
+}
+
+void PackLoop::store(OpId id) {
+  const Op& op = body_[id];
+  if (!packing_.is_wide(id)) {
+    lines_for(id).push_back(cat(guard(id, writer_), address(id, packing_.varies(id)), " = ",
+                                narrowed(op.stored, value(op.args[0])), ";"));
+    return;
+  }
+  const std::string lanes = cat("s", id);
+  before_lanes_.push_back(
+      cat(name_of(computed(op.stored)), " ", lanes, "[", packing_.lanes(), "];"));
+  each_lane_.push_back(cat(lanes, "[l] = ", value(op.args[0]), ";"));
+  after_lanes_.push_back(
+      cat(guard(id, writer_), "store_pack(&", address(id, false), ", ",
+          is_half(op.stored) ? narrowed(op.stored, lanes) : cat("pack_of(", lanes, ")"), ");"));
+}
+
+void PackLoop::accumulate(OpId id) {
+  const Op& op = body_[id];
+  const bool bare = op.kind == OpKind::Reduce && reduces_values(body_, op);
+  Lines parts;
+  for (const OpId arg : op.args) {
+    if (arg != kNoOp) parts.push_back(value(arg));
+  }
+  const std::string element = bare ? parts[0] : cat("{", join(parts), "}");
+
+  if (packing_.lanes() > 1 && !packing_.varies(id)) {  // the lanes share one accumulator
+    const std::string type = bare ? cat(name_of(op.dtype)) : kernel_.state_type(id);
+    before_lanes_.push_back(cat(type, " e", id, "[", packing_.lanes(), "];"));
+    each_lane_.push_back(cat("e", id, "[l] = ", element, ";"));
+    after_lanes_.push_back(bare ? cat("a", id, ".absorb_values(e", id, ");")
+                                : cat("absorb(a", id, ", e", id, ");"));
+    return;
+  }
+  const bool by_pack = op.kind == OpKind::ColumnSum && points_.packs > 1;
+  const std::string total = cat("a", id, by_pack ? "[u]" : "", packing_.varies(id) ? "[l]" : "");
+  lines_for(id).push_back(bare ? cat(total, ".absorb_values({", element, "});")
+                               : cat(total, " = ", total, ".merged(", element, ");"));
+}
+
+// The sweep has declared the carry a<id> and the slots.
+void PackLoop::scan(OpId id) {
+  const std::string states = name('k', id);
+  const std::string element =
+      cat(states, points_.packs > 1 ? "[u]" : "[0]", packing_.varies(id) ? "[l]" : "[0]");
+  before_loop_.push_back(
+      cat(kernel_.state_type(id), " ", states, "[", points_.packs, "][", packing_.lanes(), "];"));
+  before_loop_.push_back(cat("reset(", states, ");"));
+  lines_for(id).push_back(cat(element, " = {", value(body_[id].args[0]), "};"));
+  after_loop_.push_back(cat("scan_packs<", kernel_.tiling.inner_threads, ">(", states, ", a", id,
+                            ", slots", id, ");"));
+  strip_.define(id, element + ".first");
+}
+
+std::string PackLoop::value(OpId id) const {
+  if (body_[id].kind == OpKind::Constant) return literal(body_[id]);
+  if (const auto local = values_.find(id); local != values_.end()) return local->second;
+  for (const Strip* strip = &strip_; strip != nullptr; strip = strip->outer_) {
+    if (const auto kept = strip->kept_.find(id); kept != strip->kept_.end()) return kept->second;
+  }
+  throw InternalError(cat("operation ", id, " is used before it is computed in\n", kernel_.nest));
+}
+
+std::string PackLoop::index(const Expr& expr, bool by_lane) {
+  return kernel_.indices.print(expr, [&](const AtomNode& leaf) {
+    if (leaf.kind == AtomKind::Loaded) return cat("idx(", value(leaf.id), ")");
+    return by_lane && leaf.id == packing_.axis() ? cat("(i", leaf.id, " + l)") : cat("i", leaf.id);
+  });
+}
+
+std::string PackLoop::address(OpId id, bool by_lane) {
+  const Op& op = body_[id];
+  // From the pack's address, so that the lanes differ by an immediate offset.
+  if (by_lane && packing_.is_contiguous(id)) return cat("(&", address(id, false), ")[l]");
+  return cat("b", op.ref, "[", index(op.index[0], by_lane), "]");
+}
+
+std::string PackLoop::guard(OpId id, const std::string& condition) const {
+  const OpId mask = body_[id].mask;
+  const std::string all = all_of({condition, mask == kNoOp ? "" : value(mask)});
+  return all.empty() ? "" : cat("if (", all, ") ");
+}
+
+std::string PackLoop::name(char prefix, OpId id) const {
+  return cat(std::string_view(&prefix, 1), id, points_.suffix);
+}
+
+void PackLoop::flush() {
+  SourceWriter& out = kernel_.out;
+  kernel_.write(before_loop_);
+  Lines headers;
+  if (!points_.present.empty()) headers.push_back(cat("if (", points_.present, ")"));
+  if (points_.packs > 1)
+    headers.push_back(cat("UNROLL for (int u = 0; u < ", points_.packs, "; ++u)"));
+  if (!points_.live.empty()) headers.push_back(cat("if (", points_.live, ")"));
+  for (const std::string& header : headers) out.open(header);
+  if (headers.empty()) out.open();
+  kernel_.write(points_.coordinates);
+  kernel_.write(before_lanes_);
+  if (!each_lane_.empty()) {
+    out.open("UNROLL for (int l = 0; l < ", packing_.lanes(), "; ++l)");
+    kernel_.write(each_lane_);
+    out.close();
+  }
+  kernel_.write(after_lanes_);
+  for (size_t i = 0; i < std::max<size_t>(headers.size(), 1); ++i) out.close();
+  kernel_.write(after_loop_);
+}
+
+}  // namespace ferrite::cuda

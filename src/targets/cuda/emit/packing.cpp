@@ -1,0 +1,141 @@
+#include "targets/cuda/emit/packing.h"
+
+#include <algorithm>
+
+#include "sym/polynomial.h"
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr int kWidestAccess = 16;
+
+// Two axes that no nest uses.
+constexpr int kPackAxis = kMaxAxes - 2;
+constexpr int kLaneAxis = kMaxAxes - 1;
+
+// Elements of the nest's wide accesses at nominal sizes, weighed by their bytes.
+double wide_bytes(const LoopNest& nest, const Packing& packing) {
+  const std::vector<Placement> placements = place(nest);
+  double total = 0;
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    if (!packing.is_wide(id)) continue;
+    // A narrow store costs more than a narrow load, which the cache makes up for.
+    double bytes = byte_size(nest.body[id].stored) * (nest.body[id].writes() ? 2 : 1);
+    for (int axis = 0; axis < nest.rank(); ++axis) {
+      if (((placements[id].axes >> axis) & 1) != 0) bytes *= nominal(nest.extents[axis]);
+    }
+    total += bytes;
+  }
+  return total;
+}
+
+}  // namespace
+
+Packing::Packing(const LoopNest& nest, const Assumptions& assumptions, int axis, int lanes,
+                 std::optional<Expr> anchor)
+    : nest_(nest),
+      assumptions_(assumptions),
+      axis_(axis),
+      lanes_(lanes),
+      anchor_(std::move(anchor)),
+      varies_(nest.body.size()) {
+  if (lanes == 1) return;
+  const std::vector<Placement> placements = place(nest);
+  const bool across_rows = axis < nest.outer_rank;
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    if (op.kind == OpKind::Reduce) {
+      varies_[id] = across_rows;
+    } else if (op.writes()) {
+      varies_[id] = across_rows || placements[id].level != Level::Row;
+    } else {
+      const std::vector<OpId> inputs = op.inputs();
+      varies_[id] = op.kind == OpKind::Scan || op.kind == OpKind::ColumnSum || index_varies(op) ||
+                    std::any_of(inputs.begin(), inputs.end(), [&](OpId in) { return varies_[in]; });
+    }
+  }
+}
+
+// Splitting the axis lets the index algebra see, say, that x / 64 is the same across a pack.
+Expr Packing::by_lane(const Expr& index) const {
+  const Expr lane = Expr::axis(kLaneAxis, lanes_);
+  const Expr& extent = nest_.extents[axis_];
+  const Expr start = anchor_ ? Expr::axis(axis_, extent)
+                             : Expr::axis(kPackAxis, ceil_div(extent, lanes_)) * lanes_;
+  return substitute_axis(index, axis_, start + lane);
+}
+
+bool Packing::has_varying_loads(const Expr& index) const {
+  bool found = false;
+  if (index.mentions().loaded) {
+    for_each_atom(index, [&](const AtomNode& atom) {
+      found |= atom.kind == AtomKind::Loaded && varies_[atom.id];
+    });
+  }
+  return found;
+}
+
+bool Packing::index_varies(const Op& op) const {
+  if (op.index.empty() || !op.index[0].uses_axis(axis_)) return false;
+  if (anchor_) return true;
+  const Expr index = by_lane(op.index[0]);
+  if (op.kind != OpKind::Inside) return index.uses_axis(kLaneAxis);
+  // The sign changes only between packs if the least value in a pack is a multiple of its length.
+  const std::optional<Expr> step = stride_of(index, kLaneAxis);
+  if (step == Expr(1) || step == Expr(-1)) {
+    const Expr least = substitute_axis(index, kLaneAxis, *step == 1 ? 0 : lanes_ - 1);
+    if (assumptions_.divides(lanes_, least)) return false;
+  }
+  return floor_div(index, lanes_).uses_axis(kLaneAxis);
+}
+
+bool Packing::is_contiguous(OpId id) const {
+  const Op& op = nest_.body[id];
+  if (lanes_ == 1 || op.index.empty() || (op.mask != kNoOp && varies_[op.mask])) return false;
+  if (has_varying_loads(op.index[0])) return false;
+  return (anchor_ ? stride_of(op.index[0], axis_) : stride_of(by_lane(op.index[0]), kLaneAxis)) ==
+         Expr(1);
+}
+
+bool Packing::is_aligned(OpId id, int factor) const {
+  if (!is_contiguous(id)) return false;
+  const Expr& index = nest_.body[id].index[0];
+  return assumptions_.divides(
+      factor, anchor_ ? index - *anchor_ : substitute_axis(by_lane(index), kLaneAxis, 0));
+}
+
+bool Packing::is_wide(OpId id) const {
+  const Op& op = nest_.body[id];
+  return (op.kind == OpKind::Load || op.kind == OpKind::Store) && assumptions_.aligned_pointers &&
+         is_aligned(id, std::min(lanes_, kWidestAccess / byte_size(op.stored)));
+}
+
+std::optional<Expr> best_anchor(const LoopNest& nest, const Assumptions& assumptions, int lanes) {
+  if (lanes == 1) return std::nullopt;
+  const int axis = nest.rank() - 1;
+  const Packing plain(nest, assumptions, axis, lanes);
+  double most = wide_bytes(nest, plain);
+  std::optional<Expr> best;
+  std::vector<Expr> tried;
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    if (!op.accesses_memory() || plain.is_wide(id)) continue;
+    const Expr& offset = op.index[0];
+    const auto is_alike = [&](const Expr& other) {
+      return assumptions.divides(lanes, offset - other);
+    };
+    if (offset.mentions().loaded || stride_of(offset, axis) != Expr(1) ||
+        std::any_of(tried.begin(), tried.end(), is_alike)) {
+      continue;
+    }
+    tried.push_back(offset);
+    const double bytes = wide_bytes(nest, Packing(nest, assumptions, axis, lanes, offset));
+    if (bytes > most) {
+      most = bytes;
+      best = offset;
+    }
+  }
+  return best;
+}
+
+}  // namespace ferrite::cuda

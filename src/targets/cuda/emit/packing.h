@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+
+#include "loop/nest.h"
+#include "schedule/tiling.h"
+
+namespace ferrite::cuda {
+
+// Packs of `lanes` consecutive points along one axis, and what can be proved about how each
+// operation of a nest differs across a pack.
+class Packing {
+ public:
+  // Packs start at multiples of `lanes`; or, given an `anchor`, where that offset is a multiple.
+  Packing(const LoopNest& nest, const Assumptions& assumptions, int axis, int lanes,
+          std::optional<Expr> anchor = std::nullopt);
+
+  int axis() const { return axis_; }
+  int lanes() const { return lanes_; }
+
+  // Whether the operation has to be done for each lane, and not once for the pack.
+  bool varies(OpId id) const { return varies_[id]; }
+
+  // Whether the operation's index grows by one from lane to lane, under one mask for all.
+  bool is_contiguous(OpId id) const;
+  // And starts at a multiple of `factor`.
+  bool is_aligned(OpId id, int factor) const;
+  // Whether a load or store can move the whole pack with the widest accesses that fit in it.
+  bool is_wide(OpId id) const;
+
+ private:
+  Expr by_lane(const Expr& index) const;
+  bool has_varying_loads(const Expr& index) const;
+  bool index_varies(const Op& op) const;
+
+  const LoopNest& nest_;
+  const Assumptions& assumptions_;
+  int axis_, lanes_;
+  std::optional<Expr> anchor_;
+  std::vector<bool> varies_;
+};
+
+// The offset, contiguous along the last axis, whose alignment brings the most bytes into aligned
+// packs. Empty if packs that start at multiples of `lanes` do as well.
+std::optional<Expr> best_anchor(const LoopNest& nest, const Assumptions& assumptions, int lanes);
+
+}  // namespace ferrite::cuda

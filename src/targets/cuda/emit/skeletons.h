@@ -1,0 +1,20 @@
+#pragma once
+
+#include "targets/cuda/emit/kernel_text.h"
+
+// The mappings from threads to points. Each writes the kernel's body and gives its number of
+// blocks. A block has outer_threads * inner_threads threads, a multiple of a warp.
+namespace ferrite::cuda {
+
+// A thread takes `unroll` packs. With a tile axis they are neighbours along it, and the block is
+// outer_threads along that axis by inner_threads along the last.
+Expr write_map(KernelText& kernel);
+
+// A row belongs to inner_threads adjacent threads in each of `cluster` blocks. In a map the row is
+// the last axis, and each block takes one stretch of it.
+Expr write_rows(KernelText& kernel);
+
+// Adjacent threads take adjacent packs of rows, and inner_threads threads share each pack.
+Expr write_columns(KernelText& kernel);
+
+}  // namespace ferrite::cuda

@@ -1,0 +1,101 @@
+#include "targets/cuda/executable.h"
+
+#include <limits>
+
+#include "support/error.h"
+
+namespace ferrite::cuda {
+namespace {
+
+// About 30 microseconds: time for the host to queue a job, so that its own pace is not measured.
+constexpr int64_t kHeadStartCycles = 50'000;
+
+class Function final : public Executable {
+ public:
+  Function(std::shared_ptr<const Gpu> gpu, const KernelSource& source, const std::string& cubin)
+      : gpu_(std::move(gpu)), name_(source.name), threads_(source.threads) {
+    const Driver& driver = gpu_->driver();
+    const Gpu::Entered entered(*gpu_);
+    Driver::Handle module = nullptr;
+    driver.check(driver.load_module(&module, cubin.data()), "load kernel ", name_);
+    driver.check(driver.find_function(&function_, module, name_.c_str()), "find kernel ", name_);
+    // Refused by a GPU without clusters, whose kernels have none.
+    driver.set_function_attribute(function_, Driver::kAllowLargeClusters, 1);
+  }
+
+  void launch(const Launch& launch) const override {
+    if (launch.tasks > std::numeric_limits<int32_t>::max()) {
+      throw UserError(cat("kernel ", name_, " needs more blocks than CUDA allows: ", launch.tasks));
+    }
+    // The driver reads as many as the kernel declares, and only one that checks has the last.
+    int64_t report_faults = launch.report_faults ? 1 : 0;
+    thread_local std::vector<void*> arguments;
+    arguments.clear();
+    for (int64_t& argument : launch.arguments) arguments.push_back(&argument);
+    arguments.push_back(&report_faults);
+
+    const Driver& driver = gpu_->driver();
+    const Gpu::Entered entered(*gpu_);
+    driver.check(driver.launch(function_, static_cast<unsigned>(launch.tasks), 1, 1, threads_, 1, 1,
+                               0, launch.stream, arguments.data(), nullptr),
+                 "launch kernel ", name_);
+  }
+
+ private:
+  std::shared_ptr<const Gpu> gpu_;
+  std::string name_;
+  unsigned threads_;
+  Driver::Handle function_ = nullptr;
+};
+
+using Event = std::unique_ptr<void, int (*)(void*)>;
+
+Event record_event(const Driver& driver, void* stream) {
+  Driver::Handle handle = nullptr;
+  driver.check(driver.create_event(&handle, 0), "create an event");
+  Event event(handle, driver.destroy_event);
+  driver.check(driver.record_event(handle, stream), "record an event");
+  return event;
+}
+
+}  // namespace
+
+std::unique_ptr<Executable> load_executable(std::shared_ptr<const Gpu> gpu,
+                                            const KernelSource& source, const std::string& cubin) {
+  return std::make_unique<Function>(std::move(gpu), source, cubin);
+}
+
+KernelSource delay_source() {
+  KernelSource source;
+  source.name = "ferrite_delay";
+  source.text = R"(extern "C" __global__ void ferrite_delay(long long cycles) {
+  for (const long long start = clock64(); clock64() - start < cycles;) {
+  }
+})";
+  return source;
+}
+
+std::vector<double> time_jobs(const Gpu& gpu, const Executable& delay, void* stream,
+                              std::span<const std::function<void()>> jobs) {
+  const Driver& driver = gpu.driver();
+  const Gpu::Entered entered(gpu);
+  std::vector<std::pair<Event, Event>> intervals;
+  for (const auto& job : jobs) {
+    int64_t cycles = kHeadStartCycles;
+    delay.launch({.arguments = {&cycles, 1}, .tasks = 1, .stream = stream});
+    Event start = record_event(driver, stream);
+    job();
+    intervals.emplace_back(std::move(start), record_event(driver, stream));
+  }
+  std::vector<double> seconds;
+  for (const auto& [start, end] : intervals) {
+    float milliseconds = 0;
+    driver.check(driver.wait_for_event(end.get()), "run a kernel that was being timed");
+    driver.check(driver.elapsed_milliseconds(&milliseconds, start.get(), end.get()),
+                 "read a timer");
+    seconds.push_back(milliseconds * 1e-3);
+  }
+  return seconds;
+}
+
+}  // namespace ferrite::cuda

@@ -1,0 +1,78 @@
+// The scalar types and the index helpers. `idx` and `uidx` are defined by the kernel.
+
+//: u8 i8 i16 i32 i64 u16 u32 u64 f32 f64 f16 bf16
+using u8 = unsigned char;
+using i8 = signed char;
+using u16 = unsigned short;
+using i16 = short;
+using u32 = unsigned;
+using i32 = int;
+using u64 = unsigned long long;
+using i64 = long long;
+using f16 = u16;
+using bf16 = u16;
+using f32 = float;
+using f64 = double;
+
+//: UNROLL
+#define UNROLL _Pragma("unroll")
+
+//: bit_cast
+template <class To, class From>
+__device__ inline To bit_cast(From from) {
+  union {
+    From from;
+    To to;
+  } both{from};
+  return both.to;
+}
+
+//: from_bits
+__device__ inline f64 from_bits(i64 bits) { return bit_cast<f64>(bits); }
+
+//: infinity
+template <class T>
+__device__ inline T infinity() {
+  return T(bit_cast<f32>(0x7f800000u));
+}
+
+//: not_a_number
+template <class T>
+__device__ inline T not_a_number() {
+  return T(bit_cast<f32>(0x7fc00000u));
+}
+
+//: index_min
+__device__ inline idx index_min(idx a, idx b) { return a < b ? a : b; }
+
+//: index_max
+__device__ inline idx index_max(idx a, idx b) { return a < b ? b : a; }
+
+//: index_floor_div
+__device__ inline idx index_floor_div(idx a, idx b) { return a / b - (a % b < 0); }
+
+//: index_floor_mod
+__device__ inline idx index_floor_mod(idx a, idx b) { return a % b + (a % b < 0 ? b : 0); }
+
+//: index_div
+__device__ inline idx index_div(u32 x, i64 reciprocal) {
+  return idx((__umulhi(x, u32(reciprocal)) + x) >> u32(reciprocal >> 32));
+}
+
+//: index_mod
+__device__ inline idx index_mod(u32 x, i64 reciprocal, idx divisor) {
+  return idx(x - u32(index_div(x, reciprocal)) * u32(divisor));
+}
+
+//: check_index
+// Only notes the fault: a call here would keep the loads around it from being issued together.
+__device__ inline i64 check_index(i64 index, i64 size, bool& fault) {
+  const bool inside = u64(index) < u64(size);
+  fault |= !inside;
+  return inside ? index : 0;
+}
+
+//: assert_no_fault
+__device__ inline void assert_no_fault(bool fault, const char* kernel) {
+  if (fault) __assertfail("index out of range", "ferrite", 0, kernel, 1);
+}

@@ -1,0 +1,132 @@
+// All inline PTX. The emulator in the tests replaces each of these functions with its own.
+
+//: ptx_widen_f16
+__device__ inline f32 ptx_widen_f16(u16 x) {
+  f32 y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+  return y;
+}
+
+//: ptx_narrow_f16x2
+__device__ inline u32 ptx_narrow_f16x2(f32 low, f32 high) {
+  u32 y;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(low), "f"(high));
+#else
+  asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+      : "=r"(y)
+      : "f"(low), "f"(high));
+#endif
+  return y;
+}
+
+//: ptx_narrow_bf16x2
+__device__ inline u32 ptx_narrow_bf16x2(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 y;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(low), "f"(high));
+  return y;
+#else
+  const auto narrow = [](f32 x) {
+    const u32 bits = bit_cast<u32>(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return narrow(low) | narrow(high) << 16;
+#endif
+}
+
+//: ptx_max
+// Propagates NaN.
+__device__ inline f32 ptx_max(f32 a, f32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || b != b ? a + b : fmaxf(a, b);
+#endif
+}
+
+//: ptx_min
+__device__ inline f32 ptx_min(f32 a, f32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || b != b ? a + b : fminf(a, b);
+#endif
+}
+
+//: ptx_exp2
+__device__ inline f32 ptx_exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+//: ptx_reciprocal
+__device__ inline f32 ptx_reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+//: ptx_divide
+// Within 2 ulp over the whole range.
+__device__ inline f32 ptx_divide(f32 a, f32 b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+//: ptx_opaque
+// Hides from the optimiser that the word is one it has seen.
+__device__ inline u32 ptx_opaque(u32 word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
+//: ptx_cluster_arrive
+__device__ inline void ptx_cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+//: ptx_cluster_wait
+__device__ inline void ptx_cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+//: ptx_cluster_sync
+__device__ inline void ptx_cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+//: ptx_expect_bytes
+// Sets up a barrier in shared memory that opens once this many bytes have been sent under it.
+__device__ inline void ptx_expect_bytes(u64* barrier, u32 bytes) {
+  asm volatile(
+      "mbarrier.init.shared::cta.b64 [%0], 1;"
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+      "fence.mbarrier_init.release.cluster;" ::"r"(u32(__cvta_generic_to_shared(barrier))),
+      "r"(bytes)
+      : "memory");
+}
+
+//: ptx_send
+// Writes a word of the shared memory of another block of the cluster, under that block's barrier.
+__device__ inline void ptx_send(u32 block, u32* place, u32 word, u64* barrier) {
+  asm volatile(
+      "{.reg .b32 place, barrier;"
+      "mapa.shared::cluster.u32 place, %1, %0;"
+      "mapa.shared::cluster.u32 barrier, %3, %0;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [place], %2, [barrier];}" ::
+          "r"(block),
+      "r"(u32(__cvta_generic_to_shared(place))), "r"(word),
+      "r"(u32(__cvta_generic_to_shared(barrier)))
+      : "memory");
+}
+
+//: ptx_has_opened
+__device__ inline bool ptx_has_opened(u64* barrier) {
+  u32 open;
+  asm volatile(
+      "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.b32 %0, 1, 0, p;}"
+      : "=r"(open)
+      : "r"(u32(__cvta_generic_to_shared(barrier)))
+      : "memory");
+  return open != 0;
+}

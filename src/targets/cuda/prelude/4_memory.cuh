@@ -1,0 +1,103 @@
+// Packs of consecutive elements, half types, and atomics.
+
+//: Pack
+// Small elements share 32-bit words, so that a pack takes no more registers than it has bytes.
+template <class T, int N, bool kSharesWords = (sizeof(T) < 4 && sizeof(T) * N >= 4)>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T word[N];
+  __device__ T operator[](int l) const { return word[l]; }
+  __device__ void set(int l, T value) { word[l] = value; }
+};
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack<T, N, true> {
+  static constexpr int kBits = 8 * sizeof(T), kPerWord = 32 / kBits;
+  static constexpr u32 kMask = (1u << kBits) - 1;
+  u32 word[N / kPerWord];
+  __device__ T operator[](int l) const {
+    return T(word[l / kPerWord] >> l % kPerWord * kBits & kMask);
+  }
+  __device__ void set(int l, T value) {
+    word[l / kPerWord] |= (u32(value) & kMask) << l % kPerWord * kBits;
+  }
+};
+
+//: load_pack
+template <int N, class T>
+__device__ inline Pack<T, N> load_pack(const T* __restrict__ from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+
+//: store_pack
+template <class T, int N>
+__device__ inline void store_pack(T* to, Pack<T, N> pack) {
+  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+//: pack_of
+template <class T, int N>
+__device__ inline Pack<T, N> pack_of(const T (&values)[N]) {
+  Pack<T, N> pack = {};
+  UNROLL for (int l = 0; l < N; ++l) pack.set(l, values[l]);
+  return pack;
+}
+
+//: conceal
+// Makes the optimiser derive values from the pack anew, rather than hold them in more registers.
+template <class T, int N>
+__device__ inline void conceal(Pack<T, N>& pack) {
+  UNROLL for (auto& word : pack.word) {
+    if constexpr (sizeof(word) == 4)
+      word = bit_cast<decltype(+word)>(ptx_opaque(bit_cast<u32>(word)));
+  }
+}
+
+//: widen_f16
+__device__ inline f32 widen_f16(f16 x) { return ptx_widen_f16(x); }
+
+//: widen_bf16
+__device__ inline f32 widen_bf16(bf16 x) { return bit_cast<f32>(u32(x) << 16); }
+
+//: narrow_f16
+__device__ inline f16 narrow_f16(f32 x) { return f16(ptx_narrow_f16x2(x, 0.0f)); }
+template <int N>
+__device__ inline Pack<f16, N> narrow_f16(const f32 (&x)[N]) {
+  Pack<f16, N> pack;
+  UNROLL for (int w = 0; w < N / 2; ++w) pack.word[w] = ptx_narrow_f16x2(x[2 * w], x[2 * w + 1]);
+  return pack;
+}
+
+//: narrow_bf16
+__device__ inline bf16 narrow_bf16(f32 x) { return bf16(ptx_narrow_bf16x2(x, 0.0f)); }
+template <int N>
+__device__ inline Pack<bf16, N> narrow_bf16(const f32 (&x)[N]) {
+  Pack<bf16, N> pack;
+  UNROLL for (int w = 0; w < N / 2; ++w) pack.word[w] = ptx_narrow_bf16x2(x[2 * w], x[2 * w + 1]);
+  return pack;
+}
+
+//: round_f16
+__device__ inline f32 round_f16(f32 x) { return ptx_widen_f16(u16(ptx_narrow_f16x2(x, 0.0f))); }
+
+//: round_bf16
+__device__ inline f32 round_bf16(f32 x) { return bit_cast<f32>(ptx_narrow_bf16x2(0.0f, x)); }
+
+//: atomic_add
+template <class T>
+__device__ inline T atomic_add(T* place, T value) {
+  if constexpr (sizeof(T) < 4) {
+    // The narrowest compare-and-swap is of 16 bits.
+    u16* const pair = reinterpret_cast<u16*>(u64(place) & ~u64(1));
+    const u32 shift = u64(place) % 2 * 8, mask = ((1u << 8 * sizeof(T)) - 1) << shift;
+    for (u16 seen = *pair;;) {
+      const u32 sum = (seen + (u32(value) << shift)) & mask;
+      const u16 found = atomicCAS(pair, seen, u16((seen & ~mask) | sum));
+      if (found == seen) return T(seen >> shift);
+      seen = found;
+    }
+  } else {
+    return atomicAdd(place, value);
+  }
+}
+__device__ inline i64 atomic_add(i64* place, i64 value) {
+  return i64(atomicAdd(reinterpret_cast<u64*>(place), u64(value)));
+}

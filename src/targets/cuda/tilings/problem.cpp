@@ -1,0 +1,85 @@
+#include "targets/cuda/tilings/problem.h"
+
+#include <algorithm>
+
+#include "support/integer.h"
+#include "targets/cuda/emit/kernel_text.h"
+
+namespace ferrite::cuda {
+namespace {
+
+// More would not fit in registers once widened, even where a pack of bytes could hold them.
+constexpr int kMostLanes = 8;
+
+// Scalar operations in a thread's unrolled code, beyond which it builds slowly and gains nothing.
+constexpr int kMostUnrolledOps = 4096;
+constexpr int kMostUnroll = 16;
+
+constexpr int kFirstWithClusters = 90;
+constexpr int kLargestCluster = 16;
+constexpr int kPortableCluster = 8;
+
+int largest_cluster(int architecture) {
+  if (architecture < kFirstWithClusters) return 1;
+  return architecture == kFirstWithClusters ? kLargestCluster : kPortableCluster;
+}
+
+}  // namespace
+
+Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware& hardware)
+    : nest(nest),
+      workload(workload),
+      assumptions(workload.assumptions),
+      chip(hardware.chip),
+      most_cluster(largest_cluster(hardware.architecture)),
+      skeleton(skeleton_of(nest)),
+      axis(pack_axis(nest, skeleton)),
+      placements(place(nest)),
+      rows(value(product(nest.outer()))),
+      row_length(value(product(nest.inner()))) {
+  // Atomics go one element at a time, so they coalesce only across threads.
+  if (axis < 0 || !assumptions.aligned_pointers || nest.body.has(OpKind::AtomicAdd)) return;
+  lanes = std::min(natural_lanes(nest, chip), kMostLanes);
+  while (lanes > 1 && lanes * nest.body.size() > kMostUnrolledOps) lanes /= 2;
+}
+
+int64_t Problem::value(const Expr& size) const {
+  return std::max<int64_t>(evaluate(size, workload.symbols), 1);
+}
+
+int Problem::lanes_dividing(const Expr& extent, int most) const {
+  while (!assumptions.divides(most, extent)) most /= 2;
+  return most;
+}
+
+int Problem::words_per_pack(int lanes) const {
+  int words = 0;
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    if (op.kind != OpKind::Load || (nest.has_inner() && placements[id].level == Level::Row))
+      continue;
+    const bool is_shared = nest.outer_rank > 0 && (placements[id].axes & nest.outer_mask()) == 0;
+    if (is_shared && skeleton == Skeleton::Row) continue;
+    const int bytes = byte_size(op.stored);
+    switch (walk_of(op, axis, placements)) {
+      case Walk::Contiguous: words += std::max(lanes * bytes / 4, 1); break;
+      case Walk::Scattered: words += lanes * std::max(bytes / 4, 1); break;
+      case Walk::Fixed: break;
+    }
+  }
+  return std::max(words, std::max(lanes / 2, 1));
+}
+
+int Problem::packs_in(int words, int lanes) const {
+  const int affordable = kMostUnrolledOps / (lanes * std::max(nest.body.size(), 1));
+  // A single element in flight needs an address and a predicate as well.
+  const int each = std::max(words_per_pack(lanes), 2);
+  return std::clamp(std::min(words / each, affordable), 1, kMostUnroll);
+}
+
+int row_threads(int64_t wanted) {
+  return static_cast<int>(wanted <= kWarp ? power_of_two_at_least(wanted)
+                                          : ceil_quotient(wanted, kWarp) * kWarp);
+}
+
+}  // namespace ferrite::cuda

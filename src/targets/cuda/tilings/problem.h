@@ -1,0 +1,54 @@
+#pragma once
+
+#include "schedule/access.h"
+#include "targets/cuda/tilings/tilings.h"
+
+namespace ferrite::cuda {
+
+inline constexpr int kUsualBlock = 256;
+
+// Threads that keep one multiprocessor's share of the memory system busy, with a few packs each.
+inline constexpr int kBusyThreads = 1024;
+
+// Registers that a thread usually spends on loads in flight.
+inline constexpr int kUsualWords = 16;
+
+// A nest at its representative shape, summed up for choosing tilings.
+struct Problem {
+  Problem(const LoopNest& nest, const Workload& workload, const Hardware& hardware);
+
+  int64_t value(const Expr& size) const;  // at least 1
+  int64_t busy_threads() const { return int64_t{chip.cores} * kBusyThreads; }
+
+  // The most lanes, up to `most`, that are known to divide the extent.
+  int lanes_dividing(const Expr& extent, int most) const;
+
+  // The registers that one pack's loads take, leaving out those that all rows share.
+  int words_per_pack(int lanes) const;
+
+  // How many packs fit in this many registers, short of making the kernel slow to build.
+  int packs_in(int words, int lanes) const;
+
+  const LoopNest& nest;
+  const Workload& workload;
+  const Assumptions& assumptions;
+  const Chip& chip;
+  int most_cluster;  // blocks
+  Skeleton skeleton;
+  int axis;  // that packs run along
+  std::vector<Placement> placements;
+  int64_t rows, row_length;
+  int lanes = 1;  // the most that pay
+};
+
+using Tilings = std::vector<Tiling>;
+
+// Each gives the best guess first, then the guesses most unlike it, then the rest.
+Tilings map_tilings(const Problem& problem);
+Tilings row_tilings(const Problem& problem);
+Tilings column_tilings(const Problem& problem);
+
+// Threads for a row: a power of two within a warp, else whole warps.
+int row_threads(int64_t wanted);
+
+}  // namespace ferrite::cuda

@@ -1,0 +1,37 @@
+#include "targets/cuda/tilings/tilings.h"
+
+#include <algorithm>
+
+#include "targets/cuda/tilings/problem.h"
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr size_t kQuickCandidates = 4;
+
+Tilings candidates(const Problem& problem) {
+  switch (problem.skeleton) {
+    case Skeleton::Map: return map_tilings(problem);
+    case Skeleton::Row: return row_tilings(problem);
+    default: return column_tilings(problem);
+  }
+}
+
+}  // namespace
+
+std::vector<Tiling> propose_tilings(const LoopNest& nest, const Workload& workload,
+                                    const Hardware& hardware) {
+  Tilings distinct;
+  for (const Tiling& tiling : candidates(Problem(nest, workload, hardware))) {
+    if (std::find(distinct.begin(), distinct.end(), tiling) == distinct.end()) {
+      distinct.push_back(tiling);
+    }
+  }
+  if (workload.search != Search::Wide) {
+    distinct.resize(
+        std::min(distinct.size(), workload.search == Search::None ? 1 : kQuickCandidates));
+  }
+  return distinct;
+}
+
+}  // namespace ferrite::cuda

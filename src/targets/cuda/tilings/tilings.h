@@ -1,0 +1,18 @@
+#pragma once
+
+#include "loop/nest.h"
+#include "schedule/tiling.h"
+
+// The heuristics. They steer speed only, within what emit/skeletons.h allows.
+namespace ferrite::cuda {
+
+struct Hardware {
+  Chip chip;
+  int architecture = 0;  // compute capability times ten
+};
+
+// As Target::tilings.
+std::vector<Tiling> propose_tilings(const LoopNest& nest, const Workload& workload,
+                                    const Hardware& hardware);
+
+}  // namespace ferrite::cuda

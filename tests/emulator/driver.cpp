@@ -1,0 +1,160 @@
+// The CUDA driver's interface over host memory. A launch runs at once and reports its own failure,
+// where a GPU would report it later. The device is a small Hopper, so that small tests can fill it.
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <string>
+
+#include "scheduler.h"
+
+namespace {
+
+using Event = std::chrono::steady_clock::time_point;
+
+constexpr int kInvalidValue = 1;
+constexpr int kInvalidDevice = 101;
+constexpr int kInvalidImage = 200;
+constexpr int kInvalidContext = 201;
+constexpr int kNotFound = 500;
+
+constexpr int kMultiprocessors = 2;
+constexpr unsigned kMostThreads = 1024;
+constexpr unsigned kLargestCluster = 16;
+constexpr long kMostSharedBytes = 48 << 10;
+
+int primary_context = 0;
+thread_local void* current_context = nullptr;
+thread_local std::string last_failure;
+
+int failed(int status, std::string message) {
+  last_failure = std::move(message);
+  return status;
+}
+
+}  // namespace
+
+extern "C" {
+
+int cuInit(unsigned) { return 0; }
+
+int cuGetErrorName(int status, const char** name) {
+  switch (status) {
+    case kInvalidValue: *name = "CUDA_ERROR_INVALID_VALUE"; break;
+    case kInvalidDevice: *name = "CUDA_ERROR_INVALID_DEVICE"; break;
+    case kInvalidImage: *name = "CUDA_ERROR_INVALID_IMAGE"; break;
+    case kInvalidContext: *name = "CUDA_ERROR_INVALID_CONTEXT"; break;
+    case kNotFound: *name = "CUDA_ERROR_NOT_FOUND"; break;
+    case emulator::kAssertionFailed: *name = "CUDA_ERROR_ASSERT"; break;
+    case emulator::kMisalignedAddress: *name = "CUDA_ERROR_MISALIGNED_ADDRESS"; break;
+    default: *name = "CUDA_ERROR_LAUNCH_FAILED";
+  }
+  return 0;
+}
+
+int cuGetErrorString(int, const char** text) {
+  *text = last_failure.c_str();
+  return 0;
+}
+
+int cuDeviceGet(int* device, int ordinal) {
+  *device = 0;
+  return ordinal == 0 ? 0 : failed(kInvalidDevice, "there is one device");
+}
+
+int cuDeviceGetName(char* name, int length, int) {
+  std::snprintf(name, length, "CUDA emulator");
+  return 0;
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  switch (attribute) {
+    case 16: *value = kMultiprocessors; return 0;
+    case 75: *value = 9; return 0;  // compute capability
+    case 76: *value = 0; return 0;
+    case 82: *value = 64 << 10; return 0;  // registers
+    default: return failed(kInvalidValue, "unknown attribute");
+  }
+}
+
+int cuDevicePrimaryCtxRetain(void** context, int) {
+  *context = &primary_context;
+  return 0;
+}
+
+int cuCtxGetCurrent(void** context) {
+  *context = current_context;
+  return 0;
+}
+
+int cuCtxSetCurrent(void* context) {
+  current_context = context;
+  return 0;
+}
+
+int cuModuleLoadData(void** module, const char* image) {
+  if (current_context == nullptr) return failed(kInvalidContext, "no context is current");
+  uint64_t length = 0;
+  std::memcpy(&length, image, sizeof length);
+  std::string path = std::filesystem::temp_directory_path() / "cuda-emulator-XXXXXX";
+  const int file = mkstemp(path.data());
+  const bool written = write(file, image + sizeof length, length) == static_cast<ssize_t>(length);
+  close(file);
+  *module = written ? dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL) : nullptr;
+  unlink(path.c_str());
+  return *module != nullptr ? 0
+                            : failed(kInvalidImage, written ? dlerror() : "cannot write " + path);
+}
+
+int cuModuleGetFunction(void** function, void* module, const char* name) {
+  *function = dlsym(module, (std::string("emulated_") + name).c_str());
+  return *function != nullptr ? 0 : failed(kNotFound, name);
+}
+
+int cuFuncSetAttribute(void*, int, int) { return 0; }
+
+int cuLaunchKernel(const emulator::Kernel* kernel, unsigned blocks, unsigned, unsigned,
+                   unsigned threads, unsigned, unsigned, unsigned, void*, void** arguments,
+                   void**) {
+  if (current_context == nullptr) return failed(kInvalidContext, "no context is current");
+  if (blocks == 0 || blocks % kernel->cluster != 0 || kernel->cluster > kLargestCluster ||
+      threads == 0 || threads > std::min(kernel->most_threads, kMostThreads) ||
+      kernel->shared_end - kernel->shared_begin > kMostSharedBytes) {
+    return failed(kInvalidValue,
+                  "a grid, block or amount of shared memory that a GPU would refuse");
+  }
+  const emulator::Outcome outcome = emulator::run_grid(*kernel, blocks, threads, arguments);
+  return outcome.status == 0 ? 0 : failed(outcome.status, outcome.message);
+}
+
+int cuEventCreate(Event** event, unsigned) {
+  *event = new Event();
+  return 0;
+}
+
+int cuEventDestroy_v2(Event* event) {
+  delete event;
+  return 0;
+}
+
+int cuEventRecord(Event* event, void*) {
+  *event = std::chrono::steady_clock::now();
+  return 0;
+}
+
+int cuEventSynchronize(Event*) { return 0; }
+
+int cuEventElapsedTime(float* milliseconds, const Event* start, const Event* end) {
+  *milliseconds = std::chrono::duration<float, std::milli>(*end - *start).count();
+  return 0;
+}
+
+int cuStreamIsCapturing(void*, int* status) {
+  *status = 0;
+  return 0;
+}
+}
