@@ -6,6 +6,7 @@
 #include "fuse/one_hot.h"
 #include "fuse/rounding.h"
 #include "graph/layout.h"
+#include "lower/index_checks.h"
 #include "sym/bounds.h"
 
 namespace ferrite {
@@ -93,7 +94,8 @@ class Inliner {
       if (read.mask != kNoOp && needs_mask(op, read)) op.mask = body.both(op.mask, read.mask);
       copier.bind(id, body.add(std::move(op)));
     }
-    return program_.buffers[read.ref].rounds ? as_stored(body, value, read.stored) : value;
+    if (program_.buffers[read.ref].rounds) value = as_stored(body, value, read.stored);
+    return after_checks(body, value, read.index);
   }
 
   // A parameter that is safe to load anyway is then loaded once, not once under each mask.

@@ -86,7 +86,7 @@ class Lowerer {
       }
       (*lowering)(builder);
       return std::nullopt;
-    } catch (const Unsupported& refusal) {
+    } catch (const std::runtime_error& refusal) {  // Unsupported, or a size that overflows
       state_.program.steps.resize(steps);
       state_.seeds.resize(seeds);
       return refusal.what();

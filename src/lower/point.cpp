@@ -2,6 +2,7 @@
 
 #include "graph/layout.h"
 #include "lower/builder.h"
+#include "lower/index_checks.h"
 
 namespace ferrite {
 namespace {
@@ -46,7 +47,7 @@ Scalar Point::at(const Tensor& tensor, const Shape& index, Scalar mask) {
     op.index = coordinates_in(*defined, tensor, own);
   }
   op.index.push_back(offset_of(tensor, own));
-  return add(op);
+  return {formulas_, after_checks(formulas_.body, add(op).id(), index)};
 }
 
 Scalar Point::operator()(std::string_view name, DType type) {
@@ -102,11 +103,13 @@ Expr Point::checked(Scalar index, const Expr& size, Scalar mask) {
 
 Scalar Point::write(OpKind kind, const Tensor& tensor, const Shape& index, Scalar value,
                     Scalar mask) {
+  const Expr offset = offset_of(tensor, index);
+  const OpId written = after_checks(formulas_.body, value.to(tensor.dtype).id(), index, offset);
   return add({.kind = kind,
               .dtype = computed(tensor.dtype),
-              .args = {value.to(tensor.dtype).id(), kNoOp, kNoOp},
+              .args = {written, kNoOp, kNoOp},
               .mask = mask.id(),
-              .index = {offset_of(tensor, index)},
+              .index = {offset},
               .ref = tensor.buffer,
               .stored = tensor.dtype});
 }

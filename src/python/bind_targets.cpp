@@ -36,7 +36,8 @@ void bind_targets(nb::module_& module) {
       },
       "driver"_a, "nvrtc"_a, "device"_a);
   module.def("offline_cuda_target", &make_offline_cuda_target, "nvrtc"_a);
-  module.def("set_cache_folder", &set_cache_folder, "folder"_a);
+  module.def("set_cache_folder", &set_cache_folder, "folder"_a,
+             "most_bytes"_a = kDefaultCacheBytes);
 }
 
 }  // namespace ferrite
