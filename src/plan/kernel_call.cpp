@@ -14,7 +14,8 @@ constexpr size_t kMostWordsInName = 4;
 // "aten._softmax.default" gives "softmax". Only letters and digits reach generated code.
 std::string word_for(const std::string& op) {
   std::string word;
-  for (const char c : Node{.op = op}.short_name()) {
+  const Node node{.op = op};
+  for (const char c : node.short_name()) {
     if (std::isalnum(static_cast<unsigned char>(c)) != 0) {
       word += c;
     } else if (!word.empty() && word.back() != '_') {
