@@ -11,7 +11,7 @@ std::vector<Placement> place_with_whole_writes(const LoopNest& nest) {
   for (OpId id = 0; id < nest.body.size(); ++id) {
     Placement& here = placements[id];
     const Op& op = nest.body[id];
-    if (here.level == Level::Column) continue;
+    if (here.level == Level::Column || op.kind == OpKind::Reduce) continue;
     for (const OpId input : op.inputs()) here.axes |= placements[input].axes;
     if (!op.writes()) continue;
     here.axes |= nest.outer_mask() | (here.level == Level::Element ? nest.inner_mask() : 0);
