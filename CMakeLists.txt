@@ -81,5 +81,11 @@ if(FERRITE_TESTS)
     EMULATOR_FOLDER="${PROJECT_SOURCE_DIR}/tests/emulator" HOST_COMPILER="${CMAKE_CXX_COMPILER}")
   target_link_libraries(cuda_emulator PRIVATE ${CMAKE_DL_LIBS})
   add_dependencies(ferrite_tests cuda_emulator)
-  target_compile_definitions(ferrite_tests PRIVATE CUDA_EMULATOR="$<TARGET_FILE:cuda_emulator>")
+
+  # The NVRTC that PyTorch's wheels bring, if they do.
+  file(GLOB bundled_nvrtc ${Python_SITELIB}/nvidia/*/lib/libnvrtc.so.*)
+  list(APPEND bundled_nvrtc libnvrtc.so)
+  list(GET bundled_nvrtc 0 nvrtc)
+  set_property(SOURCE tests/cpp/cuda_rig.cpp PROPERTY COMPILE_DEFINITIONS
+    DEFAULT_NVRTC="${nvrtc}" CUDA_EMULATOR="$<TARGET_FILE_NAME:cuda_emulator>")
 endif()

@@ -44,6 +44,7 @@ void append(std::string& out, const Tiling& tiling) {
     out += value == usual ? "" : cat(" ", name, "=", value);
   };
   flag("resident", tiling.resident);
+  flag("one_pass", tiling.one_pass);
   flag("column_sums", tiling.column_sums);
   flag("flat", tiling.flat);
   number("lanes", tiling.lanes, 1);

@@ -31,6 +31,7 @@ struct Tiling {
   // rows are. An expression, so that the grid follows the real size at each launch.
   Expr slices = 1;
   bool resident = false;     // the row stays on chip, so sweeping it again is cheap
+  bool one_pass = false;     // even so, merge as seldom as possible: see one_pass.h
   bool column_sums = false;  // ColumnSums accumulate beside the rows, not in a kernel of their own
   bool flat = false;         // the axes that packs run along are merged into one
 

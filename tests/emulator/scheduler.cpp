@@ -17,6 +17,7 @@ namespace emulator {
 namespace {
 
 constexpr size_t kStackBytes = 256 << 10;
+constexpr size_t kStagger = 17 * 64;
 constexpr unsigned kWarp = 32;
 
 // Switching is by setjmp and longjmp, because swapcontext makes a system call.
@@ -77,7 +78,8 @@ void add_fiber() {
   machine.running = &machine.fibers.emplace_back();
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_size = kStackBytes;
+  // Staggered, or the tops of all the stacks would compete for the same few cache lines.
+  context.uc_stack.ss_size = kStackBytes - machine.fibers.size() * kStagger % (kStackBytes / 2);
   context.uc_stack.ss_sp = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   makecontext(&context, fiber_main, 0);

@@ -11,6 +11,14 @@
 namespace ferrite::testing {
 namespace {
 
+int64_t threads_of(const Variant& variant, const Shape& shape) {
+  int64_t threads = 0;
+  for (const KernelSource& source : variant.recipe().sources) {
+    threads += evaluate(source.tasks, shape) * source.threads;
+  }
+  return threads;
+}
+
 class Harness {
  public:
   Harness(const Target& target, const Sample& sample)
@@ -35,7 +43,7 @@ class Harness {
       for (const auto& [facts, longest_row] : cases) {
         const Workload workload{shape, longest_row, guards_.assumptions(facts), coverage.search};
         for (const Tiling& tiling : target_.tilings(sample_.nest, workload)) {
-          const std::string failure = check(tiling, workload, facts);
+          const std::string failure = check(tiling, workload, facts, coverage);
           if (failure.empty()) continue;
           return cat(sample_.name, " under `", tiling, "`, chosen at [", join(shape), "] with ",
                      facts.aligned_pointers ? "aligned" : "unaligned", " pointers: ", failure, "\n",
@@ -47,7 +55,8 @@ class Harness {
   }
 
  private:
-  std::string check(const Tiling& tiling, const Workload& workload, Facts facts) {
+  std::string check(const Tiling& tiling, const Workload& workload, Facts facts,
+                    const Coverage& coverage) {
     try {
       const Variant variant =
           load(make_recipe(sample_.name, sample_.nest, tiling, workload, target_));
@@ -55,14 +64,17 @@ class Harness {
         const Shape& shape = trial.shape();
         if (evaluate(row_, shape) > workload.longest_row) continue;
         if (facts.aligned_sizes && !guards_.check(shape).aligned_sizes) continue;
+        if (shape != workload.symbols && threads_of(variant, shape) > coverage.most_threads)
+          continue;
         if (!done_.insert(cat(tiling, facts.ordinal(), join(shape), variant.recipe().text()))
                  .second) {
           continue;
         }
-        const std::string mismatch =
-            trial.mismatch([&](std::span<void* const> buffers,
-                               Host& host) { variant.launch(shape, buffers, nullptr, host); },
-                           facts.aligned_pointers);
+        const auto run = [&](std::span<void* const> buffers, Host& host) {
+          if (coverage.launcher) return coverage.launcher(variant, shape, buffers, trial.bytes());
+          variant.launch(shape, buffers, nullptr, host);
+        };
+        const std::string mismatch = trial.mismatch(run, facts.aligned_pointers);
         if (!mismatch.empty()) return cat("at [", join(shape), "], ", mismatch);
       }
       return {};

@@ -84,6 +84,12 @@ Trial::Trial(const LoopNest& nest, Shape shape)
   }
 }
 
+std::vector<int64_t> Trial::bytes() const {
+  std::vector<int64_t> sizes;
+  for (const Bytes& buffer : before_) sizes.push_back(std::ssize(buffer));
+  return sizes;
+}
+
 std::string Trial::mismatch(const Run& run, bool aligned) const {
   std::deque<GuardedMemory> memories;
   std::vector<void*> buffers;

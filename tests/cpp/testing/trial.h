@@ -12,6 +12,7 @@ class Trial {
   Trial(const LoopNest& nest, Shape shape);
 
   const Shape& shape() const { return shape_; }
+  std::vector<int64_t> bytes() const;  // of each buffer
 
   // Calls `run` on a fresh copy of the data, in buffers no longer than the nest needs. Returns how
   // the outcome differs from the interpreter's, or nothing if they agree.

@@ -2,6 +2,7 @@
 
 #include "support/error.h"
 #include "support/integer.h"
+#include "sym/bounds.h"
 #include "sym/polynomial.h"
 #include "targets/cuda/emit/row_merge.h"
 #include "targets/cuda/emit/skeletons.h"
@@ -109,7 +110,11 @@ class RowWriter {
     kernel_.write(kernel_.coordinates(kernel_.indices.remainder("blockIdx.x", fixed_.points()),
                                       fixed_.axes, fixed_.extents));
     RowWalk walk = walk_row(1);
-    for (Strip& strip : walk.strips) strip.fetch(invariant_loads());
+    const bool has_rows = is_nonnegative(looped_.points() - 1);
+    for (Strip& strip : walk.strips) {
+      strip.fetch_if(has_rows ? "" : cat(kernel_.count(looped_.points()), " > 0"),
+                     invariant_loads());
+    }
     Strip columns = walk.strips[0];
     declare_column_sums(columns);
 

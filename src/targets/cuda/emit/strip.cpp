@@ -1,6 +1,7 @@
 #include "targets/cuda/emit/strip.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "targets/cuda/emit/pack_loop.h"
 
@@ -84,6 +85,12 @@ void Strip::fetch(const std::vector<OpId>& roots) {
     borrow(round);
     PackLoop(*this).write(round, "");
   }
+}
+
+void Strip::fetch_if(const std::string& condition, const std::vector<OpId>& roots) {
+  const std::string present = std::exchange(points_.present, all_of({condition, points_.present}));
+  fetch(roots);
+  points_.present = present;
 }
 
 void Strip::run(const std::vector<OpId>& roots, const std::string& writer) {

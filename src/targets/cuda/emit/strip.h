@@ -42,6 +42,7 @@ class Strip {
   // Issues the loads that `roots` need, for all packs before any is waited for. A load whose
   // address needs another comes in a later round, and so does all that follows a scan or an atomic.
   void fetch(const std::vector<OpId>& roots);
+  void fetch_if(const std::string& condition, const std::vector<OpId>& roots);
 
   // Performs the writes among `roots` where `writer` holds, adds to the accumulator a<id> of each
   // Reduce and ColumnSum, and keeps the values of the rest.
