@@ -1,5 +1,6 @@
 import functools
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,10 +8,12 @@ import torch
 pytest.register_assert_rewrite("against_eager", "random_programs")
 
 import against_eager  # noqa: E402
+from emulated_gpu import emulated_gpu  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail when there is no GPU")
+    parser.addoption("--emulate-cuda", action="store_true", help="run CUDA code on CPU tensors")
 
 
 def pytest_configure(config):
@@ -32,9 +35,11 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(request):
     torch.compiler.reset()
     torch.manual_seed(0)
+    with emulated_gpu() if request.config.getoption("--emulate-cuda") else nullcontext():
+        yield
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

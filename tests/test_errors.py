@@ -95,6 +95,21 @@ def test_negative_index_where_eager_does_not_wrap(name):
         compile_whole(INDEXED[name])(randn(6, 6), tensor([0, -1]))
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, i: x[:1][i],
+        lambda x, i: x[:1].expand(6, 6)[i],
+        lambda x, i: torch.zeros_like(x)[i],
+        lambda x, i: x[:1].index_put((i,), x[0]),
+    ],
+    ids=["one_row", "broadcast", "constant", "put_in_one_row"],
+)
+def test_index_out_of_range_where_it_changes_nothing(program):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
+        compile_whole(program)(randn(6, 6), tensor([0, 6]))
+
+
 def test_index_out_of_range_in_a_parallel_loop():
     index = torch.zeros(100_000, dtype=torch.long)
     index[-1] = 6

@@ -42,7 +42,7 @@ def test_attention_gradient_of_a_fully_masked_row(check):
 def test_lazily_negated_input(check):
     negated = randn(11, dtype=torch.complex64).conj().imag
     assert negated.is_neg()
-    check(lambda x: x * 2 + 1, negated)
+    check(lambda x: x * 2 + 1, negated, lowered=False)
 
 
 def test_floor_division_just_under_a_whole_quotient(check):

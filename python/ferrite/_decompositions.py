@@ -1,7 +1,7 @@
 """Operators that are traced as simpler ones. The hot composites are lowered in the core instead.
 
 Log-softmax and the losses are here so that the partitioner can save the logits and recompute the
-rest, rather than keep a tensor of probabilities.
+rest, rather than keep a tensor of probabilities; it cannot recompute through `detach`.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _OTHERS = """
     nll_loss_forward nll_loss2d_forward binary_cross_entropy_with_logits
     nan_to_num frac xlogy logaddexp sinc heaviside isposinf isneginf deg2rad rad2deg
     linalg_vector_norm norm nansum count_nonzero aminmax trace
-    stack unfold_backward index_fill diag_embed pixel_shuffle pixel_unshuffle
+    detach stack unfold_backward index_fill diag_embed pixel_shuffle pixel_unshuffle
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _weight_norm_interface
 """

@@ -78,7 +78,7 @@ def _choice(kind: str, value: Any, valid: Collection[str]) -> str:
 
 def short_name(operator: str) -> str:
     """`aten.add.Tensor` gives `add`."""
-    return operator.removeprefix("aten.").partition(".")[0]
+    return operator.removeprefix("aten.").removeprefix("prims.").partition(".")[0]
 
 
 @cache

@@ -28,11 +28,13 @@ def target_for(device: torch.device) -> _core.Target:
 @contextmanager
 def substituted(device_type: str, target: _core.Target) -> Iterator[None]:
     """For tests: graphs compiled inside use this target, such as an emulated GPU for "cpu"."""
+    before = _substitutes.copy()
     _substitutes[device_type] = target
     try:
         yield
     finally:
-        del _substitutes[device_type]
+        _substitutes.clear()
+        _substitutes.update(before)
 
 
 def cache_folder() -> str:

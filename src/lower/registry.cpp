@@ -5,6 +5,16 @@
 #include "support/error.h"
 
 namespace ferrite {
+namespace {
+
+std::string full_name(std::string_view name) {
+  const char* overload = name.find('.') == std::string_view::npos ? ".default" : "";
+  const size_t colons = name.find("::");
+  if (colons == std::string_view::npos) return cat("aten.", name, overload);
+  return cat(name.substr(0, colons), ".", name.substr(colons + 2), overload);
+}
+
+}  // namespace
 
 const Registry& Registry::instance() {
   static const Registry kRegistry = [] {
@@ -23,9 +33,7 @@ void Registry::add(std::string_view overloads, const Lowering& lowering) {
   while (!overloads.empty()) {
     const std::string_view name = overloads.substr(0, overloads.find(' '));
     overloads.remove_prefix(std::min(name.size() + 1, overloads.size()));
-    const bool is_default = name.find('.') == std::string_view::npos;
-    const bool is_new =
-        lowerings_.emplace(cat("aten.", name, is_default ? ".default" : ""), lowering).second;
+    const bool is_new = lowerings_.emplace(full_name(name), lowering).second;
     FERRITE_ASSERT(is_new, name);
   }
 }

@@ -13,7 +13,7 @@ class Registry {
  public:
   static const Registry& instance();
 
-  // `overloads` is a list such as "add.Tensor add.Scalar relu"; a bare name is the default one.
+  // `overloads` is a list such as "add.Tensor relu prims::iota"; a bare name is ATen's default.
   void add(std::string_view overloads, const Lowering& lowering);
   // For operators that jump, such as comparisons: their half operands are always rounded.
   void add_discontinuous(std::string_view overloads, const Lowering& lowering);

@@ -37,7 +37,7 @@ std::string Recipe::text() const {
   std::vector<std::string_view> texts;
   texts.reserve(sources.size());
   for (const KernelSource& source : sources) texts.emplace_back(source.text);
-  return join(texts, "\n");
+  return join(texts, "\n// ---- next launch ----\n");
 }
 
 Recipe make_recipe(const std::string& name, const LoopNest& nest, const Tiling& tiling,

@@ -46,7 +46,8 @@ class EmbeddingGradient {
       sums = sparse ? by_slots() : by_atomics();
     }
     if (b_.flag("scale_grad_by_freq")) {
-      const Tensor counts = count_ids([](Point&, const Token&, Scalar) {});
+      const Tensor counts = zeros(DType::I32, {rows_});
+      count_ids(counts, [](Point&, const Token&, Scalar) {});
       b_.define([&](Point& p) {
         const Scalar count = p.at(counts, {p[0]});
         return p(sums) / maximum(count, count.like(1)).to(dtype_);
@@ -84,13 +85,12 @@ class EmbeddingGradient {
   }
 
   // Counts each id's tokens, and tells `arrived` how many came before each.
-  Tensor count_ids(const std::function<void(Point&, const Token&, Scalar)>& arrived) const {
-    Tensor counts = zeros(DType::I32, {rows_});
+  void count_ids(const Tensor& counts,
+                 const std::function<void(Point&, const Token&, Scalar)>& arrived) const {
     b_.scatter({tokens_}, [&](Point& p) {
       const Token here = token(p, p[0]);
       arrived(p, here, p.accumulate(counts, {here.id}, p.constant(DType::I32, 1), here.counts));
     });
-    return counts;
   }
 
   Tensor by_testing() const {
@@ -117,8 +117,9 @@ class EmbeddingGradient {
     const Expr spill_rows = floor_div(tokens_, kSlots + 1) + 1;
     const Tensor slots = b_.allocate(DType::I32, {rows_, kSlots + 1});  // the last: its spill row
     const Tensor spills = b_.allocate(DType::Bool, {tokens_});
-    const Tensor claimed = zeros(DType::I32, {1});
-    const Tensor counts = count_ids([&](Point& p, const Token& here, Scalar earlier) {
+    const Tensor counts = zeros(DType::I32, {rows_ + 1});
+    const Tensor claimed = narrowed(counts, 0, rows_, 1);  // beside them, to be cleared at once
+    count_ids(counts, [&](Point& p, const Token& here, Scalar earlier) {
       const Scalar claims = here.counts & equal(earlier, kSlots);
       const Scalar spill_row = p.accumulate(claimed, {0}, earlier.like(1), claims);
       const Scalar listed = here.counts & (earlier <= kSlots);

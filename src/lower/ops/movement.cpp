@@ -232,6 +232,7 @@ void diagonal_scatter(Builder& b) {
 
 void add_movement(Registry& r) {
   r.add("clone lift_fresh_copy _to_copy", copy_of("self"));
+  r.add("prims::convert_element_type", copy_of("a"));
   r.add("copy", copy_of("src"));
   r.add("copy_", copy_in_place);
   r.add("cat", concatenate);

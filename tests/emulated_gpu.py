@@ -1,0 +1,18 @@
+"""Runs generated CUDA on CPU tensors, through the mock driver in tests/emulator."""
+
+from functools import cache
+from pathlib import Path
+
+from ferrite import _core, _targets
+
+LIBRARY = str(Path(__file__).parents[1] / "build" / "libcuda_emulator.so")
+
+
+@cache
+def _target():
+    return _core.cuda_target(LIBRARY, LIBRARY, 0)
+
+
+def emulated_gpu():
+    """Graphs compiled inside this context use the emulator for their CPU tensors."""
+    return _targets.substituted("cpu", _target())

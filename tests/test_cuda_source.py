@@ -1,0 +1,45 @@
+"""What can be shown of the CUDA target without a GPU."""
+
+import pytest
+import torch
+
+from against_eager import compile_whole
+from emulated_gpu import LIBRARY, emulated_gpu
+from ferrite import _core, _targets
+from random_programs import check_program, generate
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    return _core.offline_cuda_target(_targets.nvrtc_library())
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_program_is_right_and_builds_with_nvrtc(nvrtc, seed):
+    with emulated_gpu():
+        report = check_program(generate(seed), options={"search": "none"})
+    for kernel in report.kernels:
+        for launch in kernel.source.split("// ---- next launch ----"):
+            assert "__global__" in launch
+            assert nvrtc.build(launch) > 0
+
+
+def test_failed_build_quotes_nvrtc(nvrtc):
+    with pytest.raises(RuntimeError, match="no_such_name"):
+        nvrtc.build("__global__ void kernel() { no_such_name(); }")
+
+
+def test_missing_nvrtc(tmp_path):
+    with pytest.raises(RuntimeError, match=r"(?s)NVRTC.*absent-nvrtc"):
+        _core.cuda_target(LIBRARY, str(tmp_path / "absent-nvrtc.so"), 0).build("")
+
+
+def test_missing_driver(tmp_path):
+    with pytest.raises(RuntimeError, match=r"(?s)driver.*absent-cuda"):
+        _core.cuda_target(str(tmp_path / "absent-cuda.so"), LIBRARY, 0)
+
+
+def test_failed_launch_names_the_kernel_and_the_cause():
+    compiled = compile_whole(lambda x, i: x[i] + 1)
+    with emulated_gpu(), pytest.raises(RuntimeError, match=r"(?s)fused_index_add.*ASSERT"):
+        compiled(torch.zeros(6, 6), torch.tensor([0, 6]))
