@@ -151,13 +151,14 @@ class ImportedGraph:
 
     def _import_operator(self, node: fx.Node, op: Operator, args: Any, kwargs: Any) -> Any:
         signature = _torch_private.signature_of(op)
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         if op in _BOOKKEEPING and (number := self._number(example)) is not None:
             return number
         rest = signature.parameters[len(args) :]
         arguments = [*args, *(kwargs.get(p.name, p.default) for p in rest)]
         groups = list(example) if len(signature.aliased) > 1 else [example] * len(signature.aliased)
-        examples, bases = [], []
+        examples: list[Any] = []
+        bases: list[Any] = []
         for group, position in zip(groups, signature.aliased, strict=True):
             members = list(group) if isinstance(group, list | tuple) else [group]
             base = None if position is None else arguments[position]

@@ -95,8 +95,8 @@ def _disabled(names: Any) -> frozenset[str]:
     disabled = frozenset(short_name(str(name)) for name in names)
     if unknown := sorted(disabled - _switches()):
         close = difflib.get_close_matches(unknown[0], _switches())
+        valid = ", ".join(close) + " and others" if close else ", ".join(sorted(_switches()))
         raise ValueError(
-            f"Ferrite has no rewrite or lowering {unknown[0]!r} to disable; "
-            f"it has: {', '.join(close) + ' and others' if close else ', '.join(sorted(_switches()))}"
+            f"Ferrite has no rewrite or lowering {unknown[0]!r} to disable; it has: {valid}"
         )
     return disabled

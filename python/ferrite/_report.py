@@ -71,7 +71,8 @@ class Report:
     def __str__(self) -> str:
         summary = (
             f"Ferrite compiled {_counted(self._graph_count, 'graph')} of "
-            f"{_counted(self.operator_count, 'operator')}: {_counted(len(self.kernels), 'kernel')}, "
+            f"{_counted(self.operator_count, 'operator')}: "
+            f"{_counted(len(self.kernels), 'kernel')}, "
             f"{_counted(len(self.library_calls), 'library call')}, "
             f"{_counted(len(self.fallbacks), 'fallback')}"
         )

@@ -81,7 +81,7 @@ class Signature:
 
 @cache
 def signature_of(op: Operator) -> Signature:
-    schema = op._schema
+    schema: Any = op._schema
 
     def aliased(result: Any) -> int | None:
         if op is torch.ops.aten._unsafe_view.default:
