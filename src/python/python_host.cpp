@@ -1,5 +1,6 @@
 #include "python/python_host.h"
 
+#include "support/huge_pages.h"
 #include "support/text.h"
 
 namespace ferrite {
@@ -16,7 +17,17 @@ PythonHost::PythonHost(const nb::object& runtime, const TensorExchange& exchange
       device_(std::move(device)) {}
 
 nb::object PythonHost::empty(nb::handle sizes, nb::handle strides, DType dtype) const {
-  return empty_strided_(sizes, strides, dtypes_[static_cast<size_t>(dtype)]);
+  nb::object tensor = empty_strided_(sizes, strides, dtypes_[static_cast<size_t>(dtype)]);
+  if (device_.is_host()) {
+    const Strided made = exchange_.inspect(tensor.ptr());
+    int64_t last = 0;
+    for (size_t dim = 0; dim < made.sizes.size(); ++dim) {
+      if (made.sizes[dim] == 0) return tensor;
+      last += (made.sizes[dim] - 1) * made.strides[dim];
+    }
+    prefer_huge_pages(made.data, (last + 1) * byte_size(dtype));
+  }
+  return tensor;
 }
 
 std::shared_ptr<void> PythonHost::allocate(int64_t bytes) {
