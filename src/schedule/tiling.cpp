@@ -47,6 +47,7 @@ void append(std::string& out, const Tiling& tiling) {
   flag("one_pass", tiling.one_pass);
   flag("column_sums", tiling.column_sums);
   flag("flat", tiling.flat);
+  flag("streaming", tiling.streaming);
   number("lanes", tiling.lanes, 1);
   number("unroll", tiling.unroll, 1);
   number("outer_threads", tiling.outer_threads, 1);
@@ -54,6 +55,7 @@ void append(std::string& out, const Tiling& tiling) {
   number("cluster", tiling.cluster, 1);
   number("tile_axis", tiling.tile_axis, -1);
   number("rows_each", tiling.rows_each, 1);
+  number("prefetch", tiling.prefetch, 0);
   number("slices", tiling.slices, 1);
 }
 

@@ -12,8 +12,9 @@ namespace ferrite {
 struct Chip {
   std::string name;
   int cores = 1;
-  int64_t on_chip_bytes = 0;  // fast memory that one core has to itself
-  int vector_bytes = 16;      // the widest access, and the alignment it wants
+  int64_t on_chip_bytes = 0;       // fast memory that one core has to itself
+  int vector_bytes = 16;           // the widest access, and the alignment it wants
+  int64_t shared_cache_bytes = 0;  // where tilings differ for data that outgrows it
 };
 
 // Which axis a pack of consecutive elements runs along.
@@ -42,6 +43,9 @@ struct Tiling {
   int cluster = 1;        // blocks that share a row
   int tile_axis = -1;     // the outer axis that a thread's packs (Map) or rows (Row) run along
   int rows_each = 1;      // rows that a thread takes along it
+
+  int prefetch = 0;        // how many bytes ahead memory is asked for
+  bool streaming = false;  // large results are stored past the caches
 
   bool operator==(const Tiling&) const = default;
 };
