@@ -21,7 +21,7 @@ def target_for(device: torch.device) -> _core.Target:
     if device.type in _substitutes:
         return _substitutes[device.type]
     if device.type == "cpu":
-        return _cpu_target(os.environ.get("CXX") or _default_compiler())
+        return _cpu_target(os.environ.get("CXX") or _default_compiler(), torch.get_num_threads())
     return _cuda_target(nvrtc_library(), device.index or 0)
 
 
@@ -71,7 +71,8 @@ def _default_compiler() -> str:
 
 
 @cache
-def _cpu_target(compiler: str) -> _core.Target:
+def _cpu_target(compiler: str, _threads: int) -> _core.Target:
+    """A target tiles for the threads it was made with, so each count has its own."""
     library = ctypes.CDLL(_torch_private.EXTENSION_PATH)
     parallel_for, thread_count = (
         ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -5,7 +5,6 @@
 #include <bit>
 
 #include "python/bindings.h"
-#include "run/kernel.h"
 #include "targets/cpu/cpu_target.h"
 #include "targets/cuda/cuda_target.h"
 
@@ -36,8 +35,6 @@ void bind_targets(nb::module_& module) {
       },
       "driver"_a, "nvrtc"_a, "device"_a);
   module.def("offline_cuda_target", &make_offline_cuda_target, "nvrtc"_a);
-  module.def("set_cache_folder", &set_cache_folder, "folder"_a,
-             "most_bytes"_a = kDefaultCacheBytes);
 }
 
 }  // namespace ferrite

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <mutex>
+#include <utility>
 
 #include "support/hash.h"
 
@@ -181,7 +182,10 @@ std::shared_ptr<DiskCache> disk_cache() {
 }
 
 void set_cache_folder(const std::string& folder, int64_t most_bytes) {
+  static std::pair<std::string, int64_t> chosen;
   const std::lock_guard lock(current_mutex);
+  // Each graph names the folder again, which must not repeat a warning.
+  if (std::exchange(chosen, {folder, most_bytes}) == std::pair(folder, most_bytes)) return;
   current_cache = folder.empty() ? nullptr : std::make_shared<DiskCache>(folder, most_bytes);
 }
 
