@@ -124,3 +124,7 @@ def test_non_contiguous_input(check, layout):
 
 def test_large_transpose_with_ragged_tiles(check):
     check(lambda x, y: x + y.t(), randn(259, 131), randn(131, 259))
+
+
+def test_reduced_axis_is_split_then_reordered_and_merged(check):
+    check(lambda x: x.transpose(2, 3).reshape(4, -1).amin(1), randn(4, 4, 6, 64).transpose(0, 1))

@@ -227,13 +227,16 @@ LoopNest without_reducers(const LoopNest& nest) {
 
 LoopNest normalized(const LoopNest& nest) {
   const bool scans = nest.body.has(OpKind::Scan);
-  Space space(nest);
-  space.drop_unit_axes();
-  while (space.split()) {
+  Space fine(nest);
+  fine.drop_unit_axes();
+  while (fine.split()) {
   }
+  // Merging runs an axis past its extent, which only indices already in the finer axes can bear.
+  const LoopNest split = fine.applied_to(nest);
+  Space space(split);
   space.sort(!scans);
   space.merge();
-  LoopNest result = space.applied_to(nest);
+  LoopNest result = space.applied_to(split);
   const bool trivial = !result.has_inner() && result.slicing == Slicing::None &&
                        (scans || result.body.has(OpKind::Reduce));
   return trivial ? without_reducers(result) : result;
