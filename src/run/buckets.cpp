@@ -15,7 +15,8 @@ constexpr int64_t kWideRatio = 4;  // between boundaries, where a tiling is good
 
 // Below this many bytes a launch costs more than its work, so no boundary is worth a build.
 constexpr double kTrivialBytes = 32 << 10;
-// Once the data is this many times the chip's own memory, growing it changes nothing...
+// Once the data is this many times the chip's own memory and fills its cache, growing it changes
+// nothing...
 constexpr double kStreamingRatio = 4;
 // ...provided that each core has this many rows, which a Column takes a pack of threads at a time.
 constexpr int64_t kRowsPerCore = 16;
@@ -37,9 +38,11 @@ class Boundaries {
       : chip_(chip),
         skeleton_(skeleton_of(nest)),
         holds_rows_(skeleton_ == Skeleton::Row && holds_rows(nest)),
-        point_bytes_(
-            std::max(nominal(traffic_of(nest)) / std::max(nominal(product(nest.extents)), 1.0), 1.0)),
-        streaming_bytes_(kStreamingRatio * chip.cores * static_cast<double>(chip.on_chip_bytes)) {}
+        point_bytes_(std::max(
+            nominal(traffic_of(nest)) / std::max(nominal(product(nest.extents)), 1.0), 1.0)),
+        streaming_bytes_(
+            std::max(kStreamingRatio * chip.cores * static_cast<double>(chip.on_chip_bytes),
+                     static_cast<double>(chip.shared_cache_bytes))) {}
 
   std::vector<int64_t> of_rows() const {
     // A map cares only how well its last axis fills a pack and a block.

@@ -164,7 +164,8 @@ void DiskCache::evict() const {
        next.increment(error)) {
     struct stat status{};
     if (lstat(next->path().c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
-    entries.push_back({{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, status.st_size, next->path()});
+    entries.push_back(
+        {{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, status.st_size, next->path()});
     total += status.st_size;
   }
   std::sort(entries.begin(), entries.end(),

@@ -23,7 +23,8 @@ Guards::Guards(const LoopNest& nest, const Chip& chip)
       modulus_(natural_lanes(nest, chip)),
       multiples_(alignment_sizes(nest, modulus_)),
       magnitudes_(index_magnitudes(nest)) {
-  std::erase_if(magnitudes_, [](const Expr& size) { return interval_of(size).high < kNarrowLimit; });
+  std::erase_if(magnitudes_,
+                [](const Expr& size) { return interval_of(size).high < kNarrowLimit; });
   for (const Op& op : nest.body) {
     if (op.accesses_memory() && !op.index[0].is_size() &&
         std::count(streamed_buffers_.begin(), streamed_buffers_.end(), op.ref) == 0) {
@@ -39,8 +40,10 @@ Facts Guards::check(std::span<const int64_t> symbols, std::span<void* const> buf
     if ((bits & pointer_mask_) != 0) return {};
   }
   Facts facts{true, true, true};
-  for (const Expr& size : multiples_) facts.aligned_sizes &= evaluate(size, symbols) % modulus_ == 0;
-  for (const Expr& size : magnitudes_) facts.narrow_indices &= evaluate(size, symbols) < kNarrowLimit;
+  for (const Expr& size : multiples_)
+    facts.aligned_sizes &= evaluate(size, symbols) % modulus_ == 0;
+  for (const Expr& size : magnitudes_)
+    facts.narrow_indices &= evaluate(size, symbols) < kNarrowLimit;
   return facts;
 }
 

@@ -115,7 +115,8 @@ class BucketedKernel final : public Kernel {
     const Entry& entry = table_[slot.index()];
     const Variant* variant = entry.settled;
     // Tuning ahead promises no stall, so what it did not foresee takes the variant for any launch.
-    if (variant == nullptr && is_tuned_ahead_) variant = table_[Slot{slot.bucket, {}}.index()].settled;
+    if (variant == nullptr && is_tuned_ahead_)
+      variant = table_[Slot{slot.bucket, {}}.index()].settled;
     return variant == nullptr && untimed_too ? entry.untimed.load() : variant;
   }
 
@@ -185,9 +186,9 @@ std::shared_ptr<Kernel> Kernel::get(const std::string& name, const LoopNest& nes
                                     const std::shared_ptr<Target>& target, const Options& options) {
   static std::mutex mutex;
   static std::map<std::pair<const Target*, std::string>, std::weak_ptr<Kernel>> in_use;
-  const std::pair key{target.get(),
-                      cat(static_cast<int>(options.search), options.tune_ahead, options.deterministic,
-                          join(options.disabled), "\n", identity_of(nest))};
+  const std::pair key{
+      target.get(), cat(static_cast<int>(options.search), options.tune_ahead, options.deterministic,
+                        join(options.disabled), "\n", identity_of(nest))};
   const std::lock_guard lock(mutex);
   if (std::shared_ptr<Kernel> kernel = in_use[key].lock()) return kernel;
   std::erase_if(in_use, [](const auto& entry) { return entry.second.expired(); });

@@ -44,7 +44,8 @@ void measure(const Target& target, void* stream, std::span<const std::function<v
   count(&Counters::timed_launches, std::ssize(turns));
   for (size_t i = 0; i < entrants.size(); ++i) {
     std::vector<double> own;
-    for (size_t turn = i; turn < seconds.size(); turn += entrants.size()) own.push_back(seconds[turn]);
+    for (size_t turn = i; turn < seconds.size(); turn += entrants.size())
+      own.push_back(seconds[turn]);
     std::sort(own.begin(), own.end());
     entrants[i].seconds = own[own.size() / 2];
   }

@@ -87,7 +87,9 @@ class Solver {
       return raised;
     };
     const auto least_level_above = [&](int64_t goal) {
-      const auto exceeds = [&](int64_t level) { return evaluate(feature, raised_to(level)) > goal; };
+      const auto exceeds = [&](int64_t level) {
+        return evaluate(feature, raised_to(level)) > goal;
+      };
       int64_t high = 1;
       while (high < kLargestSymbol && !exceeds(high)) high *= 2;
       for (int64_t low = high / 2; high - low > 1;) {

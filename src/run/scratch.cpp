@@ -74,10 +74,12 @@ Scratch::Buffers Scratch::fill(BuildBatch& batch, void* stream, Host& host) cons
   Buffers buffers;
   for (const Footprint& footprint : footprints_) {
     const int element = byte_size(footprint.dtype);
-    void* const start = buffers.memory.emplace_back(host.allocate(elements_of(footprint) * element)).get();
+    void* const start =
+        buffers.memory.emplace_back(host.allocate(elements_of(footprint) * element)).get();
     const std::array<int64_t, 3> symbols{elements_of(footprint), std::ssize(buffers.memory),
                                          footprint.index_bound > 0 ? footprint.index_bound : 2};
-    batch.variant(fillers_.at(footprint.dtype), target_)->launch(symbols, {&start, 1}, stream, host);
+    batch.variant(fillers_.at(footprint.dtype), target_)
+        ->launch(symbols, {&start, 1}, stream, host);
     buffers.pointers.push_back(static_cast<std::byte*>(start) + lead_of(footprint) * element);
   }
   return buffers;

@@ -55,7 +55,8 @@ class Tuning {
     for (const Tiling& tiling : candidates()) {
       if (recipes_.size() == budget_.most_candidates) break;
       try {
-        Recipe recipe = make_recipe(blueprint_.name, blueprint_.nest, tiling, request_.workload, target_);
+        Recipe recipe =
+            make_recipe(blueprint_.name, blueprint_.nest, tiling, request_.workload, target_);
         if (seen.insert(launch_text(recipe)).second) recipes_.push_back(std::move(recipe));
       } catch (const std::exception&) {
         drop(tiling);
@@ -87,7 +88,8 @@ class Tuning {
  private:
   bool is_worth_timing() const {
     return request_.workload.search != Search::None && checks_every_index(blueprint_.nest) &&
-           evaluate(traffic_of(blueprint_.nest), request_.workload.symbols) >= budget_.least_traffic &&
+           evaluate(traffic_of(blueprint_.nest), request_.workload.symbols) >=
+               budget_.least_traffic &&
            scratch_.bytes() <= budget_.most_scratch;
   }
 

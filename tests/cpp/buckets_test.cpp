@@ -33,7 +33,8 @@ LoopNest centred(const std::vector<Expr>& outer, const Expr& width) {
 
 std::optional<Shape> representative_of(const LoopNest& nest, const Shape& example, Facts facts) {
   const Buckets buckets(nest, kGpu);
-  return representative(nest, buckets, buckets.index_of(example), Guards(nest, kGpu), facts, example);
+  return representative(nest, buckets, buckets.index_of(example), Guards(nest, kGpu), facts,
+                        example);
 }
 
 TEST(Buckets, AStaticNestHasOne) {
@@ -53,7 +54,8 @@ TEST(Buckets, EveryShapeLiesWithinItsBucket) {
       Shape shape(sample.shapes[0].size());
       for (int64_t& value : shape) value = static_cast<int64_t>(random() % (1 << (random() % 20)));
       const auto [row, breadth] = buckets[buckets.index_of(shape)];
-      for (const auto& [step, feature] : {std::pair{row, buckets.row()}, {breadth, buckets.breadth()}}) {
+      for (const auto& [step, feature] :
+           {std::pair{row, buckets.row()}, {breadth, buckets.breadth()}}) {
         ASSERT_GE(evaluate(feature, shape), step.low) << sample.name;
         ASSERT_LE(evaluate(feature, shape), step.high) << sample.name;
       }
@@ -114,7 +116,8 @@ TEST(Representative, IsFoundForTheBucketOfAnyShape) {
     const Guards guards(nest, kGpu);
     for (int trial = 0; trial < 150; ++trial) {
       Shape shape(2);
-      for (int64_t& value : shape) value = 2 + static_cast<int64_t>(random() % (1 << (random() % 13)));
+      for (int64_t& value : shape)
+        value = 2 + static_cast<int64_t>(random() % (1 << (random() % 13)));
       if (trial % 2 == 0) shape[1] = (shape[1] + 15) / 16 * 16;
       const Facts facts = guards.check(shape);
       const std::optional<Shape> found = representative_of(nest, shape, facts);

@@ -2,17 +2,67 @@
 #include <gtest/gtest.h>
 
 #include "cpu_rig.h"
+#include "testing/builder.h"
 #include "testing/harness.h"
 
 namespace ferrite::testing {
 namespace {
 
+// The samples are too small for the target to prefetch, stream or work in bands of its own accord,
+// so this makes it. With unaligned pointers it is left alone, which covers the plain code.
+class AsIfLarge final : public Target {
+ public:
+  std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload) const override {
+    std::vector<Tiling> tilings = target_->tilings(nest, workload);
+    if (!workload.assumptions.aligned_pointers) return tilings;
+    for (Tiling& tiling : tilings) {
+      tiling.prefetch = 256;
+      tiling.streaming = true;
+      if (tiling.skeleton == Skeleton::Row && nest.outer_rank > 1 && tiling.slices == 1 &&
+          !tiling.column_sums) {
+        tiling.tile_axis = nest.outer_rank - 1;
+        tiling.rows_each = 4;
+      }
+    }
+    return tilings;
+  }
+
+  const Chip& chip() const override { return target_->chip(); }
+  KernelSource emit(const Phase& phase, const Assumptions& assumptions,
+                    const std::string& name) const override {
+    return target_->emit(phase, assumptions, name);
+  }
+  std::string fingerprint() const override { return target_->fingerprint(); }
+  std::string build(const std::string& text) const override { return target_->build(text); }
+  std::unique_ptr<Executable> load(const KernelSource& source,
+                                   const std::string& binary) const override {
+    return target_->load(source, binary);
+  }
+  std::vector<double> time(void* stream,
+                           std::span<const std::function<void()>> jobs) const override {
+    return target_->time(stream, jobs);
+  }
+  bool is_capturing(void* stream) const override { return target_->is_capturing(stream); }
+
+ private:
+  std::shared_ptr<Target> target_ = make_cpu_target(test_compiler(), test_pool(), test_isa());
+};
+
+TEST(CpuLoads, AtSmallStridesMatchTheInterpreter) {
+  for (const DType type : {DType::U8, DType::BF16, DType::F32, DType::F64}) {
+    constexpr int64_t kCount = 67;
+    Builder b({kCount});
+    for (const int64_t stride : {-3, -1, 2, 3, 8, 9}) {
+      const Expr offset = b.axis(0) * stride + std::max<int64_t>(-stride, 0) * (kCount - 1);
+      b.store(type, b.point(), b.load(type, offset));
+    }
+    EXPECT_EQ(check_target(AsIfLarge(), {"strided", b.finish()}, {.unaligned = false}), "");
+  }
+}
+
 class CpuSample : public ::testing::TestWithParam<Sample> {};
 
-TEST_P(CpuSample, MatchesTheInterpreter) {
-  const auto target = make_cpu_target(test_compiler(), test_pool(), test_isa());
-  EXPECT_EQ(check_target(*target, GetParam()), "");
-}
+TEST_P(CpuSample, MatchesTheInterpreter) { EXPECT_EQ(check_target(AsIfLarge(), GetParam()), ""); }
 
 INSTANTIATE_TEST_SUITE_P(Each, CpuSample, ::testing::ValuesIn(samples()),
                          [](const auto& sample) { return sample.param.name; });

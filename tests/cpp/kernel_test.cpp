@@ -63,8 +63,9 @@ class KernelTest : public ::testing::Test {
 };
 
 std::string mismatch(Kernel& kernel, const LoopNest& nest, const Shape& shape, bool aligned) {
-  return Trial(nest, shape).mismatch(
-      [&](auto buffers, Host& host) { kernel.launch(shape, buffers, nullptr, host); }, aligned);
+  return Trial(nest, shape)
+      .mismatch([&](auto buffers, Host& host) { kernel.launch(shape, buffers, nullptr, host); },
+                aligned);
 }
 
 TEST_F(KernelTest, EqualNestsShareAKernel) {
@@ -72,15 +73,17 @@ TEST_F(KernelTest, EqualNestsShareAKernel) {
   EXPECT_EQ(kernel, Kernel::get("other", sample(kSum).nest, target, {}));
   EXPECT_NE(kernel, kernel_of(kSum, wide));
   EXPECT_NE(kernel, kernel_of("column_sum_symbolic", {}));
-  EXPECT_NE(kernel, Kernel::get(kSum, sample(kSum).nest, std::make_shared<InterpretedTarget>(), {}));
+  EXPECT_NE(kernel,
+            Kernel::get(kSum, sample(kSum).nest, std::make_shared<InterpretedTarget>(), {}));
 }
 
 TEST_F(KernelTest, EachVariantKeepsToItsWorkload) {
   // The tiling remembers what it was promised.
   target->offer = [](const LoopNest&, const Workload& workload) {
-    return std::vector<Tiling>{{.slices = workload.longest_row > 64 ? 3 : 1,
-                                .lanes = workload.assumptions.modulus,
-                                .unroll = static_cast<int>(std::min<int64_t>(workload.longest_row, 1 << 30))}};
+    return std::vector<Tiling>{
+        {.slices = workload.longest_row > 64 ? 3 : 1,
+         .lanes = workload.assumptions.modulus,
+         .unroll = static_cast<int>(std::min<int64_t>(workload.longest_row, 1 << 30))}};
   };
   target->on_launch = [](const Phase& phase, auto symbols, auto, const Launch&) {
     EXPECT_LE(evaluate(product(phase.nest.inner()), symbols), phase.tiling.unroll);
@@ -117,8 +120,9 @@ TEST_F(KernelTest, SizesPast32BitsGetWideIndices) {
 TEST_F(KernelTest, PreparedLaunchesBuildNothingMore) {
   const auto sum = kernel_of(kSum, {});
   const auto softmax = kernel_of("softmax_symbolic", {});
-  prepare(std::vector<Upcoming>{{sum.get(), {4, 64}}, {softmax.get(), {4, 64}}, {sum.get(), {4, 56}}},
-          nullptr, host);
+  prepare(
+      std::vector<Upcoming>{{sum.get(), {4, 64}}, {softmax.get(), {4, 64}}, {sum.get(), {4, 56}}},
+      nullptr, host);
   EXPECT_EQ(target->builds, 2);
   tiling_for(*sum, {3, 48});
   tiling_for(*softmax, {4, 64});
@@ -209,8 +213,8 @@ TEST_F(KernelTest, GathersAreTimedOnScratchIndicesThatSpanTheTable) {
 
 TEST_F(KernelTest, TuningStaysWithinItsScratch) {
   offer(2);
-  for (const char* name : {"in_place", "pad_and_masked_store", "rotary", "max_pool", "strided_scale",
-                           "scatter_add", "gather_elements"}) {
+  for (const char* name : {"in_place", "pad_and_masked_store", "rotary", "max_pool",
+                           "strided_scale", "scatter_add", "gather_elements"}) {
     target->timed_jobs = 0;
     const Sample& chosen = sample(name);
     EXPECT_EQ(mismatch(*kernel_of(name, wide), chosen.nest, chosen.shapes[0], true), "") << name;

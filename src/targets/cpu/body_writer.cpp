@@ -49,6 +49,13 @@ void BodyWriter::tell_reducers(const std::vector<OpId>& sweep, std::string_view 
   }
 }
 
+void BodyWriter::stream(OpId store) {
+  const Op& op = packed_[store];
+  scope_.line(packed_.is_aligned(store, scope_.assumptions()) ? "AlignedStream<" : "Stream<",
+              element_type(op.stored), "> stream", store, ";");
+  streamed_.insert(store);
+}
+
 void BodyWriter::hoist(const std::vector<OpId>& effects, uint64_t axes) {
   define_all(packed_.operands_of(effects, [&](OpId id) { return scope_.knows(id); }), axes);
 }
@@ -187,8 +194,12 @@ std::string BodyWriter::load(OpId id) {
   };
   if (!packed_.is_packed(id)) return element_if(op.mask == kNoOp ? "" : scope_.value(op.mask));
   if (const auto from = address(id)) return cat("load(", *from, ", ", live_lanes(id), ")");
-  if (lane_stride(id) == 0)
-    return cat("splat(", element_if(cat("(", live_lanes(id), ") != 0")), ")");
+  const std::optional<Expr> stride = lane_stride(id);
+  if (stride == 0) return cat("splat(", element_if(cat("(", live_lanes(id), ") != 0")), ")");
+  if (stride && stride->is_constant() && 2 * std::abs(stride->constant()) <= packed_.lanes()) {
+    return cat("load_every<", *stride, ">(&b", op.ref, "[", scope_.index(op.index[0]), "], ",
+               live_lanes(id), ")");
+  }
   return cat("gather(b", op.ref, ", ", live_lanes(id), ", ", scope_.index_by_lane(op.index[0]),
              ")");
 }
@@ -200,8 +211,10 @@ std::string BodyWriter::store(OpId id) {
     return cat(op.mask == kNoOp ? "" : cat("if (", scope_.value(op.mask), ") "), "b", op.ref, "[",
                scope_.index(op.index[0]), "] = ", value);
   }
-  if (const auto to = address(id))
-    return cat("store(", *to, ", ", live_lanes(id), ", ", value, ")");
+  if (const auto to = address(id)) {
+    return cat(streamed_.contains(id) ? cat("stream", id, ".put(") : "store(", *to, ", ",
+               live_lanes(id), ", ", value, ")");
+  }
   return cat("scatter(b", op.ref, ", ", live_lanes(id), ", ", value, ", ",
              scope_.index_by_lane(op.index[0]), ")");
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "targets/cpu/scope.h"
 
@@ -17,6 +18,9 @@ class BodyWriter {
   void declare_states(const std::vector<OpId>& sweep, int64_t copies = 0);
   // Calls a method on the state of each Reduce of a sweep.
   void tell_reducers(const std::vector<OpId>& sweep, std::string_view method);
+
+  // Makes a Store go past the caches. Its state lasts to the end of the current block.
+  void stream(OpId store);
 
   // Makes an access use the contiguous elements at `address` instead of its own.
   void redirect(OpId access, std::string address) { redirected_[access] = std::move(address); }
@@ -54,6 +58,7 @@ class BodyWriter {
   Scope& scope_;
   const PackedNest& packed_;
   std::map<OpId, std::string> states_, redirected_;
+  std::set<OpId> streamed_;
 };
 
 // The type that generated code gives a buffer's elements.

@@ -37,6 +37,23 @@ Expr threads_that_pay(const PackedNest& packed) {
   return max(floor_div(product(steps), std::max(kLeastThreadWork / per_pack, 1)), 1);
 }
 
+std::vector<int> sweep_costs(const PackedNest& packed) {
+  const std::vector<OpId> kept = worth_keeping(packed);
+  std::vector<bool> ready(packed.body().size());
+  std::vector<int> costs;
+  for (const std::vector<OpId>& sweep : packed.sweeps()) {
+    const std::vector<bool> used = packed.operands_of(sweep, [&](OpId id) { return ready[id]; });
+    int cost = kContiguousAccess * static_cast<int>(sweep.size());
+    for (OpId id = 0; id < used.size(); ++id) {
+      if (used[id] && packed.is_packed(id))
+        cost += ready[id] ? kContiguousAccess : cost_of(packed, id);
+    }
+    for (const OpId id : kept) ready[id] = ready[id] || used[id];
+    costs.push_back(cost);
+  }
+  return costs;
+}
+
 std::vector<OpId> worth_keeping(const PackedNest& packed) {
   const Body& body = packed.body();
   std::vector<OpId> kept;

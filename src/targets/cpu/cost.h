@@ -8,6 +8,9 @@ namespace ferrite::cpu {
 // How many threads the nest has enough work for: a size, at least 1.
 Expr threads_that_pay(const PackedNest& packed);
 
+// The time that each sweep spends on a pack, if all is in the cache.
+std::vector<int> sweep_costs(const PackedNest& packed);
+
 // The packed values that one sweep had better leave for a later one than have computed again.
 std::vector<OpId> worth_keeping(const PackedNest& packed);
 

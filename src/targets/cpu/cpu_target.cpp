@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <fstream>
 
 #include "targets/cpu/compiler.h"
 #include "targets/cpu/emit.h"
@@ -20,10 +21,20 @@ int64_t private_cache_bytes() {
   return kUsual;
 }
 
+// The C library counts every slice of a many-chip processor, of which a core can use only its own.
+int64_t shared_cache_bytes(int threads) {
+  constexpr int64_t kUsual = 32 << 20;
+  constexpr int64_t kLeastPerThread = 2 << 20;  // enough threads reach the other slices
+  int64_t kibibytes = 0;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kibibytes;
+  return std::max(kibibytes > 0 ? kibibytes << 10 : kUsual, threads * kLeastPerThread);
+}
+
 class CpuTarget final : public Target {
  public:
   CpuTarget(std::vector<std::string> compiler, ThreadPool pool, const cpu::Isa& isa)
-      : chip_{isa.name, cpu::thread_count(pool), private_cache_bytes(), isa.vector_bytes},
+      : chip_{isa.name, cpu::thread_count(pool), private_cache_bytes(), isa.vector_bytes,
+              shared_cache_bytes(cpu::thread_count(pool))},
         compiler_(std::move(compiler), isa),
         pool_(pool) {}
 

@@ -5,6 +5,9 @@
 namespace ferrite::cpu {
 namespace {
 
+constexpr int kFewPacks = 8;
+constexpr int kLongestUnrolledBody = 24;
+
 std::string digit_of(const Dimension& dimension) {
   return cat(dimension.block == 0 ? "i" : "block", dimension.axis);
 }
@@ -92,14 +95,31 @@ void open_points(Scope& scope, int axis) {
              ")");
 }
 
-void open_packs(Scope& scope) {
+void for_each_pack(Scope& scope, const std::function<void()>& write_body) {
   const PackedNest& packed = scope.packed();
-  const int axis = packed.axis();
-  scope.open("for (idx i", axis, " = first", axis, "; i", axis, " < last", axis, "; i", axis,
-             " += kLanes)");
-  const bool whole = scope.assumptions().divides(packed.lanes(), packed.nest().extents[axis]);
-  scope.line("const Lanes live = ",
-             whole ? "kAllLanes" : cat("first_lanes(last", axis, " - i", axis, ")"), ";");
+  const Expr& extent = packed.nest().extents[packed.axis()];
+  const std::string at = cat("i", packed.axis());
+  const std::string first = cat("first", packed.axis());
+  const std::string last = cat("last", packed.axis());
+  if (!is_at_most(extent, packed.lanes() - 1)) {
+    // Unrolled, a short axis's masks become constants.
+    if (is_at_most(extent, kFewPacks * packed.lanes()) && extent.is_constant() &&
+        packed.body().has(OpKind::Inside) && packed.body().size() <= kLongestUnrolledBody) {
+      scope.line("#pragma GCC unroll ", kFewPacks);
+    }
+    scope.open("for (idx ", at, " = ", first, "; ", at, " <= ", last, " - kLanes; ", at,
+               " += kLanes)");
+    scope.line("const Lanes live = kAllLanes;");
+    write_body();
+    scope.close();
+  }
+  if (scope.assumptions().divides(packed.lanes(), extent)) return;
+  // Blocks are whole packs, so only the axis's end cuts one short.
+  const std::string end = scope.size(extent);
+  scope.open("if (const idx ", at, " = ", end, " & -kLanes; ", at, " < ", last, ")");
+  scope.line("const Lanes live = first_lanes(", end, " - ", at, ");");
+  write_body();
+  scope.close();
 }
 
 }  // namespace ferrite::cpu

@@ -40,8 +40,11 @@ class Grid {
   std::vector<Dimension> dimensions_;
 };
 
-// Open a loop over the points, or over the packs, of the current block of an axis.
+// Opens a loop over the points of the current block of an axis.
 void open_points(Scope& scope, int axis);
-void open_packs(Scope& scope);
+
+// Writes a loop over the packs of the current block of the pack axis. A last pack that may be
+// short gets a body of its own, so that the whole ones test no mask.
+void for_each_pack(Scope& scope, const std::function<void()>& write_body);
 
 }  // namespace ferrite::cpu

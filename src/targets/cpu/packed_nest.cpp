@@ -9,12 +9,12 @@
 namespace ferrite::cpu {
 
 PackedNest::PackedNest(const LoopNest& nest, Skeleton skeleton, const Chip& chip)
-    : nest_(nest), axis_(pack_axis(nest, skeleton)) {
+    : nest_(nest), chip_(chip), axis_(pack_axis(nest, skeleton)) {
   FERRITE_ASSERT(axis_ >= 0);
   const std::vector<Placement> placements = place(nest);
   for (const Placement& placement : placements) axes_.push_back(placement.axes);
   find_axes();
-  choose_lanes(chip);
+  choose_lanes();
   plan_sweeps(placements);
 }
 
@@ -31,7 +31,7 @@ void PackedNest::find_axes() {
   }
 }
 
-void PackedNest::choose_lanes(const Chip& chip) {
+void PackedNest::choose_lanes() {
   int widest = byte_size(DType::F32);
   const auto holds = [&](DType type) { widest = std::max(widest, byte_size(type)); };
   for (OpId id = 0; id < body().size(); ++id) {
@@ -42,7 +42,7 @@ void PackedNest::choose_lanes(const Chip& chip) {
       holds(op.kind == OpKind::Scan ? scan_type(id) : op.writes() ? op.stored : op.dtype);
     }
   }
-  lanes_ = chip.vector_bytes / widest;
+  lanes_ = chip_.vector_bytes / widest;
 }
 
 void PackedNest::plan_sweeps(const std::vector<Placement>& placements) {
@@ -79,6 +79,20 @@ std::optional<Expr> PackedNest::stride(const Expr& index, int axis) const {
     if (atom.kind == AtomKind::Loaded) loaded_axes |= axes_[atom.id];
   });
   return ((loaded_axes >> axis) & 1) != 0 ? std::nullopt : stride_of(index, axis);
+}
+
+bool PackedNest::is_aligned(OpId access, const Assumptions& known) const {
+  const Expr start = body()[access].index[0] - nest_.axes()[axis_];
+  return known.aligned_pointers && known.divides(lanes_, nest_.extents[axis_]) &&
+         known.divides(lanes_, start);
+}
+
+bool PackedNest::is_transposed(OpId id, int across) const {
+  const Op& op = body()[id];
+  if (!op.accesses_memory() || op.kind == OpKind::AtomicAdd) return false;
+  if (op.mask != kNoOp || op.index[0].mentions().loaded) return false;
+  const std::optional<Expr> along = stride(op.index[0], axis_);
+  return along && *along != 0 && *along != 1 && stride(op.index[0], across) == 1;
 }
 
 std::vector<bool> PackedNest::operands_of(const std::vector<OpId>& effects,

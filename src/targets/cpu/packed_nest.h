@@ -14,6 +14,7 @@ class PackedNest {
   PackedNest(const LoopNest& nest, Skeleton skeleton, const Chip& chip);
 
   const LoopNest& nest() const { return nest_; }
+  const Chip& chip() const { return chip_; }
   const Body& body() const { return nest_.body; }
   const Op& operator[](OpId id) const { return nest_.body[id]; }
 
@@ -28,6 +29,12 @@ class PackedNest {
 
   // The size by which an index grows with each step along an axis, if there is one.
   std::optional<Expr> stride(const Expr& index, int axis) const;
+
+  // Whether a contiguous access always moves whole packs that are aligned to their size.
+  bool is_aligned(OpId access, const Assumptions& known) const;
+
+  // Whether an access runs across a tile along `across`, and can be moved as a whole.
+  bool is_transposed(OpId id, int across) const;
 
   // For each sweep, the Reduces that it feeds and the writes that it makes.
   const std::vector<std::vector<OpId>>& sweeps() const { return sweeps_; }
@@ -46,10 +53,11 @@ class PackedNest {
 
  private:
   void find_axes();
-  void choose_lanes(const Chip& chip);
+  void choose_lanes();
   void plan_sweeps(const std::vector<Placement>& placements);
 
   const LoopNest& nest_;
+  const Chip& chip_;
   int axis_;
   int lanes_ = 1;
   std::vector<uint64_t> axes_;

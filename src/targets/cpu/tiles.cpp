@@ -1,6 +1,7 @@
 #include "support/error.h"
 #include "targets/cpu/body_writer.h"
 #include "targets/cpu/skeletons.h"
+#include "targets/cpu/traffic.h"
 
 namespace ferrite::cpu {
 namespace {
@@ -12,9 +13,11 @@ class TileWriter {
         packed_(scope.packed()),
         nest_(packed_.nest()),
         body_(scope),
+        traffic_(scope, tiling),
         width_(span_of(tiling)),
         across_(tiling.tile_axis) {
     FERRITE_ASSERT(nest_.slicing != Slicing::Outer && width_ % packed_.lanes() == 0);
+    for (const OpId id : traffic_.streamed()) body_.stream(id);
   }
 
   Expr write() {
@@ -37,24 +40,30 @@ class TileWriter {
   int64_t slots() const { return width_ / packed_.lanes(); }
 
   // A slot is a pack's place in the tile.
-  void open_slots() {
-    open_packs(scope_);
+  void for_each_slot(const std::function<void()>& write_body) {
     const int axis = packed_.axis();
-    scope_.line("const uidx slot = ",
-                slots() == 1 ? "0" : cat("uidx(i", axis, " - first", axis, ") / kLanes"), ";");
+    for_each_pack(scope_, [&] {
+      scope_.line("const uidx slot = ",
+                  slots() == 1 ? "0" : cat("uidx(i", axis, " - first", axis, ") / kLanes"), ";");
+      write_body();
+    });
   }
 
   void write_tile() {
     for (const std::vector<OpId>& sweep : packed_.sweeps()) write_sweep(sweep);
-    if (packed_.row_writes().empty()) return;
-    body_.hoist(packed_.row_writes(), unpacked_axes());
-    if (packed_.sweeps().empty()) {
-      open_packs(scope_);
-    } else {
-      open_slots();
-    }
-    body_.perform(packed_.row_writes());
-    scope_.close();
+    const std::vector<OpId>& writes = packed_.row_writes();
+    if (writes.empty()) return;
+    body_.hoist(writes, unpacked_axes());
+    if (!packed_.sweeps().empty()) return for_each_slot([&] { body_.perform(writes); });
+    for_each_pack(scope_, [&] {
+      if (across_ >= 0) {
+        traffic_.prefetch_next_tile(across_, width_);
+      } else {
+        traffic_.prefetch_along(writes, packed_.axis(), 1);
+        if (packed_.axis() > 0) traffic_.prefetch_gathers(writes, packed_.axis() - 1);
+      }
+      body_.perform(writes);
+    });
   }
 
   // The tile is the innermost loop, so that memory is read in long runs.
@@ -62,16 +71,16 @@ class TileWriter {
     body_.hoist(sweep, unpacked_axes() & ~nest_.inner_mask());
     keep_row_values(sweep);
     body_.declare_states(sweep, slots());
-    open_row_blocks(scope_, sweep, kBlockSteps, [&] {
-      open_slots();
-      body_.tell_reducers(sweep, "flush");
-      scope_.close();
-    });
+    open_row_blocks(scope_, sweep, kBlockSteps,
+                    [&] { for_each_slot([&] { body_.tell_reducers(sweep, "flush"); }); });
     if (nest_.has_inner()) open_points(scope_, nest_.rank() - 1);
     body_.hoist(sweep, unpacked_axes());
-    open_slots();
-    body_.perform(sweep);
-    scope_.close();
+    for_each_slot([&] {
+      const int last = nest_.rank() - 1;
+      traffic_.prefetch_along(sweep, last, min(nest_.extents[packed_.axis()], width_));
+      traffic_.prefetch_gathers(sweep, last);
+      body_.perform(sweep);
+    });
     if (nest_.has_inner()) scope_.close();
     scope_.close();
   }
@@ -88,22 +97,13 @@ class TileWriter {
     }
     if (values.empty()) return;
     for (const OpId id : values) scope_.line(scope_.type_of(id), " kept", id, "[", slots(), "];");
-    open_slots();
-    for (const OpId id : values) {
-      body_.compute(id);
-      scope_.line("kept", id, "[slot] = ", scope_.value(id), ";");
-    }
-    scope_.close();
+    for_each_slot([&] {
+      for (const OpId id : values) {
+        body_.compute(id);
+        scope_.line("kept", id, "[slot] = ", scope_.value(id), ";");
+      }
+    });
     for (const OpId id : values) scope_.bind(id, cat("kept", id, "[slot]"));
-  }
-
-  // Whether an access runs across the tile, and can be moved as a whole.
-  bool is_transposed(OpId id) const {
-    const Op& op = packed_[id];
-    if (!op.accesses_memory() || op.kind == OpKind::AtomicAdd) return false;
-    if (op.mask != kNoOp || op.index[0].mentions().loaded) return false;
-    const std::optional<Expr> stride = packed_.stride(op.index[0], packed_.axis());
-    return stride && *stride != 0 && *stride != 1 && packed_.stride(op.index[0], across_) == 1;
   }
 
   // Transposed accesses go through a square copy on the stack, where they are contiguous.
@@ -111,7 +111,7 @@ class TileWriter {
     FERRITE_ASSERT(!nest_.has_inner() && across_ < packed_.axis());
     const int along = packed_.axis();
     for (OpId id = 0; id < nest_.body.size(); ++id) {
-      if (!is_transposed(id)) continue;
+      if (!packed_.is_transposed(id, across_)) continue;
       scope_.line("alignas(64) ", element_type(packed_[id].stored), " tile", id, "[",
                   width_ * width_, "];");
       body_.redirect(id, cat("&tile", id, "[(i", across_, " - first", across_, ") * ", width_,
@@ -129,7 +129,7 @@ class TileWriter {
     const auto length = [](int axis) { return cat("last", axis, " - first", axis); };
     for (OpId id = 0; id < nest_.body.size(); ++id) {
       const Op& op = packed_[id];
-      if (op.kind != kind || !is_transposed(id)) continue;
+      if (op.kind != kind || !packed_.is_transposed(id, across_)) continue;
       const std::string tile = cat("tile", id, ", ", width_);
       const std::string memory = cat("&b", op.ref, "[", scope_.index(op.index[0]), "], ",
                                      scope_.size(*packed_.stride(op.index[0], along)));
@@ -151,6 +151,7 @@ class TileWriter {
   const PackedNest& packed_;
   const LoopNest& nest_;
   BodyWriter body_;
+  Traffic traffic_;
   int64_t width_;
   int across_;  // the other axis of a transposing tile, or -1
 };

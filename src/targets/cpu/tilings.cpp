@@ -1,10 +1,12 @@
 #include "targets/cpu/tilings.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "schedule/access.h"
 #include "schedule/split.h"
 #include "support/integer.h"
+#include "sym/polynomial.h"
 
 namespace ferrite::cpu {
 namespace {
@@ -15,10 +17,20 @@ constexpr int64_t kTransposeWidth = 64;     // a few square tiles fit the first-
 constexpr int64_t kColumnWidth = 1024;      // a page of each row, beside as much of each sum
 constexpr int64_t kLeastSliceWork = 32768;  // pays for a thread and for the merge
 
+// Far enough to cover the latency of memory, near enough to stay in the first-level cache.
+constexpr int kPrefetchBytes = 4096;
+
 // A ColumnSum adds its slice's rows one after another, so its error grows with their number.
 constexpr int64_t kRowsPerSlice = 64;
 // With this many steps for each core, an uneven share costs little.
 constexpr int kStepsPerCore = 4;
+
+// Room for a row of unknown length comes in few sizes, so that many buckets share a source.
+int64_t room_for(int64_t longest_row) {
+  int64_t room = 512;
+  while (room < longest_row && room < kNoUpperBound / 4) room *= 4;
+  return room;
+}
 
 class Chooser {
  public:
@@ -33,11 +45,36 @@ class Chooser {
     } else {
       offer_rows();
     }
-    if (workload_.search != Search::Wide) offered_.resize(1);
-    return offered_;
+    return with_traffic_choices();
   }
 
  private:
+  // Each layout with each way to move its data. The pool's order is what a quick search tries.
+  std::vector<Tiling> with_traffic_choices() const {
+    const int64_t bytes = typical(traffic_of(nest_));
+    const int prefetch = bytes > chip_.cores * chip_.on_chip_bytes ? kPrefetchBytes : 0;
+    // Past most of the shared cache, a result is gone from it before anything reads it.
+    const bool streaming = bytes > chip_.shared_cache_bytes / 4 * 3;
+    std::vector<Tiling> pool;
+    const auto add = [&](Tiling tiling, int distance, bool streams) {
+      tiling.prefetch = distance;
+      tiling.streaming = streams;
+      if (std::ranges::count(pool, tiling) == 0) pool.push_back(tiling);
+    };
+    add(offered_[0], prefetch, streaming);
+    if (workload_.search == Search::None) return pool;
+    // Whether streaming pays differs between processors more than anything else does.
+    if (streaming) add(offered_[0], prefetch, false);
+    if (workload_.search == Search::Quick) return pool;
+    for (const Tiling& tiling : offered_) {
+      for (const int distance : {prefetch, prefetch / 4, prefetch / 2, prefetch * 2, 0}) {
+        // Timed alone, a kernel would not see what streaming a smaller result costs its reader.
+        for (const bool streams : {false, streaming}) add(tiling, distance, streams);
+      }
+    }
+    return pool;
+  }
+
   int64_t typical(const Expr& size) const { return evaluate(size, workload_.symbols); }
 
   void offer(const Tiling& tiling) {
@@ -85,10 +122,32 @@ class Chooser {
     }
   }
 
+  // Where the rows of earlier outer axes share a load too large for the cache, such as the bias of
+  // attention scores: how many along the last outer axis keep their part of it there. Else 0.
+  int rows_in_band() const {
+    const int last = nest_.outer_rank - 1;
+    if (last < 1 || nest_.body.has(OpKind::AtomicAdd)) return 0;
+    int64_t row_bytes = 0;
+    for (const Op& op : nest_.body) {
+      if (op.kind != OpKind::Load || (op.index[0].mentions().axes & nest_.inner_mask()) == 0)
+        continue;
+      const auto shares = [&](int axis) {
+        const std::optional<Expr> stride = stride_of(op.index[0], axis);
+        return stride == 0 || stride == 1;
+      };
+      if (std::ranges::none_of(std::views::iota(0, last), shares)) continue;
+      row_bytes +=
+          std::abs(typical(stride_of(op.index[0], last).value_or(0))) * byte_size(op.stored);
+    }
+    if (row_bytes * typical(nest_.extents[last]) <= chip_.on_chip_bytes / 2) return 0;
+    return static_cast<int>(power_of_two_at_most(chip_.on_chip_bytes / 4 / row_bytes));
+  }
+
   void offer_rows() {
     const Expr rows = product(nest_.outer());
     const Expr length = product(nest_.inner());
-    const int64_t longest = length.is_constant() ? length.constant() : workload_.longest_row;
+    const int64_t longest =
+        length.is_constant() ? length.constant() : room_for(workload_.longest_row);
     const bool fits = longest <= chip_.on_chip_bytes / (2 * byte_size(DType::F32));
     const auto rows_with = [&](bool resident) {
       Tiling tiling = spanning(Skeleton::Row, resident ? longest : 1);
@@ -101,6 +160,12 @@ class Chooser {
       }
       return tiling;
     };
+    Tiling banded = rows_with(fits);
+    banded.rows_each = rows_in_band();
+    if (banded.rows_each > 0 && banded.slices == 1 && !banded.column_sums) {
+      banded.tile_axis = nest_.outer_rank - 1;
+      offer(banded);
+    }
     offer(rows_with(fits));
     offer(rows_with(false));
   }

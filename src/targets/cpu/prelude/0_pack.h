@@ -120,8 +120,19 @@ INLINE Pack<T> by_lane(Function value) {
   return result;
 }
 
+//: assemble
+// As by_lane, but unrolled and in registers: quicker to run, slower to compile.
+template <class T, class Function, class... Found>
+INLINE Pack<T> assemble(Function value, Found... found) {
+  if constexpr (sizeof...(found) == kLanes) {
+    return Pack<T>{found...};
+  } else {
+    return assemble<T>(value, found..., value(sizeof...(found)));
+  }
+}
+
 //: shuffle
-// Lane i of the result is lane from[i] of x. `from` is known at compile time.
+// Lane i of the result is lane from[i] of x.
 template <class V>
 INLINE V shuffle(V x, Pack<i32> from) {
 #ifdef __clang__
@@ -137,9 +148,8 @@ using Lanes = u32;
 constexpr Lanes kAllLanes = (1u << kLanes) - 1;
 
 //: first_lanes
-INLINE Lanes first_lanes(idx count) {
-  return __builtin_expect(count >= kLanes, 1) ? kAllLanes : (1u << count) - 1;
-}
+// Fewer than all.
+INLINE Lanes first_lanes(idx count) { return (1u << count) - 1 & kAllLanes >> 1; }
 
 //: lanes_where
 template <class V>

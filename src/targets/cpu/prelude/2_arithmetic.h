@@ -61,13 +61,25 @@ INLINE V f_copysign(V a, V b) {
 }
 
 //: lesser greater
-// One instruction each on x86. Both give b if either is NaN.
+// Both give b if either is NaN, as x86 does. GCC would compare and blend, at thrice the latency.
+#if defined(__AVX__)
+#define X86_EXTREME(name)                                                                  \
+  if constexpr (sizeof(V) >= 16 && is_real<V>) {                                           \
+    if constexpr (sizeof(a[0]) == 4) asm(name "ps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); \
+    if constexpr (sizeof(a[0]) == 8) asm(name "pd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); \
+    return a;                                                                              \
+  }
+#else
+#define X86_EXTREME(name)
+#endif
 template <class V>
 INLINE V lesser(V a, V b) {
+  X86_EXTREME("vmin")
   return a < b ? a : b;
 }
 template <class V>
 INLINE V greater(V a, V b) {
+  X86_EXTREME("vmax")
   return b < a ? a : b;
 }
 //: minimum

@@ -2,14 +2,24 @@
 // polynomials are minimax fits on the intervals named, rounded one coefficient at a time.
 
 //: polynomial
-// The coefficients start with the constant term.
+// The coefficients start with the constant term. Taking the others in pairs halves the chain of
+// operations that wait for each other.
+template <class V>
+INLINE V in_pairs(V, V, f32 last) {
+  return fill<V>(last);
+}
 template <class V, class... Rest>
-INLINE V polynomial(V x, f32 first, Rest... rest) {
+INLINE V in_pairs(V x, V square, f32 even, f32 odd, Rest... rest) {
+  const V pair = mul_add(x, fill<V>(odd), fill<V>(even));
   if constexpr (sizeof...(rest) == 0) {
-    return fill<V>(first);
+    return pair;
   } else {
-    return mul_add(polynomial(x, rest...), x, fill<V>(first));
+    return mul_add(in_pairs(x, square, rest...), square, pair);
   }
+}
+template <class V, class... Rest>
+INLINE V polynomial(V x, f32 first, f32 second, Rest... rest) {
+  return mul_add(mul_add(in_pairs(x, x * x, rest...), x, fill<V>(second)), x, fill<V>(first));
 }
 
 //: times_power_of_two

@@ -5,12 +5,19 @@
 #define FOR_EACH_LANE(lane, live) \
   for (Lanes left = live, lane; left != 0 && (lane = __builtin_ctz(left), true); left &= left - 1)
 
-//: gather
+//: gather_some
 template <class T, class Offset>
-INLINE Pack<T> gather(const T* buffer, Lanes live, Offset offset) {
+INLINE Pack<T> gather_some(const T* buffer, Lanes live, Offset offset) {
   Pack<T> result{};
   FOR_EACH_LANE(lane, live) result[lane] = buffer[offset(lane)];
   return result;
+}
+
+//: gather
+template <class T, class Offset>
+INLINE Pack<T> gather(const T* buffer, Lanes live, Offset offset) {
+  if (live != kAllLanes) return gather_some(buffer, live, offset);
+  return assemble<T>([&](idx lane) { return buffer[offset(lane)]; });
 }
 
 //: scatter
@@ -68,7 +75,26 @@ INLINE Pack<T> load(const T* from, Lanes live = kAllLanes) {
   if (__builtin_expect(live == kAllLanes, 1)) {
     __builtin_memcpy(&result, from, sizeof result);
   } else if (live != 0) {
-    MASKED_MOVE(MASKED_LOAD) result = gather(from, live, [](idx lane) { return lane; });
+    MASKED_MOVE(MASKED_LOAD) result = gather_some(from, live, [](idx lane) { return lane; });
+  }
+  return result;
+}
+
+//: load_every
+// Elements a small stride apart, picked from whole packs that reach no further than they do.
+template <int kStride, class T>
+INLINE Pack<T> load_every(const T* from, Lanes live) {
+  if (live != kAllLanes) return gather_some(from, live, [](idx lane) { return lane * kStride; });
+  constexpr int kMagnitude = kStride < 0 ? -kStride : kStride;
+  constexpr int kReach = (kLanes - 1) * kMagnitude;
+  constexpr int kLowest = kStride < 0 ? -kReach : 0;
+  Pack<T> result{};
+#pragma GCC unroll 16
+  for (int part = 0; part < kMagnitude; ++part) {
+    const int start = kLowest + index_min(part * kLanes, kReach + 1 - kLanes);
+    const Pack<i32> within = lane_numbers<i32>() * kStride - start;
+    const Pack<T> picked = shuffle(load(from + start), within & (kLanes - 1));
+    result = choose(as_bool(within >= 0), picked, result);
   }
   return result;
 }
@@ -82,6 +108,63 @@ INLINE void store(T* to, Lanes live, Pack<T> value) {
     MASKED_MOVE(MASKED_STORE) scatter(to, live, value, [](idx lane) { return lane; });
   }
 }
+
+//: stream
+// Stores a whole, aligned pack past the caches, which saves reading the line that it replaces.
+template <class T>
+INLINE void stream(T* to, Pack<T> value) {
+#if defined(__AVX__)
+  if constexpr (sizeof value >= 16) {
+    asm("vmovntdq %1, %0" : "=m"(*(Pack<T>*)to) : "v"(value));
+    return;
+  }
+#endif
+  store(to, kAllLanes, value);
+}
+
+//: AlignedStream
+// Such stores are not ordered with others until a fence.
+template <class T>
+struct AlignedStream {
+  INLINE void put(T* to, Lanes, Pack<T> value) { stream(to, value); }
+  INLINE ~AlignedStream() {
+#if defined(__AVX__)
+    asm volatile("sfence" ::: "memory");
+#endif
+  }
+};
+
+//: Stream
+// Streams runs of elements that start anywhere, by regrouping them in aligned packs. Only the ends
+// of a run are stored in the usual way. `live` must be the first lanes.
+template <class T>
+struct Stream : AlignedStream<T> {
+  T* next = nullptr;  // where the run would go on
+  Pack<T> pending{};  // the aligned pack that holds `next`
+  Lanes held = 0;     // its lanes that have been put
+  static INLINE int lane_of(T* element) { return u64(element) / sizeof(T) % kLanes; }
+  INLINE void put(T* to, Lanes live, Pack<T> value) {
+    if (__builtin_expect(to != next, 0)) end_run();
+    next = to + __builtin_popcount(live);
+    const int shift = lane_of(to);
+    value = shuffle(value, (lane_numbers<i32>() - shift) & (kLanes - 1));
+    pending = choose(as_bool(lane_numbers<i32>() < shift), pending, value);
+    held |= live << shift;
+    if (held >> (kLanes - 1) == 0) return;
+    if (__builtin_expect((held & kAllLanes) == kAllLanes, 1)) {
+      stream(to - shift, pending);
+    } else {
+      store(to - shift, held & kAllLanes, pending);
+    }
+    pending = value;
+    held >>= kLanes;
+  }
+  INLINE void end_run() {
+    store(next - lane_of(next), held, pending);
+    held = 0;
+  }
+  INLINE ~Stream() { end_run(); }
+};
 
 //: add_to
 // Returns what was there before.
@@ -145,3 +228,10 @@ void transpose(T* to, idx to_stride, const T* from, idx from_stride, idx rows, i
     }
   }
 }
+
+//: prefetch
+// Any address will do: a prefetch cannot fault.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
+
+//: prefetch_to_l2
+INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }

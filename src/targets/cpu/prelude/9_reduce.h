@@ -55,19 +55,42 @@ struct Product : Fold<T, Product<T>> {
   static INLINE Pack<T> combine(Pack<T> a, Pack<T> b) { return a * b; }
 };
 
-//: Max
-template <class T>
-struct Max : Fold<T, Max<T>> {
-  static constexpr T kIdentity = lowest<T>();
-  static INLINE Pack<T> combine(Pack<T> a, Pack<T> b) { return maximum(a, b); }
+//: Extreme Max Min
+// NaNs are noted on the side, so that each step waits for one instruction only.
+template <class T, bool kMax>
+struct Extreme {
+  using V = Pack<T>;
+  static constexpr T kIdentity = kMax ? lowest<T>() : highest<T>();
+  static INLINE V combine(V a, V b) { return kMax ? maximum(a, b) : minimum(a, b); }
+  struct IgnoringNan {
+    static INLINE V combine(V a, V b) { return kMax ? greater(b, a) : lesser(b, a); }
+  };
+  V value = splat(kIdentity);
+  V nan{};
+  INLINE void take(Lanes live, V x) {
+    x = live_or(live, x, kIdentity);
+    value = IgnoringNan::combine(value, x);
+    nan = x != x ? x : nan;
+  }
+  INLINE void flush() {}
+  INLINE void merge_lanes() {
+    value = fold_lanes<IgnoringNan>(value);
+    if constexpr (is_real<T>) {
+      if (__builtin_expect(lanes_where(as_bool(nan != nan)) != 0, 0)) {
+        value = splat(not_a_number<T>());
+      }
+      nan = V{};
+    }
+  }
+  template <int>
+  INLINE V part() const {
+    return nan != nan ? nan : value;
+  }
 };
-
-//: Min
 template <class T>
-struct Min : Fold<T, Min<T>> {
-  static constexpr T kIdentity = highest<T>();
-  static INLINE Pack<T> combine(Pack<T> a, Pack<T> b) { return minimum(a, b); }
-};
+using Max = Extreme<T, true>;
+template <class T>
+using Min = Extreme<T, false>;
 
 //: Sum
 // Plain additions within a block, and compensated ones between blocks.
