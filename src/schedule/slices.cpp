@@ -11,10 +11,13 @@ namespace {
 // which of its values the later ones want.
 class RowSlicer {
  public:
-  RowSlicer(const LoopNest& nest, const Expr& slices, Skeleton skeleton, Workspaces& workspaces)
-      : nest_(nest), placements_(place(nest)), skeleton_(skeleton), workspaces_(workspaces) {
-    nest_.slicing = Slicing::Inner;
-    nest_.slices = slices;
+  // Slices are the points of `slice_axis`: the nest's own slice axis, or its last.
+  RowSlicer(LoopNest nest, int slice_axis, Skeleton skeleton, Workspaces& workspaces)
+      : nest_(std::move(nest)),
+        placements_(place(nest_)),
+        slice_axis_(slice_axis),
+        skeleton_(skeleton),
+        workspaces_(workspaces) {
     for (const OpId id : writes_of(body())) {
       (placements_[id].level == Level::Row ? row_writes_ : element_writes_).push_back(id);
     }
@@ -46,6 +49,8 @@ class RowSlicer {
   using States = std::map<OpId, std::vector<Spill>>;  // of each Reduce, by component
 
   const Body& body() const { return nest_.body; }
+  bool has_own_axis() const { return slice_axis_ == nest_.rank(); }
+  const Expr& slices() const { return has_own_axis() ? nest_.slices : nest_.extents.back(); }
 
   // The merge that computes a value. One that needs no reduction is good until the rows' writes.
   int merge_of(OpId id) const { return placements_[id].pass > 0 ? placements_[id].pass : passes_; }
@@ -70,15 +75,16 @@ class RowSlicer {
   Spill add_state(DType dtype) {
     // Neighbours in a pack, along a row or across rows, stay neighbours.
     std::vector<Expr> axes = axes_in(nest_, nest_.outer_mask());
-    axes.insert(skeleton_ == Skeleton::Column ? axes.begin() : axes.end(), nest_.axes().back());
+    axes.insert(skeleton_ == Skeleton::Column ? axes.begin() : axes.end(),
+                nest_.axes()[slice_axis_]);
     return workspaces_.add(dtype, axes);
   }
 
   LoopNest merge(int pass, States& states) {
     LoopNest shape{{nest_.outer().begin(), nest_.outer().end()}, nest_.outer_rank, {}};
-    shape.extents.push_back(nest_.slices);
+    shape.extents.push_back(slices());
     std::vector<Expr> axes = nest_.axes();
-    axes.back() = Expr::axis(nest_.outer_rank, nest_.slices);
+    axes[slice_axis_] = Expr::axis(nest_.outer_rank, slices());
     Excerpt merge(nest_, std::move(shape), std::move(axes));
 
     const std::vector<OpId> wanted =
@@ -101,8 +107,18 @@ class RowSlicer {
     return merge.nest();
   }
 
+  Excerpt start_partial() const {
+    LoopNest shape = shape_of(nest_);
+    if (has_own_axis()) return {nest_, std::move(shape), nest_.axes()};
+    const int first = shape.outer_rank++;
+    std::rotate(shape.extents.begin() + first, shape.extents.end() - 1, shape.extents.end());
+    std::vector<Expr> axes = shape.axes();
+    std::rotate(axes.begin() + first, axes.begin() + first + 1, axes.end() - 1);
+    return {nest_, std::move(shape), std::move(axes)};
+  }
+
   LoopNest partial(int pass, const States& states) {
-    Excerpt partial(nest_, shape_of(nest_), nest_.axes());
+    Excerpt partial = start_partial();
     std::vector<OpId> roots = std::exchange(element_writes_, {});
     for (const auto& [id, parts] : states) roots.push_back(id);
     copy_after(pass - 1, roots, partial);
@@ -120,6 +136,7 @@ class RowSlicer {
 
   LoopNest nest_;
   std::vector<Placement> placements_;
+  int slice_axis_;
   Skeleton skeleton_;
   Workspaces& workspaces_;
   int passes_ = 0;
@@ -150,7 +167,14 @@ bool can_slice(const LoopNest& nest) {
 
 SlicedNest slice_rows(const LoopNest& nest, const Expr& slices, Skeleton skeleton,
                       Workspaces& workspaces) {
-  return RowSlicer(nest, slices, skeleton, workspaces).run();
+  LoopNest sliced = nest;
+  sliced.slicing = Slicing::Inner;
+  sliced.slices = slices;
+  return RowSlicer(std::move(sliced), nest.rank(), skeleton, workspaces).run();
+}
+
+SlicedNest slice_by_last_axis(const LoopNest& nest, Workspaces& workspaces) {
+  return RowSlicer(nest, nest.rank() - 1, Skeleton::Row, workspaces).run();
 }
 
 }  // namespace ferrite

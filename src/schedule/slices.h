@@ -22,4 +22,9 @@ bool can_slice(const LoopNest& nest);
 SlicedNest slice_rows(const LoopNest& nest, const Expr& slices, Skeleton skeleton,
                       Workspaces& workspaces);
 
+// Makes each point of the last axis a slice, and that axis an outer one of the partial sweeps.
+// Where rows interleave in short runs, as a channels-last tensor's groups do, packs can then run
+// across them. The nest has several inner axes.
+SlicedNest slice_by_last_axis(const LoopNest& nest, Workspaces& workspaces);
+
 }  // namespace ferrite

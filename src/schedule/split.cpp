@@ -41,13 +41,14 @@ class Splitter {
   void add(LoopNest nest, Tiling tiling) {
     const bool has_columns = nest.body.has(OpKind::ColumnSum);
     if (has_columns && !tiling.column_sums) return add_peeled(nest, tiling);
+    if (tiling.last_axis_last) return add_by_last_axis(nest);
     if (tiling.flat) nest = flattened(nest, tiling.skeleton);
     if (!has_columns && (tiling.column_sums || !can_slice(nest))) {
       tiling.slices = 1;
       tiling.column_sums = false;
     }
     const bool slices_rows = !has_columns && tiling.slices != 1;
-    if (!tiling.resident || tiling.one_pass || slices_rows) nest = with_one_pass_reducers(nest);
+    if (!tiling.resident || slices_rows) nest = with_one_pass_reducers(nest);
 
     if (has_columns) {
       RowsAndColumns parts = accumulate_column_sums(nest, tiling.slices, workspaces_);
@@ -79,6 +80,15 @@ class Splitter {
     Tiling tiling = tiler_(simple);
     tiling.slices = 1;
     add(simple, tiling);
+  }
+
+  void add_by_last_axis(const LoopNest& nest) {
+    const SlicedNest parts = slice_by_last_axis(with_one_pass_reducers(nest), workspaces_);
+    for (const SlicedPass& pass : parts.passes) {
+      add_derived(pass.partial);
+      add_merge(pass.merge);
+    }
+    if (parts.rest) add_derived(*parts.rest);
   }
 
   void add_peeled(const LoopNest& nest, const Tiling& tiling) {

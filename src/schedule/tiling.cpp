@@ -44,9 +44,9 @@ void append(std::string& out, const Tiling& tiling) {
     out += value == usual ? "" : cat(" ", name, "=", value);
   };
   flag("resident", tiling.resident);
-  flag("one_pass", tiling.one_pass);
   flag("column_sums", tiling.column_sums);
   flag("flat", tiling.flat);
+  flag("last_axis_last", tiling.last_axis_last);
   flag("streaming", tiling.streaming);
   number("lanes", tiling.lanes, 1);
   number("unroll", tiling.unroll, 1);
@@ -56,6 +56,7 @@ void append(std::string& out, const Tiling& tiling) {
   number("tile_axis", tiling.tile_axis, -1);
   number("rows_each", tiling.rows_each, 1);
   number("prefetch", tiling.prefetch, 0);
+  number("blocks_per_core", tiling.blocks_per_core, 0);
   number("slices", tiling.slices, 1);
 }
 

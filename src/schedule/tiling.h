@@ -32,17 +32,18 @@ struct Tiling {
   // rows are. An expression, so that the grid follows the real size at each launch.
   Expr slices = 1;
   bool resident = false;     // the row stays on chip, so sweeping it again is cheap
-  bool one_pass = false;     // even so, merge as seldom as possible: see one_pass.h
   bool column_sums = false;  // ColumnSums accumulate beside the rows, not in a kernel of their own
   bool flat = false;         // the axes that packs run along are merged into one
+  bool last_axis_last = false;  // see slice_by_last_axis; every launch then has a tiling of its own
 
-  int lanes = 1;          // elements in a pack
-  int unroll = 1;         // packs that a thread has in flight
-  int outer_threads = 1;  // threads of a block along the outer axes
-  int inner_threads = 1;  // and along the inner ones
-  int cluster = 1;        // blocks that share a row
-  int tile_axis = -1;     // the outer axis that a thread's packs (Map) or rows (Row) run along
-  int rows_each = 1;      // rows that a thread takes along it
+  int lanes = 1;            // elements in a pack
+  int unroll = 1;           // packs that a thread has in flight
+  int outer_threads = 1;    // threads of a block along the outer axes
+  int inner_threads = 1;    // and along the inner ones
+  int cluster = 1;          // blocks that share a row
+  int tile_axis = -1;       // the outer axis that a thread's packs (Map) or rows (Row) run along
+  int rows_each = 1;        // rows that a thread takes along it
+  int blocks_per_core = 0;  // that must fit at once, and share its registers; 0 for no demand
 
   int prefetch = 0;        // how many bytes ahead memory is asked for
   bool streaming = false;  // large results are stored past the caches

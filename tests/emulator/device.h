@@ -62,6 +62,10 @@ inline float rsqrtf(float x) { return static_cast<float>(rsqrt(x)); }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ULL * a * b >> 32; }
 
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return (1ULL * high << 32 | low) >> shift % 32;
+}
+
 inline long long clock64() {
   static long long cycles = 0;
   return cycles += 1 << 20;
@@ -136,6 +140,18 @@ inline float ptx_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float ptx_reciprocal(float x) { return 1 / x; }
 inline float ptx_divide(float a, float b) { return a / b; }
 inline unsigned ptx_opaque(unsigned word) { return word; }
+inline bool ptx_await_earlier_kernels() { return true; }
+// Reads the byte, so that a stray address is noticed.
+inline void ptx_prefetch(const void* place) { *static_cast<const volatile char*>(place); }
+
+inline void ptx_add_four(float* place, float a, float b, float c, float d) {
+  struct alignas(16) Four {
+    float a, b, c, d;
+  };
+  Four& sums = *reinterpret_cast<Four*>(place);
+  sums = {sums.a + a, sums.b + b, sums.c + c, sums.d + d};
+}
+
 inline void ptx_cluster_arrive() { emulator::device.arrive_at_cluster(); }
 inline void ptx_cluster_wait() { emulator::device.wait_for_cluster(); }
 

@@ -42,6 +42,11 @@ extern "C" {
 
 int cuInit(unsigned) { return 0; }
 
+int cuDriverGetVersion(int* version) {
+  *version = 13000;
+  return 0;
+}
+
 int cuGetErrorName(int status, const char** name) {
   switch (status) {
     case kInvalidValue: *name = "CUDA_ERROR_INVALID_VALUE"; break;
@@ -117,9 +122,10 @@ int cuModuleGetFunction(void** function, void* module, const char* name) {
 
 int cuFuncSetAttribute(void*, int, int) { return 0; }
 
-int cuLaunchKernel(const emulator::Kernel* kernel, unsigned blocks, unsigned, unsigned,
-                   unsigned threads, unsigned, unsigned, unsigned, void*, void** arguments,
-                   void**) {
+int cuLaunchKernelEx(const unsigned* dimensions, const emulator::Kernel* kernel, void** arguments,
+                     void**) {
+  const unsigned blocks = dimensions[0];
+  const unsigned threads = dimensions[3];
   if (current_context == nullptr) return failed(kInvalidContext, "no context is current");
   if (blocks == 0 || blocks % kernel->cluster != 0 || kernel->cluster > kLargestCluster ||
       threads == 0 || threads > std::min(kernel->most_threads, kMostThreads) ||

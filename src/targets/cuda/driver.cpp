@@ -8,6 +8,7 @@ namespace ferrite::cuda {
 
 Driver::Driver(const std::string& path) : library_(path) {
   library_.bind("cuInit", init);
+  library_.bind("cuDriverGetVersion", version);
   library_.bind("cuGetErrorName", error_name);
   library_.bind("cuGetErrorString", error_text);
   library_.bind("cuDeviceGet", get_device);
@@ -19,7 +20,7 @@ Driver::Driver(const std::string& path) : library_(path) {
   library_.bind("cuModuleLoadData", load_module);
   library_.bind("cuModuleGetFunction", find_function);
   library_.bind("cuFuncSetAttribute", set_function_attribute);
-  library_.bind("cuLaunchKernel", launch);
+  library_.bind("cuLaunchKernelEx", launch);
   library_.bind("cuEventCreate", create_event);
   library_.bind("cuEventDestroy_v2", destroy_event);
   library_.bind("cuEventRecord", record_event);
@@ -52,6 +53,13 @@ int Gpu::attribute(Driver::Attribute attribute) const {
   int value = 0;
   driver_.check(driver_.device_attribute(&value, attribute, device_), "describe the GPU");
   return value;
+}
+
+bool Gpu::starts_kernels_early() const {
+  constexpr int kFirstToCaptureIt = 12030;
+  int version = 0;
+  driver_.check(driver_.version(&version), "tell its version");
+  return attribute(Driver::kMajorVersion) >= 9 && version >= kFirstToCaptureIt;
 }
 
 Gpu::Entered::Entered(const Gpu& gpu) : gpu_(gpu) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 
 #include "support/shared_library.h"
@@ -20,6 +21,21 @@ struct Driver {
   };
   static constexpr int kAllowLargeClusters = 14;  // a CUfunction_attribute
 
+  // A CUlaunchAttribute that lets a kernel start before the one ahead of it has drained.
+  struct EarlyStart {
+    alignas(8) int id = 6;
+    alignas(8) std::array<int, 16> value{1};
+  };
+
+  // A CUlaunchConfig.
+  struct Grid {
+    std::array<unsigned, 3> blocks, threads;
+    unsigned shared_bytes = 0;
+    Handle stream = nullptr;
+    const EarlyStart* attributes = nullptr;
+    unsigned attribute_count = 0;
+  };
+
   explicit Driver(const std::string& path);
 
   // Throws a UserError that says what was being done, and names the error.
@@ -29,6 +45,7 @@ struct Driver {
   }
 
   int (*init)(unsigned flags);
+  int (*version)(int* version);
   int (*error_name)(int status, const char** name);
   int (*error_text)(int status, const char** text);
   int (*get_device)(int* device, int ordinal);
@@ -40,9 +57,7 @@ struct Driver {
   int (*load_module)(Handle* module, const void* image);
   int (*find_function)(Handle* function, Handle module, const char* name);
   int (*set_function_attribute)(Handle function, int attribute, int value);
-  int (*launch)(Handle function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
-                unsigned threads_x, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
-                Handle stream, void** arguments, void** extra);
+  int (*launch)(const Grid* grid, Handle function, void** arguments, void** extra);
   int (*create_event)(Handle* event, unsigned flags);
   int (*destroy_event)(Handle event);
   int (*record_event)(Handle event, Handle stream);
@@ -64,6 +79,7 @@ class Gpu {
   const Driver& driver() const { return driver_; }
   std::string name() const;
   int attribute(Driver::Attribute attribute) const;
+  bool starts_kernels_early() const;
 
   // Makes the context current on this thread while it lives.
   class Entered {

@@ -13,7 +13,10 @@ constexpr int64_t kHeadStartCycles = 50'000;
 class Function final : public Executable {
  public:
   Function(std::shared_ptr<const Gpu> gpu, const KernelSource& source, const std::string& cubin)
-      : gpu_(std::move(gpu)), name_(source.name), threads_(source.threads) {
+      : gpu_(std::move(gpu)),
+        name_(source.name),
+        threads_(source.threads),
+        starts_early_(gpu_->starts_kernels_early()) {
     const Driver& driver = gpu_->driver();
     const Gpu::Entered entered(*gpu_);
     Driver::Handle module = nullptr;
@@ -36,15 +39,21 @@ class Function final : public Executable {
 
     const Driver& driver = gpu_->driver();
     const Gpu::Entered entered(*gpu_);
-    driver.check(driver.launch(function_, static_cast<unsigned>(launch.tasks), 1, 1, threads_, 1, 1,
-                               0, launch.stream, arguments.data(), nullptr),
-                 "launch kernel ", name_);
+    const Driver::EarlyStart early_start;
+    const Driver::Grid grid{.blocks = {static_cast<unsigned>(launch.tasks), 1, 1},
+                            .threads = {threads_, 1, 1},
+                            .stream = launch.stream,
+                            .attributes = &early_start,
+                            .attribute_count = starts_early_ ? 1U : 0U};
+    driver.check(driver.launch(&grid, function_, arguments.data(), nullptr), "launch kernel ",
+                 name_);
   }
 
  private:
   std::shared_ptr<const Gpu> gpu_;
   std::string name_;
   unsigned threads_;
+  bool starts_early_;
   Driver::Handle function_ = nullptr;
 };
 
@@ -63,16 +72,6 @@ Event record_event(const Driver& driver, void* stream) {
 std::unique_ptr<Executable> load_executable(std::shared_ptr<const Gpu> gpu,
                                             const KernelSource& source, const std::string& cubin) {
   return std::make_unique<Function>(std::move(gpu), source, cubin);
-}
-
-KernelSource delay_source() {
-  KernelSource source;
-  source.name = "ferrite_delay";
-  source.text = R"(extern "C" __global__ void ferrite_delay(long long cycles) {
-  for (const long long start = clock64(); clock64() - start < cycles;) {
-  }
-})";
-  return source;
 }
 
 std::vector<double> time_jobs(const Gpu& gpu, const Executable& delay, void* stream,

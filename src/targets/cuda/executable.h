@@ -5,13 +5,11 @@
 
 namespace ferrite::cuda {
 
-// Loads a cubin. Its module stays loaded for the life of the process, since a queued launch or a
-// captured graph may still refer to it.
+// Loads a cubin, whose kernel may start early and so must await those before it. Its module stays
+// loaded for the life of the process, since a queued launch or a captured graph may still refer to
+// it.
 std::unique_ptr<Executable> load_executable(std::shared_ptr<const Gpu> gpu,
                                             const KernelSource& source, const std::string& cubin);
-
-// A kernel of one thread that waits for as many clock cycles as its argument says.
-KernelSource delay_source();
 
 // As Target::time. `delay` was loaded from delay_source().
 std::vector<double> time_jobs(const Gpu& gpu, const Executable& delay, void* stream,

@@ -107,6 +107,29 @@ LoopNest scatter_add(DType type, const Expr& count, const Expr& width) {
   return b.finish();
 }
 
+// Whole rows are left out, and all the rest can go a pack at a time.
+LoopNest masked_scatter_add(const Expr& count) {
+  Builder b({count, 24});
+  const Value wanted = b.load(Bool, b.axis(0));
+  const Expr id = b.checked(b.load(I64, b.axis(0)), 7);
+  b.add({.kind = K::AtomicAdd,
+         .args = {b.load(BF16, b.point(), {wanted}).id, kNoOp, kNoOp},
+         .mask = wanted.id,
+         .index = {id * 24 + b.axis(1)},
+         .ref = 3});
+  return b.finish();
+}
+
+LoopNest silu() {
+  Builder b({500});
+  const Value x = b.load(BF16, b.point());
+  const Value large = x * x * x * x.like(-8);
+  const Value sum = x.like(1) + apply(K::Exp, apply(K::Neg, large));
+  b.store(BF16, b.point(),
+          b.add({.kind = K::Div, .args = {large.id, sum.id, kNoOp}, .relaxed = true}));
+  return b.finish();
+}
+
 LoopNest dropout(const Expr& rows, const Expr& width) {
   Builder b({rows, width});
   const Value seed = b.load(I64, 0);
@@ -197,6 +220,8 @@ std::vector<Sample> map_samples() {
       {"gather_elements", gather_elements()},
       {"scatter_add", scatter_add(F32, 50, 40)},
       {"scatter_add_symbolic", scatter_add(F64, size(0), size(1)), {{30, 9}, {0, 4}}},
+      {"masked_scatter_add", masked_scatter_add(size(0)), {{900}, {3}, {0}}},
+      {"silu", silu()},
       {"dropout", dropout(6, 64)},
       {"dropout_symbolic", dropout(size(0), size(1)), {{5, 64}, {7, 19}}},
       {"rounding", rounding()},

@@ -155,8 +155,20 @@ LoopNest group_norm(const Expr& batch, const Expr& pixels) {
   return b.finish();
 }
 
-LoopNest two_view_softmax() {
-  Builder b({2, 8, 6}, {61});
+LoopNest group_norm_channels_last(const Expr& batch, const Expr& pixels) {
+  Builder b({batch, 4}, {pixels, 10});
+  const Expr channel = b.axis(1) * 10 + b.axis(3);
+  const Expr offset = (b.axis(0) * pixels + b.axis(2)) * 40 + channel;
+  const Value x = b.load(BF16, offset);
+  const Value deviation = x - b.mean(x);
+  const Value scale = apply(K::Rsqrt, b.mean(deviation * deviation) + x.like(1e-5));
+  b.store(BF16, offset, deviation * scale * b.load(BF16, channel));
+  b.store(F32, b.row(), scale);
+  return b.finish();
+}
+
+LoopNest two_view_softmax(const Expr& batch, int64_t queries) {
+  Builder b({batch, 8, queries}, {61});
   const Value bias = b.load(F32, (b.axis(2) * 61 + b.axis(3)) * 8 + b.axis(1));
   const Value x = b.load(F32, b.point()) + bias;
   const Value term = apply(K::Exp, x - b.reduce(Reducer::Max, x));
@@ -266,18 +278,21 @@ std::vector<Sample> reduction_samples() {
       {"softmax_f64", softmax(F64, kRows, {2, 3}, {50})},
       {"softmax_symbolic", softmax(F32, kRows, {m}, {n}), any},
       {"column_softmax", softmax(F32, kColumns, {24}, {130})},
-      {"two_view_softmax", two_view_softmax()},
+      {"two_view_softmax", two_view_softmax(2, 6)},
+      {"two_view_softmax_batched", two_view_softmax(m, 9), {{21}, {2}, {0}}},
       {"logsumexp", logsumexp({m}, {n}), any},
       {"cross_entropy", cross_entropy(5, 5027)},
       {"variance", variance(BF16, kRows, {}, {100000})},
       {"variance_symbolic", variance(F32, kRows, {m}, {n}), any},
       {"column_variance", variance(F32, kColumns, {20}, {1500})},
       {"add_layer_norm", add_layer_norm(BF16, 21, 768)},
+      {"add_layer_norm_odd", add_layer_norm(BF16, 9, 1029)},
       {"add_layer_norm_symbolic", add_layer_norm(F32, m, n), any},
       {"batch_norm", batch_norm(9, 6, 49, false)},
       {"batch_norm_symbolic", batch_norm(m, 3, n, false), {{8, 1024}, {3, 17}}},
       {"batch_norm_channels_last", batch_norm(9, 24, 49, true)},
       {"group_norm", group_norm(m, n), {{2, 256}, {3, 49}}},
+      {"group_norm_channels_last", group_norm_channels_last(m, n), {{2, 300}, {3, 1}, {0, 5}}},
       {"three_passes", three_passes(m, n), filled},
       {"embedding_sum", embedding_sum(11, 50, 128)},
       {"embedding_sum_symbolic",

@@ -47,6 +47,7 @@ KernelSource emit_kernel(const Phase& phase, const Assumptions& assumptions,
   source.threads = kernel.block_threads();
 
   const bool checks = phase.nest.body.has(OpKind::CheckIndex);
+  kernel.out.line("if (!ptx_await_earlier_kernels()) return;");
   if (checks) kernel.out.line("bool fault = false;");
   source.tasks = write_skeleton(kernel);
   if (checks) kernel.out.line("assert_no_fault(fault && report_faults, \"", name, "\");");
@@ -62,13 +63,27 @@ KernelSource emit_kernel(const Phase& phase, const Assumptions& assumptions,
   if (checks) arguments.emplace_back("i64 report_faults");
 
   const int cluster = phase.tiling.cluster;
+  const int blocks = phase.tiling.blocks_per_core;
   const std::string function =
-      cat("extern \"C\" __global__ void __launch_bounds__(", source.threads, ") ",
+      cat("extern \"C\" __global__ void __launch_bounds__(", source.threads,
+          blocks > 0 ? cat(", ", blocks) : "", ") ",
           cluster > 1 ? cat("__cluster_dims__(", cluster, ", 1, 1) ") : "", name, "(\n    ",
           join(arguments, ",\n    "), ") {\n", kernel.out.text(), "}\n");
   const char* index_type = assumptions.narrow_indices ? "int" : "long long";
   source.text = cat("using idx = ", index_type, ";\nusing uidx = unsigned ", index_type, ";\n",
                     prelude().needed_by(function), "\n// ", phase.tiling, "\n", function);
+  return source;
+}
+
+KernelSource delay_source() {
+  KernelSource source;
+  source.name = "ferrite_delay";
+  const std::string function = R"(extern "C" __global__ void ferrite_delay(long long cycles) {
+  ptx_await_earlier_kernels();
+  for (const long long start = clock64(); clock64() - start < cycles;) {
+  }
+})";
+  source.text = prelude().needed_by(function) + function;
   return source;
 }
 

@@ -10,4 +10,7 @@ namespace ferrite::cuda {
 KernelSource emit_kernel(const Phase& phase, const Assumptions& assumptions,
                          const std::string& name);
 
+// A kernel of one thread that waits for as many clock cycles as its argument says.
+KernelSource delay_source();
+
 }  // namespace ferrite::cuda

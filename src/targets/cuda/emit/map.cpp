@@ -27,7 +27,10 @@ Expr write_dense(KernelText& kernel) {
   const std::string position = walk_stretches(kernel, stretch, points, no_loop);
   points.coordinates =
       kernel.coordinates(position, axis_range(0, nest.rank()), extents, tiling.lanes);
-  Strip(kernel, std::move(points)).run(writes_of(nest.body));
+  const OpId mask = points.packing.common_mask();
+  Strip strip(kernel, std::move(points));
+  if (mask != kNoOp) strip.skip_unless(mask);
+  strip.run(writes_of(nest.body));
   return blocks;
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "support/error.h"
+#include "sym/bounds.h"
+#include "sym/polynomial.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -16,6 +18,25 @@ bool reduces_values(const Body& body, const Op& op) {
   };
   if (op.reducer() == Reducer::Welford) return is(op.args[1], 0) && is(op.args[2], 1);
   return op.reducer() == Reducer::Softmax && is(op.args[1], 1);
+}
+
+// Whether an ArgMax's or ArgMin's positions rise along the axis.
+bool has_rising_positions(const Body& body, const Op& op, int axis) {
+  if (op.reducer() != Reducer::ArgMax && op.reducer() != Reducer::ArgMin) return false;
+  const Op& position = body[op.args[1]];
+  if (position.kind != OpKind::Index || position.index[0].mentions().loaded) return false;
+  const std::optional<Expr> step = stride_of(position.index[0], axis);
+  return step && is_nonnegative(*step);
+}
+
+// Whether the operation is a relaxed a / (1 + exp(b)).
+bool divides_by_large(const Body& body, const Op& op) {
+  if (!op.relaxed || op.dtype != DType::F32 || body[op.args[1]].kind != OpKind::Add) return false;
+  const auto is_one_and_exp = [&](OpId a, OpId b) {
+    return body[a].kind == OpKind::Constant && body[a].real == 1 && body[b].kind == OpKind::Exp;
+  };
+  const auto& terms = body[op.args[1]].args;
+  return is_one_and_exp(terms[0], terms[1]) || is_one_and_exp(terms[1], terms[0]);
 }
 
 }  // namespace
@@ -45,7 +66,7 @@ void PackLoop::write(const std::vector<OpId>& roots, const std::string& writer) 
 void PackLoop::evaluate(OpId id, bool keeps) {
   const Op& op = body_[id];
   if (op.kind == OpKind::Load) return load(id, keeps);
-  if (op.kind == OpKind::Store) return store(id);
+  if (op.kind == OpKind::Store || packing_.is_wide(id)) return store(id);
   if (op.kind == OpKind::Scan) return scan(id);
   if (op.kind == OpKind::Random && !packing_.varies(op.args[0]) &&
       packing_.lanes() % kDrawsAtOnce == 0 && packing_.is_aligned(id, kDrawsAtOnce)) {
@@ -94,21 +115,31 @@ std::string PackLoop::computation(OpId id) {
     case OpKind::AtomicAdd:
       return or_zero(writer_,
                      cat("atomic_add(&", address(id, by_lane), ", ", value(op.args[0]), ")"));
+    case OpKind::Div:
+      if (divides_by_large(body_, op)) {
+        return cat("divide_by_large(", value(op.args[0]), ", ", value(op.args[1]), ")");
+      }
+      [[fallthrough]];
     default: return expression(op, [&](OpId arg) { return value(arg); });
   }
 }
 
 void PackLoop::load(OpId id, bool keeps) {
   const Op& op = body_[id];
-  const bool wide = packing_.is_wide(id);
+  const bool shifted = points_.has_margin && packing_.is_shifted(id);
+  const bool wide = shifted || packing_.is_wide(id);
   const bool by_lane = packing_.varies(id) && !wide;
   const std::string raw = name('r', id);
   const std::string type = wide ? cat("Pack<", name_of(op.stored), ", ", packing_.lanes(), ">")
                                 : cat(name_of(op.stored));
   const std::string element = raw + (keeps ? strip_.subscripts(by_lane) : "");
-  const std::string source =
-      wide ? cat("load_pack<", packing_.lanes(), ">(&", address(id, false), ")")
-           : address(id, by_lane);
+  std::string source = address(id, by_lane);
+  if (shifted) {
+    source =
+        cat("load_shifted<", packing_.lanes(), ">(b", op.ref, ", ", index(op.index[0], false), ")");
+  } else if (wide) {
+    source = cat("load_pack<", packing_.lanes(), ">(&", source, ")");
+  }
   Lines& lines = by_lane ? each_lane_ : before_lanes_;
   (keeps ? before_loop_ : lines)
       .push_back(cat(type, " ", raw, keeps ? strip_.bounds(by_lane) : "", " = {};"));
@@ -133,6 +164,13 @@ void PackLoop::load_across(OpId id) {
   strip_.define(id, widened(type, raw + "[l][u]"));
 }
 
+void PackLoop::prefetch(const std::vector<OpId>& loads) {
+  if (loads.empty()) return;
+  for (const OpId id : loads)
+    before_lanes_.push_back(cat("ptx_prefetch(&", address(id, false), ");"));
+  flush();
+}
+
 void PackLoop::store(OpId id) {
   const Op& op = body_[id];
   if (!packing_.is_wide(id)) {
@@ -145,7 +183,8 @@ void PackLoop::store(OpId id) {
       cat(name_of(computed(op.stored)), " ", lanes, "[", packing_.lanes(), "];"));
   each_lane_.push_back(cat(lanes, "[l] = ", value(op.args[0]), ";"));
   after_lanes_.push_back(
-      cat(guard(id, writer_), "store_pack(&", address(id, false), ", ",
+      cat(guard(id, writer_), op.kind == OpKind::Store ? "store_pack(&" : "atomic_add_pack(&",
+          address(id, false), ", ",
           is_half(op.stored) ? narrowed(op.stored, lanes) : cat("pack_of(", lanes, ")"), ");"));
 }
 
@@ -162,8 +201,10 @@ void PackLoop::accumulate(OpId id) {
     const std::string type = bare ? cat(name_of(op.dtype)) : kernel_.state_type(id);
     before_lanes_.push_back(cat(type, " e", id, "[", packing_.lanes(), "];"));
     each_lane_.push_back(cat("e", id, "[l] = ", element, ";"));
-    after_lanes_.push_back(bare ? cat("a", id, ".absorb_values(e", id, ");")
-                                : cat("absorb(a", id, ", e", id, ");"));
+    const bool rises = has_rising_positions(body_, op, packing_.axis());
+    const char* method = bare ? "absorb_values" : "absorb_rising";
+    after_lanes_.push_back(bare || rises ? cat("a", id, ".", method, "(e", id, ");")
+                                         : cat("absorb(a", id, ", e", id, ");"));
     return;
   }
   const bool by_pack = op.kind == OpKind::ColumnSum && points_.packs > 1;

@@ -20,6 +20,8 @@ class PackLoop {
   // Fetches a load as one wide access for each lane, each running across the packs.
   void load_across(OpId id);
 
+  void prefetch(const std::vector<OpId>& loads);
+
  private:
   void evaluate(OpId id, bool keeps);
   void load(OpId id, bool keeps);

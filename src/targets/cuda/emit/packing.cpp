@@ -106,8 +106,25 @@ bool Packing::is_aligned(OpId id, int factor) const {
 
 bool Packing::is_wide(OpId id) const {
   const Op& op = nest_.body[id];
-  return (op.kind == OpKind::Load || op.kind == OpKind::Store) && assumptions_.aligned_pointers &&
+  const bool adds_fours = op.kind == OpKind::AtomicAdd && op.stored == DType::F32 && lanes_ >= 4;
+  return (op.kind == OpKind::Load || op.kind == OpKind::Store || adds_fours) &&
+         assumptions_.aligned_pointers &&
          is_aligned(id, std::min(lanes_, kWidestAccess / byte_size(op.stored)));
+}
+
+bool Packing::is_shifted(OpId id) const {
+  const Op& op = nest_.body[id];
+  return op.kind == OpKind::Load && op.mask == kNoOp && assumptions_.aligned_pointers &&
+         byte_size(op.stored) < 8 && lanes_ * byte_size(op.stored) >= kWidestAccess &&
+         is_contiguous(id) && !is_wide(id);
+}
+
+OpId Packing::common_mask() const {
+  const std::vector<OpId> writes = writes_of(nest_.body);
+  const OpId mask = writes.empty() ? kNoOp : nest_.body[writes[0]].mask;
+  const bool is_common = std::all_of(writes.begin(), writes.end(),
+                                     [&](OpId id) { return nest_.body[id].mask == mask; });
+  return is_common && mask != kNoOp && !varies(mask) ? mask : kNoOp;
 }
 
 std::optional<Expr> best_anchor(const LoopNest& nest, const Assumptions& assumptions, int lanes) {

@@ -25,8 +25,13 @@ class Packing {
   bool is_contiguous(OpId id) const;
   // And starts at a multiple of `factor`.
   bool is_aligned(OpId id, int factor) const;
-  // Whether a load or store can move the whole pack with the widest accesses that fit in it.
+  // Whether an access can move the whole pack with the widest instructions that fit in it.
   bool is_wide(OpId id) const;
+  // Whether a load that is not could be cut from wide ones, which reach less than a pack beyond it.
+  bool is_shifted(OpId id) const;
+
+  // The mask that all the nest's writes have, if it is one for the whole pack; else kNoOp.
+  OpId common_mask() const;
 
  private:
   Expr by_lane(const Expr& index) const;

@@ -27,6 +27,7 @@ class RowWriter {
         threads_(tiling_.inner_threads * tiling_.cluster),
         merge_(kernel) {
     const bool sums_columns = nest_.slicing == Slicing::Outer;
+    (sums_columns ? looped_ : fixed_).abreast = tiling_.outer_threads;
     for (int axis = 0; axis < outer_rank_; ++axis) {
       Box& box = sums_columns || axis == tiling_.tile_axis ? looped_ : fixed_;
       box.axes.push_back(axis);
@@ -36,7 +37,7 @@ class RowWriter {
     if (sums_columns) {
       slices_ = nest_.slices;
     } else if (loops_) {
-      slices_ = ceil_div(looped_.points(), tiling_.outer_threads * tiling_.rows_each);
+      slices_ = ceil_div(looped_.points(), tiling_.rows_each);
     } else if (is_map_) {
       const int span = threads_ * tiling_.unroll;
       slices_ = max(ceil_div(floor_div(nest_.extents[last_], tiling_.lanes), span), 1);
@@ -64,7 +65,9 @@ class RowWriter {
   struct Box {
     std::vector<int> axes;
     std::vector<Expr> extents;
+    int abreast = 1;  // points that a block takes side by side
     Expr points() const { return product(extents); }
+    Expr groups() const { return ceil_div(points(), abreast); }
   };
 
   std::string thread() const { return threads_ > 1 ? "thread" : ""; }
@@ -74,11 +77,16 @@ class RowWriter {
     if (last_ != outer_rank_ || nest_.body.has(OpKind::Scan) || nest_.slicing == Slicing::Outer)
       return;
     anchor_ = best_anchor(nest_, kernel_.assumptions, tiling_.lanes);
-    if (!anchor_ || !loops_) return;
-    // All the rows of a thread must have the same head.
-    const std::optional<Expr> stride = stride_of(*anchor_, tiling_.tile_axis);
-    if (!stride || !kernel_.assumptions.divides(tiling_.lanes, *stride * tiling_.outer_threads)) {
-      anchor_.reset();
+    if (anchor_ && loops_) {
+      // All the rows of a thread must have the same head.
+      const std::optional<Expr> stride = stride_of(*anchor_, tiling_.tile_axis);
+      if (!stride || !kernel_.assumptions.divides(tiling_.lanes, *stride)) anchor_.reset();
+    }
+    // The margin lengthens the edge, which costs nothing only where threads are many.
+    if (!anchor_ || threads_ < kWarp) return;
+    const Packing packing(nest_, kernel_.assumptions, last_, tiling_.lanes, anchor_);
+    for (OpId id = 0; id < nest_.body.size(); ++id) {
+      if (packing.is_shifted(id)) margin_ = tiling_.lanes - 1;
     }
   }
 
@@ -87,56 +95,73 @@ class RowWriter {
     if (nest_.slicing != Slicing::None) out_.line("const idx i", nest_.rank(), " = slice;");
   }
 
+  // Defines `name` and the box's axes for this thread, and gives the test that they are in range.
+  std::string enter(const Box& box, const std::string& name, const std::string& group) {
+    out_.line("const uidx ", name, " = ",
+              sum_of({times(cat("uidx(", group, ")"), box.abreast),
+                      box.abreast > 1 ? "row_in_block" : ""}),
+              ";");
+    kernel_.write(kernel_.coordinates(name, box.axes, box.extents));
+    const bool fits = kernel_.assumptions.divides(box.abreast, box.points());
+    return fits ? "" : cat(name, " < ", kernel_.count(box.points()));
+  }
+
   Expr write_one_row() {
     std::string group = tiling_.cluster > 1 ? cat("blockIdx.x / ", tiling_.cluster) : "blockIdx.x";
     if (slices_ != 1 || nest_.slicing != Slicing::None) {
       define_slice(kernel_.indices.remainder(group, slices_));
       group = kernel_.indices.quotient(group, slices_);
     }
-    const Expr groups = ceil_div(fixed_.points(), tiling_.outer_threads);
-    out_.line("const uidx row = ",
-              sum_of({times(cat("uidx(", group, ")"), tiling_.outer_threads), row_in_block()}),
-              ";");
-    kernel_.write(kernel_.coordinates("row", fixed_.axes, fixed_.extents));
+    const std::string present = enter(fixed_, "row", group);
     RowWalk walk = walk_row(slices_);
-    write_row(walk, fixed_.points());
-    return groups * slices_ * tiling_.cluster;
+    write_row(walk, present);
+    return fixed_.groups() * slices_ * tiling_.cluster;
   }
 
   Expr write_row_loop() {
     FERRITE_ASSERT(tiling_.cluster == 1 && tiling_.resident && nest_.slicing != Slicing::Inner,
                    tiling_);
-    define_slice(kernel_.indices.quotient("blockIdx.x", fixed_.points()));
-    kernel_.write(kernel_.coordinates(kernel_.indices.remainder("blockIdx.x", fixed_.points()),
-                                      fixed_.axes, fixed_.extents));
+    define_slice(kernel_.indices.quotient("blockIdx.x", fixed_.groups()));
+    const std::string present =
+        enter(fixed_, "row", kernel_.indices.remainder("blockIdx.x", fixed_.groups()));
     RowWalk walk = walk_row(1);
-    const bool has_rows = is_nonnegative(looped_.points() - 1);
+    const std::string turns = kernel_.count(looped_.groups());
+    const std::string any_turn = is_nonnegative(looped_.points() - 1) ? "" : cat(turns, " > 0");
     for (Strip& strip : walk.strips) {
-      strip.fetch_if(has_rows ? "" : cat(kernel_.count(looped_.points()), " > 0"),
-                     invariant_loads());
+      strip.fetch_if(all_of({present, any_turn}), plain_loads(true, false));
     }
     Strip columns = walk.strips[0];
     declare_column_sums(columns);
 
     out_.line("#pragma unroll 1");
-    out_.open("for (uidx rows = ", times("slice", tiling_.outer_threads), "; rows < ",
-              kernel_.count(looped_.points()),
-              "; rows += ", kernel_.count(slices_ * tiling_.outer_threads), ")");
-    out_.line("const uidx row = ", sum_of({"rows", row_in_block()}), ";");
-    kernel_.write(kernel_.coordinates("row", looped_.axes, looped_.extents));
-    write_row(walk, looped_.points());
+    out_.open("for (uidx turn = slice; turn < ", turns, "; turn += ", kernel_.count(slices_), ")");
+    prefetch_turn(walk.strips[0], present, cat("turn + ", kernel_.count(slices_)));
+    write_row(walk, all_of({present, enter(looped_, "looped_row", "turn")}));
     merge_.end_row();
     out_.close();
 
     store_column_sums(columns);
-    return fixed_.points() * slices_;
+    return fixed_.groups() * slices_;
   }
 
-  void write_row(RowWalk& walk, const Expr& rows) {
-    const bool fits = kernel_.assumptions.divides(tiling_.outer_threads, rows);
-    Strip row(kernel_, {.packing = Packing(nest_, kernel_.assumptions, last_, 1),
-                        .suffix = "_row",
-                        .present = fits ? "" : cat("row < ", kernel_.count(rows))});
+  // Memory would otherwise idle while the threads work on the row that they have.
+  void prefetch_turn(const Strip& body, const std::string& present, const std::string& turn) {
+    out_.open("if (", turn, " < ", kernel_.count(looped_.groups()), ")");
+    const std::string exists = all_of({present, enter(looped_, "next_row", turn)});
+    body.prefetch_if(exists, plain_loads(true, true));
+    row_strip("").prefetch_if(exists, plain_loads(false, true));
+    out_.close();
+  }
+
+  Strip row_strip(const std::string& present) const {
+    return {kernel_,
+            {.packing = Packing(nest_, kernel_.assumptions, last_, 1),
+             .suffix = "_row",
+             .present = present}};
+  }
+
+  void write_row(RowWalk& walk, const std::string& present) {
+    Strip row = row_strip(present);
     const Merger merge = [&](const std::vector<OpId>& reduces) { merge_.merge(reduces); };
     write_sweeps(kernel_, row, walk, merge, threads_ > 1 ? "thread == 0" : "");
   }
@@ -153,7 +178,8 @@ class RowWriter {
     Points body{.packing = Packing(nest_, kernel_.assumptions, last_, lanes, anchor_),
                 .packs = tiling_.unroll,
                 .own_axes = own_axes(),
-                .reloads_shared = tiling_.resident && !loops_ && tiling_.unroll > 2};
+                .reloads_shared = tiling_.resident && !loops_ && tiling_.unroll > 2,
+                .has_margin = margin_ > 0};
     const Stretch stretch{.threads = threads_,
                           .thread = thread(),
                           .packs = product(extents),
@@ -176,20 +202,23 @@ class RowWriter {
   void define_head() {
     const std::string start =
         kernel_.indices.print(substitute_axis(*anchor_, last_, 0), [&](const AtomNode& axis) {
-          return axis.id == tiling_.tile_axis ? cat("idx(", sum_of({row_in_block()}), ")")
-                                              : cat("i", axis.id);
+          return axis.id == tiling_.tile_axis ? "0" : cat("i", axis.id);
         });
     const std::string length = kernel_.indices.size(nest_.extents[last_]);
     out_.line("const uidx head = index_min(-uidx(", start, ") % ", tiling_.lanes, ", ", length,
               ");");
-    out_.line("const uidx packs = (", length, " - head) / ", tiling_.lanes, ";");
+    const std::string rest = cat(length, " - head");
+    out_.line("const uidx packs = uidx(",
+              margin_ > 0 ? cat("index_max(", rest, " - ", margin_, ", 0)") : rest, ") / ",
+              tiling_.lanes, ";");
   }
 
   Points edge(const Expr& slices) {
     const int lanes = tiling_.lanes;
     const Expr& length = nest_.extents[last_];
-    // Head and tail are each shorter than a pack, and together as long as the row, modulo lanes.
-    int64_t most = anchor_ ? 2 * lanes - 2 : lanes - 1;
+    // Head and tail are each shorter than a pack, but for the margin, and together as long as the
+    // row, modulo lanes.
+    int64_t most = anchor_ ? 2 * lanes - 2 + margin_ : lanes - 1;
     while (length.is_constant() && most > 1 && (most - length.constant()) % lanes != 0) --most;
 
     Points points{.packing = Packing(nest_, kernel_.assumptions, last_, 1),
@@ -208,14 +237,16 @@ class RowWriter {
     return points;
   }
 
-  std::vector<OpId> invariant_loads() const {
+  // The loads that need no other operation, by whether they vary along a row and with the turn.
+  std::vector<OpId> plain_loads(bool along_row, bool with_turn) const {
     uint64_t looped_axes = 0;
     for (const int axis : looped_.axes) looped_axes |= uint64_t{1} << axis;
     std::vector<OpId> loads;
     for (OpId id = 0; id < nest_.body.size(); ++id) {
       const uint64_t axes = kernel_.placements[id].axes;
       if (nest_.body[id].kind == OpKind::Load && nest_.body[id].inputs().empty() &&
-          (axes & own_axes()) != 0 && (axes & looped_axes) == 0) {
+          ((axes & own_axes()) != 0) == along_row && ((axes & looped_axes) != 0) == with_turn &&
+          kernel_.placements[id].level != Level::Column) {
         loads.push_back(id);
       }
     }
@@ -261,6 +292,7 @@ class RowWriter {
   bool loops_ = false;
   Expr slices_;  // blocks that take turns, at the looped axes if there are any, else along the row
   std::optional<Expr> anchor_;
+  int margin_ = 0;  // elements left to the tail, so that loads may reach past the last pack
 };
 
 }  // namespace

@@ -93,6 +93,22 @@ void Strip::fetch_if(const std::string& condition, const std::vector<OpId>& root
   points_.present = present;
 }
 
+void Strip::prefetch_if(const std::string& condition, const std::vector<OpId>& loads) const {
+  Strip strip = *this;
+  strip.points_.present = all_of({condition, points_.present});
+  PackLoop(strip).prefetch(loads);
+}
+
+void Strip::skip_unless(OpId mask) {
+  if (kernel_.body[mask].kind == OpKind::Constant) return;
+  run({mask});
+  const std::string tests = cat("tests", points_.suffix);
+  kernel_.out.line("bool ", tests, "[", points_.packs, "];");
+  kernel_.out.line("UNROLL for (int u = 0; u < ", points_.packs, "; ++u) ", tests,
+                   "[u] = ", kept_.at(mask), ";");
+  points_.present = all_of({points_.present, cat("any_of(", tests, ")")});
+}
+
 void Strip::run(const std::vector<OpId>& roots, const std::string& writer) {
   fetch(roots);
   std::vector<OpId> rest = roots;

@@ -22,6 +22,7 @@ struct Points {
   std::optional<Packing> across{};
   // Loads that every row repeats are left to the cache, and issued where they are used.
   bool reloads_shared = false;
+  bool has_margin = false;  // the row goes on for all but one lane of a pack beyond the last one
 };
 
 // Writes the code that evaluates operations at one thread's Points. Loads are kept in registers, as
@@ -43,6 +44,12 @@ class Strip {
   // address needs another comes in a later round, and so does all that follows a scan or an atomic.
   void fetch(const std::vector<OpId>& roots);
   void fetch_if(const std::string& condition, const std::vector<OpId>& roots);
+
+  // Has the second-level cache fetch these loads, which must need no other operation.
+  void prefetch_if(const std::string& condition, const std::vector<OpId>& loads) const;
+
+  // From here on there are no points unless the mask holds in some pack.
+  void skip_unless(OpId mask);
 
   // Performs the writes among `roots` where `writer` holds, adds to the accumulator a<id> of each
   // Reduce and ColumnSum, and keeps the values of the rest.

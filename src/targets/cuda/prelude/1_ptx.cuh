@@ -82,6 +82,28 @@ __device__ inline u32 ptx_opaque(u32 word) {
   return word;
 }
 
+//: ptx_prefetch
+__device__ inline void ptx_prefetch(const void* place) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+}
+
+//: ptx_add_four
+__device__ inline void ptx_add_four(f32* place, f32 a, f32 b, f32 c, f32 d) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(a), "f"(b), "f"(c),
+               "f"(d));
+}
+
+//: ptx_await_earlier_kernels
+// A kernel may be started while the one before it drains, and must call this before it touches
+// memory. It always gives true. The caller's branch on that keeps the compiler from hoisting loads
+// of read-only buffers, which no memory clobber holds back.
+__device__ inline bool ptx_await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  return blockIdx.y == 0;
+}
+
 //: ptx_cluster_arrive
 __device__ inline void ptx_cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");

@@ -119,6 +119,14 @@ __device__ inline T choose(bool condition, T a, T b) {
   return condition ? a : b;
 }
 
+//: any_of
+template <int N>
+__device__ inline bool any_of(const bool (&tests)[N]) {
+  bool any = false;
+  UNROLL for (int i = 0; i < N; ++i) any |= tests[i];
+  return any;
+}
+
 //: bit_not
 template <class T>
 __device__ inline T bit_not(T a) {

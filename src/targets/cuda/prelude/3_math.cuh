@@ -145,6 +145,10 @@ __device__ inline T f_normal_cdf(T a) {
 //: divide_relaxed
 __device__ inline f32 divide_relaxed(f32 a, f32 b) { return ptx_divide(a, b); }
 
+//: divide_by_large
+// For b >= 1, as in a sigmoid, which spares scaling it into the range of the hardware's reciprocal.
+__device__ inline f32 divide_by_large(f32 a, f32 b) { return a * ptx_reciprocal(b); }
+
 //: f_rsqrt_relaxed
 __device__ inline f32 f_rsqrt_relaxed(f32 a) { return rsqrtf(a); }
 

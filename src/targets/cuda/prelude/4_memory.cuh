@@ -27,6 +27,27 @@ __device__ inline Pack<T, N> load_pack(const T* __restrict__ from) {
   return *reinterpret_cast<const Pack<T, N>*>(from);
 }
 
+//: load_shifted
+// An unaligned pack of an aligned buffer, cut from the aligned 16 bytes at a time that hold it.
+template <int N, class T>
+__device__ inline Pack<T, N> load_shifted(const T* __restrict__ buffer, idx offset) {
+  constexpr int kWords = sizeof(T) * N / 4;
+  const u32 skip = u32(offset) * u32(sizeof(T)) % 16;
+  const u32* const aligned = reinterpret_cast<const u32*>(buffer + (offset & -idx(16 / sizeof(T))));
+  u32 word[kWords + 4];
+  UNROLL for (int w = 0; w <= kWords; w += 4) {
+    const Pack<u32, 4> four = load_pack<4>(aligned + (w == kWords && skip == 0 ? w - 4 : w));
+    UNROLL for (int i = 0; i < 4; ++i) word[w + i] = four[i];
+  }
+  UNROLL for (int w = 0; w < kWords + 2; ++w) word[w] = skip & 8 ? word[w + 2] : word[w];
+  UNROLL for (int w = 0; w < kWords + 1; ++w) word[w] = skip & 4 ? word[w + 1] : word[w];
+  Pack<u32, kWords> pack;
+  UNROLL for (int w = 0; w < kWords; ++w) {
+    pack.set(w, sizeof(T) < 4 ? __funnelshift_r(word[w], word[w + 1], skip * 8) : word[w]);
+  }
+  return bit_cast<Pack<T, N>>(pack);
+}
+
 //: store_pack
 template <class T, int N>
 __device__ inline void store_pack(T* to, Pack<T, N> pack) {
@@ -80,6 +101,12 @@ __device__ inline f32 round_f16(f32 x) { return ptx_widen_f16(u16(ptx_narrow_f16
 
 //: round_bf16
 __device__ inline f32 round_bf16(f32 x) { return bit_cast<f32>(ptx_narrow_bf16x2(0.0f, x)); }
+
+//: atomic_add_pack
+template <int N>
+__device__ inline void atomic_add_pack(f32* place, Pack<f32, N> x) {
+  UNROLL for (int l = 0; l < N; l += 4) ptx_add_four(place + l, x[l], x[l + 1], x[l + 2], x[l + 3]);
+}
 
 //: atomic_add
 template <class T>

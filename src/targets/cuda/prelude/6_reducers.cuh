@@ -63,9 +63,21 @@ struct Extreme {
   }
   __device__ Extreme merged(Extreme other) const {
     const T a = first, b = other.first;
-    const bool ties = a == b || (a != a && b != b);
-    const bool wins = ties ? second < other.second : a != a || (kGreatest ? a > b : a < b);
+    const bool a_leads = (a != a) | (kGreatest ? a >= b : a <= b);
+    const bool b_leads = (b != b) | (kGreatest ? b >= a : b <= a);
+    const bool wins = a_leads & (!b_leads | (second < other.second));
     return {wins ? a : b, wins ? second : other.second};
+  }
+  // For positions that rise from lane to lane, and so need no comparing.
+  template <int N>
+  __device__ void absorb_rising(const Extreme (&lanes)[N]) {
+    Extreme best = lanes[N - 1];
+    UNROLL for (int l = N - 2; l >= 0; --l) {
+      const T x = lanes[l].first;
+      const bool wins = (x != x) | (kGreatest ? x >= best.first : x <= best.first);
+      best = {wins ? x : best.first, wins ? lanes[l].second : best.second};
+    }
+    *this = merged(best);
   }
 };
 template <class T>
@@ -81,9 +93,13 @@ struct Welford {
   T first, second, third;  // mean, sum of squared deviations, count
   __device__ static Welford identity() { return {T(0), T(0), T(0)}; }
   __device__ Welford merged(Welford other) const {
-    const bool leads = third > other.third || (third == other.third && first < other.first);
-    const Welford larger = leads ? *this : other, smaller = leads ? other : *this;
-    return smaller.third == T(0) ? larger : larger.extended(smaller);
+    const bool leads = (third > other.third) | ((third == other.third) & (first < other.first));
+    const Welford larger = either(leads, *this, other), smaller = either(leads, other, *this);
+    return either(smaller.third == T(0), larger, larger.extended(smaller));
+  }
+  // Part by part, which compiles to no branch.
+  __device__ static Welford either(bool test, Welford a, Welford b) {
+    return {test ? a.first : b.first, test ? a.second : b.second, test ? a.third : b.third};
   }
   // `other` is not empty.
   __device__ Welford extended(Welford other) const {

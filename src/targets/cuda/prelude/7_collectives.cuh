@@ -14,7 +14,8 @@ template <int kLow, int kHigh, class State>
 __device__ inline State warp_merge(State state) {
   UNROLL for (int bit = kLow; bit < kHigh; bit *= 2) {
     Words<State> other{state};
-    UNROLL for (u32& word : other.word) word = __shfl_xor_sync(~0u, word, bit);
+    UNROLL for (int w = 0; w < other.kCount; ++w) other.word[w] =
+        __shfl_xor_sync(~0u, other.word[w], bit);
     state = state.merged(other.state);
   }
   return state;
@@ -113,8 +114,8 @@ __device__ inline void scan_packs(State (&packs)[U][N], State& carry, Words<Stat
   constexpr int kLanes = kThreads < 32 ? kThreads : 32, kWarps = (kThreads + 31) / 32;
   const auto from_lane = [](State state, u32 lane) {
     Words<State> other{state};
-    UNROLL for (u32& word : other.word) {
-      if (kLanes > 1) word = __shfl_sync(~0u, word, lane, kLanes);
+    UNROLL for (int w = 0; w < other.kCount; ++w) {
+      if (kLanes > 1) other.word[w] = __shfl_sync(~0u, other.word[w], lane, kLanes);
     }
     return other.state;
   };

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "support/integer.h"
+#include "targets/cuda/emit/packing.h"
 #include "targets/cuda/tilings/problem.h"
 
 namespace ferrite::cuda {
@@ -20,30 +21,32 @@ int unroll_for(const Problem& problem, int words, int lanes) {
 }
 
 void add_runs(const Problem& problem, int lanes, bool flat, Tilings& tilings) {
-  const bool is_small = problem.rows / lanes < problem.busy_threads();
   const auto add = [&](int words, int threads) {
     tilings.push_back({.flat = flat,
                        .lanes = lanes,
                        .unroll = unroll_for(problem, words, lanes),
                        .inner_threads = threads});
   };
-  add(kUsualWords, is_small ? kUsualBlock / 2 : kUsualBlock);
-  add(kUsualWords / 2, kUsualBlock / 2);
-  add(kUsualWords * 2, kUsualBlock / 2);
-  add(kUsualWords / 2, kUsualBlock * 2);
+  // Such a map may have nothing to do for most of its points, and should get past them quickly.
+  const Packing packing(problem.nest, problem.assumptions, problem.axis, lanes);
+  if (packing.common_mask() != kNoOp) add(kUsualWords, kSmallBlock);
+  add(kFewWords, kSmallBlock);
+  add(kUsualWords, kUsualBlock);
+  add(kFewWords, kUsualBlock * 2);
+  add(kManyWords, kSmallBlock);
 }
 
 // For rows that are not whole packs.
 void add_rows(const Problem& problem, Tilings& tilings) {
   const int lanes = problem.lanes;
   const int64_t packs = std::max<int64_t>(problem.value(problem.nest.extents.back()) / lanes, 1);
-  for (const int words : {kUsualWords, kUsualWords / 2, kUsualWords * 2}) {
+  for (const int words : {kFewWords, kUsualWords, kManyWords}) {
     const int unroll = unroll_for(problem, words, lanes);
     const int64_t blocks = ceil_quotient(packs, int64_t{kUsualBlock} * unroll);
     const int threads = std::max(row_threads(ceil_quotient(packs, blocks * unroll)), 16);
     tilings.push_back({.lanes = lanes,
                        .unroll = unroll,
-                       .outer_threads = std::max(kUsualBlock / 2 / threads, 1),
+                       .outer_threads = std::max(kSmallBlock / threads, 1),
                        .inner_threads = threads});
   }
 }
@@ -68,12 +71,13 @@ void add_tiles(const Problem& problem, int down, Tilings& tilings) {
                        .unroll = unroll,
                        .outer_threads = static_cast<int>(height),
                        .inner_threads = static_cast<int>(breadth),
-                       .tile_axis = down});
+                       .tile_axis = down,
+                       .blocks_per_core = 1});
   };
   const int unroll = std::min(tallest, fitting);
   const int width = lanes > 1 ? 16 : 32;
   add(unroll, width, kUsualBlock);
-  add(unroll, width / 2, kUsualBlock / 2);
+  add(unroll, width / 2, kSmallBlock);
   add(std::max(unroll / 2, 1), width, kUsualBlock);
   add(unroll, width * 2, kUsualBlock);
 }
@@ -84,6 +88,19 @@ bool writes_densely(const LoopNest& nest) {
   return std::all_of(nest.body.begin(), nest.body.end(), [&](const Op& op) {
     return !op.writes() || (op.index[0] - position).is_size();
   });
+}
+
+// The loads at known offsets that are made for each lane. Each touches as many cache lines as its
+// warp's packs span, so it costs less with fewer lanes.
+int narrow_loads(const Problem& problem, int lanes) {
+  const Body& body = problem.nest.body;
+  const Packing packing(problem.nest, problem.assumptions, problem.axis, lanes);
+  int count = 0;
+  for (OpId id = 0; id < body.size(); ++id) {
+    if (body[id].kind != OpKind::Load || body[id].index[0].mentions().loaded) continue;
+    count += packing.varies(id) && !packing.is_wide(id) ? 1 : 0;
+  }
+  return count;
 }
 
 }  // namespace
@@ -103,6 +120,7 @@ Tilings map_tilings(const Problem& problem) {
       add_runs(problem, problem.lanes, true, tilings);
     }
   }
+  if (whole > 2 && narrow_loads(problem, whole) > 1) add_runs(problem, whole / 2, false, tilings);
   add_runs(problem, whole, false, tilings);
   if (whole > 2) add_runs(problem, whole / 2, false, tilings);
   return tilings;

@@ -4,6 +4,7 @@
 
 #include "support/integer.h"
 #include "targets/cuda/emit/kernel_text.h"
+#include "targets/cuda/emit/packing.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -15,13 +16,29 @@ constexpr int kMostLanes = 8;
 constexpr int kMostUnrolledOps = 4096;
 constexpr int kMostUnroll = 16;
 
-constexpr int kFirstWithClusters = 90;
+constexpr int kWorkingRegisters = 24;  // that a thread needs beside the data it holds
+constexpr int kMostRegisters = 255;
+
+constexpr int kHopper = 90;  // brought clusters and wide atomics
 constexpr int kLargestCluster = 16;
 constexpr int kPortableCluster = 8;
+constexpr int kCoresOfAWholeHopper = 128;  // a cut-down one may have no group of 16
 
-int largest_cluster(int architecture) {
-  if (architecture < kFirstWithClusters) return 1;
-  return architecture == kFirstWithClusters ? kLargestCluster : kPortableCluster;
+int largest_cluster(const Hardware& hardware) {
+  if (hardware.architecture < kHopper) return 1;
+  const bool is_whole = hardware.chip.cores >= kCoresOfAWholeHopper;
+  return hardware.architecture == kHopper && is_whole ? kLargestCluster : kPortableCluster;
+}
+
+// Atomics that go one element at a time coalesce only across threads.
+int lanes_for_atomics(const Problem& problem, const Hardware& hardware) {
+  constexpr int kWidest = 4;
+  const Body& body = problem.nest.body;
+  const Packing packing(problem.nest, problem.assumptions, problem.axis, kWidest);
+  for (OpId id = 0; id < body.size(); ++id) {
+    if (body[id].kind == OpKind::AtomicAdd && !packing.is_wide(id)) return 1;
+  }
+  return hardware.architecture >= kHopper ? kWidest : 1;
 }
 
 }  // namespace
@@ -31,15 +48,16 @@ Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware&
       workload(workload),
       assumptions(workload.assumptions),
       chip(hardware.chip),
-      most_cluster(largest_cluster(hardware.architecture)),
+      most_cluster(largest_cluster(hardware)),
       skeleton(skeleton_of(nest)),
       axis(pack_axis(nest, skeleton)),
       placements(place(nest)),
       rows(value(product(nest.outer()))),
       row_length(value(product(nest.inner()))) {
-  // Atomics go one element at a time, so they coalesce only across threads.
-  if (axis < 0 || !assumptions.aligned_pointers || nest.body.has(OpKind::AtomicAdd)) return;
-  lanes = std::min(natural_lanes(nest, chip), kMostLanes);
+  if (axis < 0 || !assumptions.aligned_pointers) return;
+  const int most =
+      nest.body.has(OpKind::AtomicAdd) ? lanes_for_atomics(*this, hardware) : kMostLanes;
+  lanes = std::min(natural_lanes(nest, chip), most);
   while (lanes > 1 && lanes * nest.body.size() > kMostUnrolledOps) lanes /= 2;
 }
 
@@ -75,6 +93,14 @@ int Problem::packs_in(int words, int lanes) const {
   // A single element in flight needs an address and a predicate as well.
   const int each = std::max(words_per_pack(lanes), 2);
   return std::clamp(std::min(words / each, affordable), 1, kMostUnroll);
+}
+
+int Problem::blocks_per_core(int threads, int64_t words) const {
+  const int64_t registers = ceil_quotient(words + kWorkingRegisters, 8) * 8;
+  if (registers > kMostRegisters) return 0;
+  // Each of the four schedulers has a quarter of the registers, and holds whole warps.
+  const int64_t fitting = chip.on_chip_bytes / 4 / (registers * kSmallBlock) * kSmallBlock;
+  return static_cast<int>(std::min<int64_t>(fitting, kBusyThreads) / threads);
 }
 
 int row_threads(int64_t wanted) {

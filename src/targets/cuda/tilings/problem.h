@@ -5,13 +5,18 @@
 
 namespace ferrite::cuda {
 
+inline constexpr int kSmallBlock = 128;  // a warp for each of a multiprocessor's schedulers
 inline constexpr int kUsualBlock = 256;
+inline constexpr int kLargestBlock = 1024;
 
 // Threads that keep one multiprocessor's share of the memory system busy, with a few packs each.
 inline constexpr int kBusyThreads = 1024;
 
-// Registers that a thread usually spends on loads in flight.
+// Registers that a thread spends on loads in flight. One that ends after a single step does best
+// with few: a multiprocessor then holds as many threads as it can, and starts new ones smoothly.
+inline constexpr int kFewWords = 8;
 inline constexpr int kUsualWords = 16;
+inline constexpr int kManyWords = 32;
 
 // A nest at its representative shape, summed up for choosing tilings.
 struct Problem {
@@ -28,6 +33,10 @@ struct Problem {
 
   // How many packs fit in this many registers, short of making the kernel slow to build.
   int packs_in(int words, int lanes) const;
+
+  // How many blocks a multiprocessor should hold, if a thread keeps data in this many registers.
+  // Not more than keep it busy, and 0 if not even one fits.
+  int blocks_per_core(int threads, int64_t words) const;
 
   const LoopNest& nest;
   const Workload& workload;

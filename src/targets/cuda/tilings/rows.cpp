@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "schedule/one_pass.h"
@@ -6,16 +7,19 @@
 #include "schedule/split.h"
 #include "support/integer.h"
 #include "sym/polynomial.h"
+#include "targets/cuda/emit/kernel_text.h"
 #include "targets/cuda/emit/packing.h"
 #include "targets/cuda/tilings/problem.h"
 
 namespace ferrite::cuda {
 namespace {
 
-constexpr int kLargestBlock = 1024;
-constexpr int kSmallBlock = 128;
-constexpr int kRegisterFile = 64 << 10;  // of a multiprocessor, and the most that a block can have
-constexpr int kWorkingRegisters = 32;    // that a thread needs beside the data it holds
+// Registers that a thread may spend on a row that it shares with other blocks.
+constexpr int kClusterWords = 40;
+constexpr int kMostWords = 64;
+
+// Below this many elements, the further launches of slice_by_last_axis cost more than they save.
+constexpr int64_t kLeastToRegroup = 1 << 20;
 
 int sweeps_of(const LoopNest& nest) {
   const std::vector<Placement> placements = place(nest);
@@ -42,12 +46,18 @@ class RowTiler {
     if (nest_.body.has(OpKind::Scan)) return {scanning()};
     if (nest_.body.has(OpKind::ColumnSum)) add_column_sums();
 
-    const std::optional<Tiling> usual = resident(lanes_, kUsualWords, kUsualBlock * 2, 1);
-    if (usual) {
-      add_short_rows(*usual);
-    } else {
+    const bool regroups = interleaves() && can_slice(nest_) && !nest_.body.has(OpKind::ColumnSum);
+    const bool is_large = problem_.rows * problem_.row_length >= kLeastToRegroup;
+    const Tiling regrouped{.skeleton = Skeleton::Row, .last_axis_last = true};
+    if (regroups && is_large && whole_lanes_ * 4 <= problem_.lanes) add(regrouped);
+
+    const Tilings in_a_block = resident_in_a_block(lanes_);
+    if (in_a_block.empty()) {
       add_long_rows();
+    } else {
+      add_short_rows(in_a_block);
     }
+    if (regroups) tilings_.insert(tilings_.begin() + 1, regrouped);
     return tilings_;
   }
 
@@ -65,24 +75,76 @@ class RowTiler {
             .inner_threads = threads};
   }
 
-  // Holds the row in about `words` registers a thread, if that takes no more than these threads.
-  std::optional<Tiling> resident(int lanes, int words, int most_threads, int most_cluster) const {
-    const int64_t packs = std::max<int64_t>(problem_.workload.longest_row / lanes, 1);
-    // A few rows are better spread thinly, over more threads.
-    const int64_t spare = problem_.rows * packs_ / problem_.busy_threads();
-    const int most_unroll = problem_.packs_in(words, lanes);
-    if (packs > int64_t{most_unroll} * most_threads * most_cluster) return std::nullopt;
-    const int64_t cluster = power_of_two_at_least(ceil_quotient(packs, most_unroll * most_threads));
-    const int64_t share = ceil_quotient(packs, cluster);
-    // Threads side by side should fill a 32-byte sector at least.
-    const int64_t least = std::min<int64_t>(share, lanes > 1 ? 2 : 8);
-    const int64_t wanted = ceil_quotient(share, std::clamp<int64_t>(spare, 1, most_unroll));
-    const int threads = row_threads(std::clamp<int64_t>(wanted, least, most_threads));
+  // Whether each row is made of short runs, and those of the next row follow them in memory.
+  bool interleaves() const {
+    const Expr& run = nest_.extents.back();
+    if (nest_.outer_rank == 0 || nest_.inner().size() < 2) return false;
+    return problem_.value(run) < kWarp * problem_.lanes &&
+           std::any_of(
+               nest_.body.begin(), nest_.body.end(),
+               [&](const Op& op) {
+                 return op.kind == OpKind::Load && op.index[0].uses_axis(problem_.axis - 1) &&
+                        stride_of(op.index[0], problem_.axis) == Expr(1) &&
+                        stride_of(op.index[0], nest_.outer_rank - 1) == run;
+               });
+  }
+
+  int64_t longest(int lanes) const {
+    return std::max<int64_t>(problem_.workload.longest_row / lanes, 1);
+  }
+
+  // The most packs that a thread can take and still leave the chip enough threads.
+  int64_t spare_unroll() const {
+    return std::max<int64_t>(problem_.rows * packs_ / problem_.busy_threads(), 1);
+  }
+
+  // The ways to hold a row in the registers of one block, the best first.
+  Tilings resident_in_a_block(int lanes) const {
+    const int64_t packs = longest(lanes);
+    const int usual = problem_.packs_in(kFewWords, lanes);
+    const int most_unroll = problem_.packs_in(kManyWords, lanes);
+    const bool is_sparse = spare_unroll() < most_unroll;
+    const auto ideal = static_cast<double>(std::min<int64_t>(usual, spare_unroll()));
+    // A rough percentage of time lost, fitted to measurements on an H200.
+    const auto loss = [&](const Tiling& tiling) {
+      const int threads = tiling.inner_threads;
+      const double idle =
+          static_cast<double>(threads * tiling.unroll) / static_cast<double>(packs) - 1;
+      const double excess = std::log2(tiling.unroll / ideal);
+      const double short_runs = threads * lanes < 4 * problem_.lanes || (lanes == 1 && threads < 8)
+                                    ? 10
+                                : threads < 8 ? 1.5
+                                              : 0;
+      return 10 * idle + (excess < 0 ? -excess : excess * (is_sparse ? 10 : 2)) + short_runs +
+             (threads > kWarp ? 0.5 : 0);
+    };
+    Tilings tilings;
+    for (const int threads : {1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512}) {
+      if (threads > kUsualBlock && !is_sparse && problem_.most_cluster > 1) break;
+      if (packs > int64_t{threads} * most_unroll) continue;
+      tilings.push_back(
+          shaped(lanes, static_cast<int>(ceil_quotient(packs, threads)), threads, kSmallBlock));
+      tilings.back().resident = true;
+      if (threads >= packs) break;
+    }
+    std::stable_sort(tilings.begin(), tilings.end(),
+                     [&](const Tiling& a, const Tiling& b) { return loss(a) < loss(b); });
+    return tilings;
+  }
+
+  // Holds the row in as few blocks as leave a thread `words` registers of it, or else `most_words`.
+  // Small blocks do best: while one waits for its cluster, its core has others to run.
+  std::optional<Tiling> resident_in_a_cluster(int threads, int words, int most_words) const {
+    const int64_t share = ceil_quotient(longest(lanes_), threads);
+    const int64_t most_unroll = problem_.packs_in(most_words, lanes_);
+    if (longest(lanes_) > most_unroll * threads * problem_.most_cluster) return std::nullopt;
+    const int64_t unroll = std::min<int64_t>(problem_.packs_in(words, lanes_), 2 * spare_unroll());
+    const int64_t cluster = std::min<int64_t>(power_of_two_at_least(ceil_quotient(share, unroll)),
+                                              problem_.most_cluster);
     Tiling tiling =
-        shaped(lanes, static_cast<int>(ceil_quotient(share, threads)), threads, kSmallBlock);
+        shaped(lanes_, static_cast<int>(ceil_quotient(share, cluster)), threads, threads);
     tiling.resident = true;
     tiling.cluster = static_cast<int>(cluster);
-    if (cluster > 1) tiling.outer_threads = 1;
     return tiling;
   }
 
@@ -95,7 +157,9 @@ class RowTiler {
 
   std::optional<Tiling> sliced(int words, int threads, int crowding) const {
     Tiling tiling = looped(words, threads);
-    const int per_core = crowding * kBusyThreads / threads;
+    const int block = tiling.outer_threads * tiling.inner_threads;
+    tiling.blocks_per_core = problem_.blocks_per_core(block, words + 2 * lanes_);
+    const int per_core = crowding * std::max(tiling.blocks_per_core, 1);
     const Expr groups = ceil_div(product(nest_.outer()), tiling.outer_threads);
     const int64_t step = int64_t{tiling.inner_threads} * tiling.unroll * lanes_;
     tiling.slices = slices_to_fill(problem_.chip, per_core, groups, product(nest_.inner()), step);
@@ -112,57 +176,48 @@ class RowTiler {
     return tiling.cluster > 1 && tiling.outer_threads == 1 ? std::optional(tiling) : std::nullopt;
   }
 
-  void add_short_rows(const Tiling& usual) {
-    const std::optional<Tiling> lean = resident(lanes_, kUsualWords / 2, kLargestBlock, 1);
-    const std::optional<Tiling> dense = resident(lanes_, kUsualWords * 2, kUsualBlock * 2, 1);
-    if (repeated_axis(true) >= 0) {
-      add(repeating(dense, 8));
-      add(repeating(usual, 8));
-      add(repeating(dense, 4));
+  void add_short_rows(const Tilings& in_a_block) {
+    const Tiling& best = in_a_block[0];
+    add(repeating(best, 16));
+    add(repeating(best, 4));
+    for (size_t i = 0; i < std::min<size_t>(in_a_block.size(), 4); ++i) add(in_a_block[i]);
+    if (const Tilings halved = lanes_ > 2 ? resident_in_a_block(lanes_ / 2) : Tilings{};
+        !halved.empty()) {
+      add(halved[0]);
     }
-    add(usual);
-    add(dense);
-    add(lean);
-    add(repeating(usual, 4));
-    add(repeating(lean, 4));
-    if (lanes_ > 2) add(resident(lanes_ / 2, kUsualWords, kLargestBlock, 1));
     add(looped(kUsualWords, kUsualBlock));
   }
 
   void add_long_rows() {
-    const int cluster = problem_.most_cluster;
     const bool rereads = sweeps_of(with_one_pass_reducers(nest_)) > 1;
-    const std::optional<Tiling> split = sliced(kUsualWords, kUsualBlock, 1);
-    const auto add_resident = [&] {
-      add(resident(lanes_, 2 * kUsualWords, kUsualBlock * 2, cluster));
-      add(resident(lanes_, 2 * kUsualWords, kUsualBlock, cluster));
-      add(resident(lanes_, 4 * kUsualWords, kUsualBlock, cluster));
-      add(resident(lanes_, kUsualWords, kUsualBlock * 2, cluster));
-      add(resident(lanes_, 2 * kUsualWords, kLargestBlock, cluster));
-      add(resident(lanes_, 4 * kUsualWords, kUsualBlock * 2, cluster));
-    };
-    if (rereads) add_resident();
+    const std::optional<Tiling> split = sliced(kUsualWords, 2 * kUsualBlock, 1);
+    if (rereads) {
+      add(resident_in_a_cluster(kSmallBlock, kClusterWords, kClusterWords));
+      add(resident_in_a_cluster(kUsualBlock, kClusterWords, kMostWords));
+      add(resident_in_a_cluster(kSmallBlock, kMostWords, kMostWords));
+      add(resident_in_a_cluster(kSmallBlock, kClusterWords / 2, kClusterWords));
+      add(resident_in_a_cluster(2 * kUsualBlock, kClusterWords, kMostWords));
+      add(resident_in_a_cluster(kLargestBlock, kManyWords, kManyWords));
+    }
     add(split);
-    if (rereads) add(looped_in_cluster(kUsualBlock * 2));
-    add(looped(kUsualWords, kUsualBlock * 2));
-    if (split) add(looped_in_cluster(kUsualBlock * 2));
-    add(sliced(kUsualWords, kUsualBlock * 2, 2));
+    if (rereads) add(looped_in_cluster(2 * kUsualBlock));
+    add(looped(kManyWords, problem_.rows * kUsualBlock < problem_.busy_threads() ? 2 * kUsualBlock
+                                                                                 : kUsualBlock));
     add(looped(kUsualWords, kUsualBlock));
-    add(looped(2 * kUsualWords, kUsualBlock));
-    add(sliced(2 * kUsualWords, kUsualBlock, 1));
+    add(looped_in_cluster(kUsualBlock));
+    add(looped(kUsualWords, 2 * kUsualBlock));
+    add(sliced(kUsualWords, kUsualBlock, 2));
+    add(sliced(kManyWords, kUsualBlock, 1));
     add(sliced(kUsualWords, kUsualBlock, 8));
     add(looped(kUsualWords, kLargestBlock));
   }
 
-  // The longest outer axis along which some load of the row is the same, or -1. If `narrow`, only a
-  // load that cannot be wide counts.
-  int repeated_axis(bool narrow) const {
-    const Packing packing(nest_, problem_.assumptions, problem_.axis, lanes_, anchor());
+  // The longest outer axis along which a scattered load of the row is the same, or -1.
+  int repeated_axis() const {
     int best = -1;
-    for (OpId id = 0; id < nest_.body.size(); ++id) {
-      const Op& op = nest_.body[id];
-      if (op.kind != OpKind::Load || !op.inputs().empty() || !packing.varies(id)) continue;
-      if (narrow && packing.is_wide(id)) continue;
+    for (const Op& op : nest_.body) {
+      if (op.kind != OpKind::Load || !op.inputs().empty()) continue;
+      if (walk_of(op, problem_.axis, problem_.placements) != Walk::Scattered) continue;
       for (int axis = 0; axis < nest_.outer_rank; ++axis) {
         if (op.index[0].uses_axis(axis)) continue;
         if (best < 0 || problem_.value(nest_.extents[axis]) > problem_.value(nest_.extents[best]))
@@ -172,50 +227,44 @@ class RowTiler {
     return best;
   }
 
-  std::optional<Expr> anchor() const {
-    if (nest_.inner().size() > 1) return std::nullopt;
-    return best_anchor(nest_, problem_.assumptions, lanes_);
-  }
-
-  // Gives each thread several rows, which share some loads.
-  std::optional<Tiling> repeating(std::optional<Tiling> tiling, int rows) const {
-    const int narrow = repeated_axis(true);
-    const int axis = narrow >= 0 ? narrow : repeated_axis(false);
-    if (!tiling || axis < 0 || nest_.body.has(OpKind::ColumnSum)) return std::nullopt;
-    if (const std::optional<Expr> offset = anchor()) {
+  // Gives each thread several rows, which share a load that is too slow to repeat for each.
+  std::optional<Tiling> repeating(Tiling tiling, int rows) const {
+    const int axis = repeated_axis();
+    if (axis < 0 || nest_.body.has(OpKind::ColumnSum)) return std::nullopt;
+    const int64_t along = problem_.value(nest_.extents[axis]);
+    if (problem_.rows / along < tiling.outer_threads) return std::nullopt;
+    if (const std::optional<Expr> anchor = nest_.inner().size() == 1
+                                               ? best_anchor(nest_, problem_.assumptions, lanes_)
+                                               : std::nullopt) {
       // A thread's rows must be aligned alike.
-      const std::optional<Expr> stride = stride_of(*offset, axis);
-      if (!stride) return std::nullopt;
-      while (!problem_.assumptions.divides(lanes_, *stride * tiling->outer_threads))
-        tiling->outer_threads *= 2;
+      const std::optional<Expr> stride = stride_of(*anchor, axis);
+      if (!stride || !problem_.assumptions.divides(lanes_, *stride)) return std::nullopt;
     }
-    const int64_t along = problem_.value(nest_.extents[axis]) / tiling->outer_threads;
-    const int64_t spare = problem_.rows * tiling->inner_threads / (2 * problem_.busy_threads());
-    tiling->tile_axis = axis;
-    tiling->rows_each =
+    const int64_t spare = problem_.rows * tiling.inner_threads / (2 * problem_.busy_threads());
+    tiling.tile_axis = axis;
+    tiling.rows_each =
         static_cast<int>(power_of_two_at_most(std::min<int64_t>({rows, along, spare})));
-    const bool fits = tiling->outer_threads * tiling->inner_threads <= 2 * kUsualBlock;
-    return fits && tiling->rows_each > 1 ? tiling : std::nullopt;
+    return tiling.rows_each > 1 ? std::optional(tiling) : std::nullopt;
   }
 
   void add_column_sums() {
     const auto sums = std::count_if(nest_.body.begin(), nest_.body.end(),
                                     [](const Op& op) { return op.kind == OpKind::ColumnSum; });
     const int lanes = whole_lanes_;
-    const int64_t packs = std::max<int64_t>(problem_.workload.longest_row / lanes, 1);
+    const int64_t packs = longest(lanes);
     // Accumulators, loads in flight, shared loads, and the values that outlive a merge.
     const int64_t words = sums * lanes + problem_.words_per_pack(lanes) + 2 * lanes;
     for (const int block : {kUsualBlock, 2 * kUsualBlock, kSmallBlock}) {
-      for (const int unroll : {2, 1, 4}) {
-        const int64_t registers = unroll * words + kWorkingRegisters;
-        if (packs > int64_t{unroll} * kLargestBlock || (unroll > 1 && unroll > packs / 8)) continue;
+      for (const int unroll : {1, 2, 4}) {
+        if (packs > int64_t{unroll} * kLargestBlock || (unroll > 1 && unroll > packs / 4)) continue;
         const int threads = row_threads(ceil_quotient(packs, unroll));
         Tiling tiling = shaped(lanes, unroll, threads, block);
-        const int64_t fitting = kRegisterFile / (registers * threads * tiling.outer_threads);
-        if (fitting == 0 || registers > 255) continue;
+        tiling.blocks_per_core =
+            problem_.blocks_per_core(threads * tiling.outer_threads, unroll * words);
+        if (tiling.blocks_per_core == 0) continue;
         tiling.resident = true;
         tiling.column_sums = true;
-        tiling.slices = slices_to_fill(problem_.chip, static_cast<int>(fitting), 1,
+        tiling.slices = slices_to_fill(problem_.chip, tiling.blocks_per_core, 1,
                                        product(nest_.outer()), 2 * tiling.outer_threads);
         add(tiling);
       }
@@ -234,7 +283,8 @@ class RowTiler {
     }
     const int64_t packs = std::max<int64_t>(problem_.row_length / whole_lanes_, 1);
     const int64_t threads =
-        std::min<int64_t>(power_of_two_at_least(packs), many ? 32 : 2 * kUsualBlock);
+        std::min<int64_t>(power_of_two_at_least(packs),
+                          many ? (packs < 2 * kSmallBlock ? kWarp : kSmallBlock) : 2 * kUsualBlock);
     const int64_t unroll =
         std::min<int64_t>(ceil_quotient(packs, threads), whole_lanes_ > 1 ? 2 : 4);
     return shaped(whole_lanes_, static_cast<int>(unroll), static_cast<int>(threads), kSmallBlock);
