@@ -5,6 +5,7 @@
 #include <cmath>
 #include <iomanip>
 #include <limits>
+#include <numbers>
 #include <numeric>
 
 #include "cpu_rig.h"
@@ -28,6 +29,8 @@ const std::vector<Function> kFunctions{
     {OpKind::Expm1, [](double x) { return std::expm1(x); }, 2},
     {OpKind::Log, [](double x) { return std::log(x); }, 1.5},
     {OpKind::Log1p, [](double x) { return std::log1p(x); }, 2},
+    {OpKind::Sin, [](double x) { return std::sin(x); }, 2},
+    {OpKind::Cos, [](double x) { return std::cos(x); }, 2},
     {OpKind::Tanh, [](double x) { return std::tanh(x); }, 2},
     {OpKind::Erf, [](double x) { return std::erf(x); }, 1.5},
     {OpKind::NormalCdf, [](double x) { return std::erfc(-x / std::sqrt(2.0)) / 2; }, 0, 1e-7},
@@ -47,6 +50,8 @@ std::vector<float> arguments() {
     xs.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
   }
   for (float x = -6; x < 6; x += 1.7e-4F) xs.push_back(x);
+  // Where a sine or a cosine nearly vanishes.
+  for (int n = 1; n < 70'000; ++n) xs.push_back(static_cast<float>(n * std::numbers::pi / 2));
   return xs;
 }
 

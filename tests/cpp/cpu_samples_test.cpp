@@ -60,6 +60,18 @@ TEST(CpuLoads, AtSmallStridesMatchTheInterpreter) {
   }
 }
 
+TEST(CpuMaps, WithAShortLastAxisMatchTheInterpreter) {
+  for (const auto& [type, width] : {std::pair{DType::F32, 2}, {DType::BF16, 3}, {DType::I64, 4}}) {
+    Builder b({2, size(0), width});
+    const Value inside = b.inside(b.axis(1) - 3);
+    const Value x = b.load(type, b.point()) + b.load(type, b.axis(2) + b.axis(0) * 5);
+    b.store(type, b.point(), x);
+    b.store(type, b.point(), x, {.mask = inside});
+    const Sample sample{"narrow", b.finish(), {{1100}, {9}}};
+    EXPECT_EQ(check_target(AsIfLarge(), sample, {.search = Search::None, .unaligned = false}), "");
+  }
+}
+
 class CpuSample : public ::testing::TestWithParam<Sample> {};
 
 TEST_P(CpuSample, MatchesTheInterpreter) { EXPECT_EQ(check_target(AsIfLarge(), GetParam()), ""); }

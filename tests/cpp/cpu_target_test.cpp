@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "cpu_rig.h"
@@ -142,6 +143,29 @@ TEST(CpuThreads, AreUsedOnlyWhereTheWorkPays) {
   };
   EXPECT_EQ(tasks(10'000), 1);
   EXPECT_GE(tasks(1'000'000), 3);
+}
+
+TEST(CpuThreads, ShareAScatterOnlyAlongAnAxisThatKeepsThemApart) {
+  constexpr int64_t kSide = 768;
+  const auto target = make_cpu_target(test_compiler(), test_pool(), test_isa());
+  // Ones are added, so every order gives the same sums, and a race would lose some.
+  const auto tasks = [&](int64_t id_stride, int64_t row_stride, int64_t column_stride) {
+    Builder b({kSide, kSide});
+    const Value id = b.load(I64, column_stride == 0 ? b.point() : b.axis(0));
+    const Expr offset =
+        b.checked(id, 2) * id_stride + b.axis(0) * row_stride + b.axis(1) * column_stride;
+    b.atomic_add(offset, b.index(1).to(F32));
+    const LoopNest nest = b.finish();
+    std::vector<int64_t> ids(kSide * kSide, 1);
+    std::vector<float> sums(2 * kSide + 1);
+    run_nest(*target, nest, {ids.data(), sums.data()});
+    EXPECT_EQ(std::accumulate(sums.begin(), sums.end(), 0.0), kSide * kSide);
+    return target->emit({nest, target->tilings(nest, {}).front()}, {}, "add").tasks.constant();
+  };
+  EXPECT_GT(tasks(kSide, 0, 1), 1);
+  EXPECT_GT(tasks(1, 2, 0), 1);
+  EXPECT_EQ(tasks(1, 1, 0), 1);
+  EXPECT_EQ(tasks(1, 1, 1), 1);
 }
 
 TEST(CpuCompiler, AMissingOneIsNamed) {

@@ -24,8 +24,10 @@ std::string_view element_type(DType stored) {
 }
 
 void BodyWriter::declare_states(const std::vector<OpId>& sweep, int64_t copies) {
+  latest_states_.clear();
   const auto declare = [&](OpId id, const std::string& type, const std::string& name) {
-    scope_.line(type, " ", name, copies > 0 ? cat("[", copies, "]") : "", ";");
+    scope_.line(copies > 0 ? cat("Slots<", type, ", ", copies, ">") : type, " ", name, ";");
+    latest_states_.push_back(id);
     states_[id] = copies > 0 ? name + "[slot]" : name;
   };
   for (const OpId id : sweep) {
@@ -41,6 +43,10 @@ void BodyWriter::declare_states(const std::vector<OpId>& sweep, int64_t copies) 
             cat("Scan<", name_of(packed_.scan_type(id)), ", ", name_of(packed_[id].reducer()), ">"),
             cat("scan", id, "_for", sweep.front()));
   }
+}
+
+void BodyWriter::reset_states() {
+  for (const OpId id : latest_states_) scope_.line(states_.at(id), " = {};");
 }
 
 void BodyWriter::tell_reducers(const std::vector<OpId>& sweep, std::string_view method) {
@@ -194,10 +200,10 @@ std::string BodyWriter::load(OpId id) {
   };
   if (!packed_.is_packed(id)) return element_if(op.mask == kNoOp ? "" : scope_.value(op.mask));
   if (const auto from = address(id)) return cat("load(", *from, ", ", live_lanes(id), ")");
-  const std::optional<Expr> stride = lane_stride(id);
-  if (stride == 0) return cat("splat(", element_if(cat("(", live_lanes(id), ") != 0")), ")");
-  if (stride && stride->is_constant() && 2 * std::abs(stride->constant()) <= packed_.lanes()) {
-    return cat("load_every<", *stride, ">(&b", op.ref, "[", scope_.index(op.index[0]), "], ",
+  if (lane_stride(id) == 0)
+    return cat("splat(", element_if(cat("(", live_lanes(id), ") != 0")), ")");
+  if (const int64_t stride = small_stride(id); stride != 0) {
+    return cat("load_every<", stride, ">(&b", op.ref, "[", scope_.index(op.index[0]), "], ",
                live_lanes(id), ")");
   }
   return cat("gather(b", op.ref, ", ", live_lanes(id), ", ", scope_.index_by_lane(op.index[0]),
@@ -215,11 +221,15 @@ std::string BodyWriter::store(OpId id) {
     return cat(streamed_.contains(id) ? cat("stream", id, ".put(") : "store(", *to, ", ",
                live_lanes(id), ", ", value, ")");
   }
+  if (const int64_t stride = small_stride(id); stride > 0) {
+    return cat("store_every<", stride, ">(&b", op.ref, "[", scope_.index(op.index[0]), "], ",
+               live_lanes(id), ", ", value, ")");
+  }
   return cat("scatter(b", op.ref, ", ", live_lanes(id), ", ", value, ", ",
              scope_.index_by_lane(op.index[0]), ")");
 }
 
-// No other thread adds to the same element: see `independent_axes`.
+// No other thread adds to the same element: see `parting_axis`.
 std::string BodyWriter::add(OpId id, OpId term) {
   const Op& op = packed_[id];
   const std::string operands = cat(live_lanes(id), ", ", operand(id, term));
@@ -234,14 +244,34 @@ std::string BodyWriter::operand(OpId of, OpId id) const {
   return packed_.is_packed(of) ? scope_.pack(id) : scope_.value(id);
 }
 
-std::string BodyWriter::live_lanes(OpId id) const {
+std::string BodyWriter::live_lanes(OpId id) {
   const OpId mask = packed_[id].mask;
   if (mask == kNoOp) return packed_.is_packed(id) ? "live" : "kAllLanes";
-  return cat(packed_.is_packed(id) ? "live & " : "", "lanes_where(", scope_.value(mask), ")");
+  return cat(packed_.is_packed(id) ? "live & " : "", lanes_where(mask));
+}
+
+// The edges of a pad or a cat follow from the position, with no trip through a vector.
+std::string BodyWriter::lanes_where(OpId mask) {
+  const Op& op = packed_[mask];
+  if (op.kind == OpKind::And && scope_.knows(op.args[0]) && scope_.knows(op.args[1])) {
+    return cat(lanes_where(op.args[0]), " & ", lanes_where(op.args[1]));
+  }
+  if (op.kind == OpKind::Inside && !op.index[0].mentions().loaded) {
+    const std::optional<Expr> step = lane_stride(mask);
+    if (step == 1) return cat("rising_lanes(", scope_.index(op.index[0]), ")");
+    if (step == -1) return cat("falling_lanes(", scope_.index(op.index[0]), ")");
+  }
+  return cat("lanes_where(", scope_.value(mask), ")");
 }
 
 std::optional<Expr> BodyWriter::lane_stride(OpId id) const {
   return packed_.stride(packed_[id].index[0], packed_.axis());
+}
+
+int64_t BodyWriter::small_stride(OpId id) const {
+  const Expr stride = lane_stride(id).value_or(0);
+  const bool is_small = stride.is_constant() && 2 * std::abs(stride.constant()) <= packed_.lanes();
+  return is_small ? stride.constant() : 0;
 }
 
 std::optional<std::string> BodyWriter::address(OpId id) {

@@ -14,8 +14,9 @@ class BodyWriter {
   explicit BodyWriter(Scope& scope) : scope_(scope), packed_(scope.packed()) {}
 
   // Declares the state of each Reduce and Scan of a sweep. With `copies`, an array of them, whose
-  // current element is number `slot`.
+  // current element is number `slot` and must first be reset.
   void declare_states(const std::vector<OpId>& sweep, int64_t copies = 0);
+  void reset_states();
   // Calls a method on the state of each Reduce of a sweep.
   void tell_reducers(const std::vector<OpId>& sweep, std::string_view method);
 
@@ -49,8 +50,11 @@ class BodyWriter {
   std::string take(OpId reduce);
 
   std::string operand(OpId of, OpId id) const;
-  std::string live_lanes(OpId id) const;
+  std::string live_lanes(OpId id);
+  std::string lanes_where(OpId mask);
   std::optional<Expr> lane_stride(OpId id) const;
+  // The lane stride where a few whole packs cover an access, else 0.
+  int64_t small_stride(OpId id) const;
   // Where the lanes of an access lie, if they are neighbours.
   std::optional<std::string> address(OpId id);
   bool lanes_share_a_row() const { return packed_.axis() >= packed_.nest().outer_rank; }
@@ -58,6 +62,7 @@ class BodyWriter {
   Scope& scope_;
   const PackedNest& packed_;
   std::map<OpId, std::string> states_, redirected_;
+  std::vector<OpId> latest_states_;
   std::set<OpId> streamed_;
 };
 

@@ -21,6 +21,17 @@ LoopNest with_outer_axis(const LoopNest& nest) {
   return reindexed(nest, extents, 1, make_axes(nest.extents, 1));
 }
 
+// Packs always run along the last axis of a map, so one that is to be stepped through changes
+// places with the axis before it.
+LoopNest with_last_axes_swapped(const LoopNest& nest) {
+  const int last = nest.rank() - 1;
+  std::vector<Expr> extents = nest.extents;
+  std::swap(extents[last - 1], extents[last]);
+  std::vector<Expr> axes = make_axes(extents);
+  std::swap(axes[last - 1], axes[last]);
+  return reindexed(nest, extents, nest.outer_rank, axes);
+}
+
 struct BufferUse {
   DType type = DType::F32;
   bool written = false;
@@ -46,7 +57,8 @@ std::string with_prelude(const std::string& code, int lanes) {
 KernelSource emit(const Phase& phase, const Assumptions& assumptions, const Chip& chip,
                   const std::string& name) {
   const bool by_rows = phase.tiling.skeleton == Skeleton::Row && phase.nest.has_inner();
-  const LoopNest nest = by_rows ? phase.nest : with_outer_axis(phase.nest);
+  LoopNest nest = by_rows ? phase.nest : with_outer_axis(phase.nest);
+  if (interleaves(phase.tiling)) nest = with_last_axes_swapped(nest);
   const PackedNest packed(nest, by_rows ? Skeleton::Row : Skeleton::Column, chip);
   Scope scope(packed, assumptions);
   const Expr steps = by_rows ? write_rows(scope, phase.tiling) : write_tiles(scope, phase.tiling);

@@ -1,5 +1,7 @@
 #include "targets/cpu/loops.h"
 
+#include <algorithm>
+
 #include "sym/bounds.h"
 
 namespace ferrite::cpu {
@@ -42,6 +44,14 @@ void Grid::cut_in_blocks(int axis, int64_t block) {
   for (Dimension& dimension : dimensions_) {
     if (dimension.axis == axis) dimension.block = block;
   }
+}
+
+Grid Grid::take(int axis) {
+  Grid taken;
+  const auto found = std::ranges::find(dimensions_, axis, &Dimension::axis);
+  taken.add(*found);
+  dimensions_.erase(found);
+  return taken;
 }
 
 Expr Grid::steps() const {
@@ -102,9 +112,11 @@ void for_each_pack(Scope& scope, const std::function<void()>& write_body) {
   const std::string first = cat("first", packed.axis());
   const std::string last = cat("last", packed.axis());
   if (!is_at_most(extent, packed.lanes() - 1)) {
-    // Unrolled, a short axis's masks become constants.
-    if (is_at_most(extent, kFewPacks * packed.lanes()) && extent.is_constant() &&
-        packed.body().has(OpKind::Inside) && packed.body().size() <= kLongestUnrolledBody) {
+    // Unrolled, a short axis's masks become constants, and a tile's states stay in registers.
+    const bool has_slots = packed.axis() < packed.nest().outer_rank && packed.nest().has_inner();
+    if (extent.is_constant() && extent.constant() <= kFewPacks * packed.lanes() &&
+        (has_slots || packed.body().has(OpKind::Inside)) &&
+        packed.body().size() <= kLongestUnrolledBody) {
       scope.line("#pragma GCC unroll ", kFewPacks);
     }
     scope.open("for (idx ", at, " = ", first, "; ", at, " <= ", last, " - kLanes; ", at,

@@ -26,6 +26,9 @@ class Grid {
   void add(Dimension dimension) { dimensions_.push_back(std::move(dimension)); }
   void cut_in_blocks(int axis, int64_t block);
   Expr steps() const;
+  void move_last(int axis) { add(take(axis).dimensions_[0]); }
+  // Moves an axis out, into a grid of its own.
+  Grid take(int axis);
 
   // Opens a loop over all steps, or over one of several equal runs of them. The variable `name`
   // counts steps from `name`_begin.

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "support/error.h"
+#include "sym/bounds.h"
 #include "targets/cpu/body_writer.h"
 #include "targets/cpu/cost.h"
 #include "targets/cpu/skeletons.h"
@@ -111,7 +112,7 @@ class RowWriter {
     std::set<OpId> newly_kept;
     for_each_pack(scope_, [&] {
       if (!is_resident() || !traffic_.prefetch_later_row(number, span_of(tiling_))) {
-        traffic_.prefetch_along(sweep, packed_.axis(), 1);
+        prefetch_further_on(sweep);
       }
       body_.perform(sweep);
       for (const OpId id : to_keep_) {
@@ -124,6 +125,16 @@ class RowWriter {
     std::erase_if(to_keep_, [&](OpId id) { return newly_kept.contains(id); });
     scope_.close();
     body_.tell_reducers(sweep, "merge_lanes");
+  }
+
+  // What lies past the end of a short run may not be what is read next.
+  void prefetch_further_on(const std::vector<OpId>& sweep) {
+    const Expr& run = nest_.extents.back();
+    if (nest_.inner().size() > 1 && is_at_most(run, tiling_.prefetch / byte_size(DType::F32))) {
+      traffic_.prefetch_along(sweep, packed_.axis() - 1, max(run, packed_.lanes()));
+    } else {
+      traffic_.prefetch_along(sweep, packed_.axis(), 1);
+    }
   }
 
   Scope& scope_;

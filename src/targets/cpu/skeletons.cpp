@@ -2,9 +2,26 @@
 
 #include <algorithm>
 
+#include "support/integer.h"
 #include "sym/bounds.h"
+#include "sym/polynomial.h"
 
 namespace ferrite::cpu {
+
+int parting_axis(const LoopNest& nest) {
+  for (int axis = 0; axis < nest.outer_rank; ++axis) {
+    const auto parts = [&](const Op& op) {
+      if (op.kind != OpKind::AtomicAdd) return true;
+      // The position must be a digit of the offset.
+      const std::optional<Expr> stride = stride_of(op.index[0], axis);
+      if (!stride || *stride == 0 || !is_nonnegative(*stride)) return false;
+      const Expr digits = floor_div(op.index[0], *stride);
+      return digits == nest.axes()[axis] || mod(digits, nest.extents[axis]) == nest.axes()[axis];
+    };
+    if (std::all_of(nest.body.begin(), nest.body.end(), parts)) return axis;
+  }
+  return -1;
+}
 
 Expr open_thread_loop(Scope& scope, const Grid& grid) {
   grid.open_share(scope, "step", "share", "shares");
@@ -30,7 +47,16 @@ void open_row_blocks(Scope& scope, const std::vector<OpId>& sweep, int64_t block
     blocks.open(scope, "block");
   }
   if (flushes) {
-    scope.open("if (block != block_begin)");
+    // Where the last axis is short, several of its runs make up a block.
+    const Expr& run = nest.extents.back();
+    const int64_t runs =
+        run.is_constant()
+            ? power_of_two_at_most(
+                  block / std::max<int64_t>(run.constant(),
+                                            packed.axis() < nest.outer_rank ? 1 : packed.lanes()))
+            : 1;
+    scope.open("if (block != block_begin", runs > 1 ? cat(" && uidx(block) % ", runs, " == 0") : "",
+               ")");
     flush();
     scope.close();
   }

@@ -12,11 +12,20 @@ inline constexpr int64_t kBlockSteps = 32;
 // the width of a tile.
 inline int64_t span_of(const Tiling& tiling) { return int64_t{tiling.lanes} * tiling.unroll; }
 
+// Whether a map's last axis is too short for packs, which run along the one before it instead. A
+// tile then takes all of the short axis, `rows_each` points.
+inline bool interleaves(const Tiling& tiling) {
+  return tiling.skeleton == Skeleton::Map && tiling.rows_each > 1;
+}
+
 // A row at a time, in packs along it.
 Expr write_rows(Scope& scope, const Tiling& tiling);
 
 // A tile of neighbouring rows at a time, one in each lane. A map has no inner axes to loop over.
 Expr write_tiles(Scope& scope, const Tiling& tiling);
+
+// The first outer axis whose points never add to the same element, or -1.
+int parting_axis(const LoopNest& nest);
 
 // Opens the loop over a thread's share of the outer axes, and returns the number of its steps.
 // It is 1 where additions to the same element force them all on one thread.

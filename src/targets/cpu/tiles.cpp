@@ -15,7 +15,8 @@ class TileWriter {
         body_(scope),
         traffic_(scope, tiling),
         width_(span_of(tiling)),
-        across_(tiling.tile_axis) {
+        across_(tiling.tile_axis),
+        interleaves_(interleaves(tiling)) {
     FERRITE_ASSERT(nest_.slicing != Slicing::Outer && width_ % packed_.lanes() == 0);
     for (const OpId id : traffic_.streamed()) body_.stream(id);
   }
@@ -25,17 +26,32 @@ class TileWriter {
     tiles.cut_in_blocks(across_, width_);
     tiles.add({nest_.rank(), nest_.slices});
     tiles.add({packed_.axis(), nest_.extents[packed_.axis()], width_});
-    const Expr steps = open_thread_loop(scope_, tiles);
+    if (interleaves_) tiles.move_last(packed_.axis() - 1);
+    const int parting = nest_.body.has(OpKind::AtomicAdd) ? parting_axis(nest_) : -1;
+    if (parting < 0) {
+      const Expr steps = open_thread_loop(scope_, tiles);
+      write_step();
+      return steps;
+    }
+    // Each element is added to by one thread, in the order of the points.
+    const Grid parts = tiles.take(parting);
+    parts.open_share(scope_, "part", "share", "shares");
+    tiles.open(scope_, "step");
+    write_step();
+    scope_.close();
+    return parts.steps();
+  }
+
+ private:
+  void write_step() {
     if (across_ >= 0) {
       write_transposing();
     } else {
       write_tile();
     }
     scope_.close();
-    return steps;
   }
 
- private:
   uint64_t unpacked_axes() const { return ~(uint64_t{1} << packed_.axis()); }
   int64_t slots() const { return width_ / packed_.lanes(); }
 
@@ -71,6 +87,7 @@ class TileWriter {
     body_.hoist(sweep, unpacked_axes() & ~nest_.inner_mask());
     keep_row_values(sweep);
     body_.declare_states(sweep, slots());
+    for_each_slot([&] { body_.reset_states(); });
     open_row_blocks(scope_, sweep, kBlockSteps,
                     [&] { for_each_slot([&] { body_.tell_reducers(sweep, "flush"); }); });
     if (nest_.has_inner()) open_points(scope_, nest_.rank() - 1);
@@ -154,6 +171,7 @@ class TileWriter {
   Traffic traffic_;
   int64_t width_;
   int across_;  // the other axis of a transposing tile, or -1
+  bool interleaves_;
 };
 
 }  // namespace

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <ranges>
 
+#include "run/footprint.h"
 #include "schedule/access.h"
 #include "schedule/split.h"
 #include "support/integer.h"
 #include "sym/polynomial.h"
+#include "targets/cpu/skeletons.h"
 
 namespace ferrite::cpu {
 namespace {
@@ -14,6 +16,8 @@ namespace {
 // All in elements.
 constexpr int64_t kMapWidth = 4096;         // short enough to share out evenly
 constexpr int64_t kTransposeWidth = 64;     // a few square tiles fit the first-level cache
+constexpr int64_t kShortAxis = 4;           // would leave most of a pack idle
+constexpr int64_t kLeastStripWidth = 64;    // threads that share a line would fight over it
 constexpr int64_t kColumnWidth = 1024;      // a page of each row, beside as much of each sum
 constexpr int64_t kLeastSliceWork = 32768;  // pays for a thread and for the merge
 
@@ -49,9 +53,19 @@ class Chooser {
   }
 
  private:
+  // Traffic alone would count each part of a cat at the size of the whole.
+  int64_t bytes_touched() const {
+    double spanned = 0;
+    for (const Footprint& buffer : footprints_of(nest_, workload_.symbols)) {
+      const double elements = static_cast<double>(buffer.offsets.high) + 1;
+      spanned += elements * byte_size(buffer.dtype);
+    }
+    return static_cast<int64_t>(std::min(spanned, static_cast<double>(typical(traffic_of(nest_)))));
+  }
+
   // Each layout with each way to move its data. The pool's order is what a quick search tries.
   std::vector<Tiling> with_traffic_choices() const {
-    const int64_t bytes = typical(traffic_of(nest_));
+    const int64_t bytes = bytes_touched();
     const int prefetch = bytes > chip_.cores * chip_.on_chip_bytes ? kPrefetchBytes : 0;
     // Past most of the shared cache, a result is gone from it before anything reads it.
     const bool streaming = bytes > chip_.shared_cache_bytes / 4 * 3;
@@ -96,13 +110,32 @@ class Chooser {
     return typical(slices) > 1 && typical(steps) % chip_.cores != 0 ? slices : 1;
   }
 
+  // A scatter keeps the order of its points.
+  bool has_short_last_axis() const {
+    if (nest_.rank() < 2 || nest_.body.has(OpKind::AtomicAdd)) return false;
+    const Expr& last = nest_.extents.back();
+    return last.is_constant() && last.constant() <= kShortAxis &&
+           typical(nest_.extents[nest_.rank() - 2]) > 2 * last.constant();
+  }
+
   void offer_maps() {
+    if (has_short_last_axis()) {
+      Tiling tiling = spanning(Skeleton::Map, kMapWidth / kShortAxis / 2);
+      tiling.rows_each = static_cast<int>(nest_.extents.back().constant());
+      offer(tiling);
+    }
     if (const int across = transposed_axis(nest_); across >= 0) {
       for (const int64_t width : {kTransposeWidth, kTransposeWidth / 2}) {
         Tiling tiling = spanning(Skeleton::Map, width);
         tiling.tile_axis = across;
         offer(tiling);
       }
+    }
+    // A scatter that threads can share only by columns gives each a strip of them.
+    if (nest_.rank() > 1 && nest_.body.has(OpKind::AtomicAdd) &&
+        parting_axis(nest_) == nest_.rank() - 1) {
+      const int64_t strip = ceil_quotient(typical(nest_.extents.back()), chip_.cores);
+      offer(spanning(Skeleton::Map, std::clamp(strip, kLeastStripWidth, kMapWidth)));
     }
     offer(spanning(Skeleton::Map, kMapWidth));
   }

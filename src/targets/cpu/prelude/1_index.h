@@ -25,6 +25,15 @@ INLINE Pack<bool> ramp_is_nonnegative(idx first, i32 step) {
   return as_bool(lane_numbers<i32>() * -step <= near);
 }
 
+//: rising_lanes falling_lanes
+// The lanes where first + lane, or first - lane, is not negative.
+INLINE Lanes rising_lanes(idx first) {
+  return kAllLanes << index_min(index_max(-first, 0), kLanes) & kAllLanes;
+}
+INLINE Lanes falling_lanes(idx first) {
+  return (1u << index_min(index_max(first + 1, 0), kLanes)) - 1;
+}
+
 //: share_begin
 // Where share number `share` begins when `count` things are dealt evenly in `shares` runs.
 INLINE idx share_begin(idx count, idx share, idx shares) {

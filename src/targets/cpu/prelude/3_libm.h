@@ -21,10 +21,6 @@ LIBM(f_pow, pow)
 LIBM(f_atan2, atan2)
 //: f_hypot
 LIBM(f_hypot, hypot)
-//: f_sin
-LIBM(f_sin, sin)
-//: f_cos
-LIBM(f_cos, cos)
 //: f_tan
 LIBM(f_tan, tan)
 //: f_asin
@@ -76,6 +72,10 @@ LIBM(libm_expm1, expm1)
 LIBM(libm_log, log)
 //: libm_log1p
 LIBM(libm_log1p, log1p)
+//: libm_sin
+LIBM(libm_sin, sin)
+//: libm_cos
+LIBM(libm_cos, cos)
 //: libm_tanh
 LIBM(libm_tanh, tanh)
 //: libm_erf

@@ -4,21 +4,35 @@
 //: widen_bf16
 template <class V>
 INLINE Like<f32, V> widen_bf16(V half) {
+#if defined(__AVX2__)
+  // GCC would widen each half of the pack by itself.
+  if constexpr (sizeof(V) >= 16) {
+    Pack<u32> wide;
+    asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(half));
+    return reinterpret<f32>(wide << 16);
+  }
+#endif
   return reinterpret<f32>(convert<u32>(half) << 16);
+}
+
+//: bf16_on_top
+// The upper half of the result is x as a bf16.
+template <class V>
+INLINE Like<u32, V> bf16_on_top(V x) {
+  const auto bits = reinterpret<u32>(x);
+  return x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
 }
 
 //: narrow_bf16
 template <class V>
 INLINE Like<bf16, V> narrow_bf16(V x) {
-  const auto bits = reinterpret<u32>(x);
-  const auto rounded = bits + 0x7fff + (bits >> 16 & 1);
-  return convert<bf16>((x != x ? bits | 0x400000 : rounded) >> 16);
+  return convert<bf16>(bf16_on_top(x) >> 16);
 }
 
 //: round_bf16
 template <class V>
 INLINE V round_bf16(V x) {
-  return widen_bf16(narrow_bf16(x));
+  return reinterpret<f32>(bf16_on_top(x) & 0xffff0000);
 }
 
 //: widen_f16

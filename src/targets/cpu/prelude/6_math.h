@@ -139,6 +139,45 @@ INLINE V f_log1p(V x) {
   }
 }
 
+//: sine_turned
+// sin(x + quarters * pi / 2). Taking whole quarter turns off x needs fused products, and is exact
+// enough only so far out: the C library takes the rest.
+template <class V, class Library>
+INLINE V sine_turned(V x, int quarters, Library library) {
+#if defined(__FMA__) || defined(__aarch64__)
+  if constexpr (Same<Lane<V>, f32>) {
+    const V rounded = mul_add(x, fill<V>(0.63661975f), fill<V>(kRounder));
+    const V n = rounded - kRounder;
+    V r = mul_add(n, fill<V>(-0x1.921fb4p0f), x);
+    r = mul_add(n, fill<V>(-0x1.4442dp-24f), r);
+    r = mul_add(n, fill<V>(-0x1.84698ap-48f), r);
+    const V square = r * r;
+    const V tail = polynomial(square, -0.16666655f, 0.008332161f, -0.00019515296f);
+    const V sine = x == 0 ? x : mul_add(r * square, tail, r);
+    const V cosine = polynomial(square, 1, -0.5f, 0.041666646f, -0.0013887316f, 2.4433157e-05f);
+    const auto turn = reinterpret<u32>(rounded) + quarters;
+    const V near =
+        reinterpret<f32>(reinterpret<u32>((turn & 1) != 0 ? cosine : sine) ^ (turn & 2) << 30);
+    const auto is_far = absolute(x) > 1e5f;
+    if (__builtin_expect(lanes_where(as_bool(is_far)) == 0, 1)) return near;
+    return is_far ? library(x) : near;
+  }
+#endif
+  return library(x);
+}
+
+//: f_sin
+template <class V>
+INLINE V f_sin(V x) {
+  return sine_turned(x, 0, [](V far) { return libm_sin(far); });
+}
+
+//: f_cos
+template <class V>
+INLINE V f_cos(V x) {
+  return sine_turned(x, 1, [](V far) { return libm_cos(far); });
+}
+
 //: f_tanh f_tanh_relaxed
 template <class V>
 INLINE V f_tanh(V x) {

@@ -16,14 +16,24 @@ INLINE Pack<T> gather_some(const T* buffer, Lanes live, Offset offset) {
 //: gather
 template <class T, class Offset>
 INLINE Pack<T> gather(const T* buffer, Lanes live, Offset offset) {
-  if (live != kAllLanes) return gather_some(buffer, live, offset);
-  return assemble<T>([&](idx lane) { return buffer[offset(lane)]; });
+  if (live == 0) return Pack<T>{};
+  // A lane that is not live reads a zero from here, which costs no branch.
+  static constexpr T kZero = 0;
+  return assemble<T>([&](idx lane) {
+    const T* element = &buffer[offset(lane)];
+    return *((live >> lane & 1) != 0 ? element : &kZero);
+  });
 }
 
 //: scatter
 template <class T, class Offset>
 INLINE void scatter(T* buffer, Lanes live, Pack<T> value, Offset offset) {
-  FOR_EACH_LANE(lane, live) buffer[offset(lane)] = value[lane];
+  if (__builtin_constant_p(live) && live == kAllLanes) {
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) buffer[offset(lane)] = value[lane];
+  } else {
+    FOR_EACH_LANE(lane, live) buffer[offset(lane)] = value[lane];
+  }
 }
 
 //: scatter_add
@@ -84,7 +94,7 @@ INLINE Pack<T> load(const T* from, Lanes live = kAllLanes) {
 // Elements a small stride apart, picked from whole packs that reach no further than they do.
 template <int kStride, class T>
 INLINE Pack<T> load_every(const T* from, Lanes live) {
-  if (live != kAllLanes) return gather_some(from, live, [](idx lane) { return lane * kStride; });
+  if (live != kAllLanes) return gather(from, live, [](idx lane) { return lane * kStride; });
   constexpr int kMagnitude = kStride < 0 ? -kStride : kStride;
   constexpr int kReach = (kLanes - 1) * kMagnitude;
   constexpr int kLowest = kStride < 0 ? -kReach : 0;
@@ -107,6 +117,23 @@ INLINE void store(T* to, Lanes live, Pack<T> value) {
   } else if (live != 0) {
     MASKED_MOVE(MASKED_STORE) scatter(to, live, value, [](idx lane) { return lane; });
   }
+}
+
+//: store_every
+// The counterpart of load_every. Only AVX-512 stores some lanes of a pack quickly.
+template <int kStride, class T>
+INLINE void store_every(T* to, Lanes live, Pack<T> value) {
+#if defined(__AVX512F__)
+#pragma GCC unroll 16
+  for (int part = 0; part < kStride; ++part) {
+    const Pack<i32> places = lane_numbers<i32>() + part * kLanes;
+    const Pack<i32> from = places / kStride;
+    const Pack<bool> wanted = as_bool(places % kStride == 0) & splat(i32(live)) >> from;
+    store(to + part * kLanes, lanes_where(wanted), shuffle(value, from));
+  }
+#else
+  scatter(to, live, value, [](idx lane) { return lane * kStride; });
+#endif
 }
 
 //: stream

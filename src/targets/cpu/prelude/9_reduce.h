@@ -15,6 +15,15 @@ constexpr T lowest() {
   return T(-1) > 0 ? T(0) : T(-highest<T>() - 1);
 }
 
+//: Slots
+// An array that starts out unset, for a tile may use few of its states.
+template <class State, int kCount>
+union Slots {
+  State states[kCount];
+  INLINE Slots() {}
+  INLINE State& operator[](uidx slot) { return states[slot]; }
+};
+
 //: halve_lanes
 // Calls merge(partners) for each step of a tree, where lane i is to absorb lane partners[i].
 template <int kDistance = kLanes / 2, class Merge>
@@ -125,11 +134,13 @@ struct ArgExtreme {
     x = live_or(live, x, kWorst);
     at = live_or(live, at, highest<i64>());
     const auto is_nan = x != x, was_nan = value != value;
-    const auto better = as_bool((kMax ? x > value : x < value) | (is_nan & ~was_nan));
-    const auto ties = as_bool((x == value) | (is_nan & was_nan));
-    const Pack<bool> wins = better | (ties & as_bool(at < position));
-    value = choose(wins, x, value);
-    position = choose(wins, at, position);
+    const auto better = (kMax ? x > value : x < value) | (is_nan & ~was_nan);
+    const auto ties = (x == value) | (is_nan & was_nan);
+    // Neither half of the state waits for the other.
+    using Wide = decltype(at < position);
+    const Pack<i64> kept = __builtin_convertvector(ties, Wide) ? lesser(at, position) : position;
+    position = __builtin_convertvector(better, Wide) ? at : kept;
+    value = kMax ? maximum(value, x) : minimum(value, x);
   }
   INLINE void flush() {}
   INLINE void merge_lanes() {
