@@ -30,6 +30,11 @@ void keep_contenders(std::vector<Entrant>& entrants) {
          entrants[kept].seconds <= entrants[0].seconds * kNearRatio) {
     ++kept;
   }
+  // The heuristic's choice is not lost to one unlucky launch: it takes the last place.
+  const auto first = std::ranges::find(entrants, 0, &Entrant::job);
+  if (first != entrants.end() && first >= entrants.begin() + static_cast<int64_t>(kept)) {
+    entrants[kept - 1] = *first;
+  }
   entrants.resize(kept);
 }
 
@@ -43,11 +48,11 @@ void measure(const Target& target, void* stream, std::span<const std::function<v
   const std::vector<double> seconds = target.time(stream, turns);
   count(&Counters::timed_launches, std::ssize(turns));
   for (size_t i = 0; i < entrants.size(); ++i) {
-    std::vector<double> own;
-    for (size_t turn = i; turn < seconds.size(); turn += entrants.size())
-      own.push_back(seconds[turn]);
-    std::sort(own.begin(), own.end());
-    entrants[i].seconds = own[own.size() / 2];
+    // Noise only ever adds time.
+    entrants[i].seconds = seconds[i];
+    for (size_t turn = i; turn < seconds.size(); turn += entrants.size()) {
+      entrants[i].seconds = std::min(entrants[i].seconds, seconds[turn]);
+    }
   }
 }
 
