@@ -1,0 +1,108 @@
+"""Runs jobs in processes that compile side by side, but take turns on the device.
+
+A job is a generator. Up to its first `yield` it compiles and makes its first calls, and holds the
+device except while torch.compile is at work, so that no backend tunes beside another. Once all
+jobs have come that far, each in turn yields its measurements.
+"""
+
+import multiprocessing
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from multiprocessing.synchronize import Lock
+from types import FunctionType
+
+import torch
+from torch._dynamo.callback import CallbackArgs, CallbackTrigger, on_compile_end, on_compile_start
+
+Row = dict[str, object]
+Job = Callable[[], Iterator[Row]]
+
+# What torch.compile has traced for this process's jobs.
+compilations: list[str] = []
+
+
+def own_copy(function: FunctionType) -> FunctionType:
+    """torch.compile keeps its graphs on the code, where one compilation would find another's."""
+    code = function.__code__.replace()
+    return FunctionType(code, function.__globals__, closure=function.__closure__)
+
+
+def _leave(device: Lock) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    device.release()
+
+
+def _work(device: Lock, parent: Connection) -> None:
+    # Inductor's tuning counts as compiling too, under another trigger.
+    @on_compile_start
+    def _(details: CallbackArgs) -> None:
+        if details.callback_trigger is CallbackTrigger.DYNAMO:
+            compilations.append(details.compile_id)
+            _leave(device)
+
+    @on_compile_end
+    def _(details: CallbackArgs) -> None:
+        if details.callback_trigger is CallbackTrigger.DYNAMO:
+            device.acquire()
+
+    if torch.cuda.is_available():
+        torch.zeros(1, device="cuda")  # a context takes a second to make, which needs no turn
+    started = []
+    try:
+        while job := parent.recv():
+            device.acquire()
+            started.append(job())
+            try:
+                next(started[-1])
+            finally:
+                _leave(device)
+            parent.send(None)
+        while started:
+            parent.recv()
+            parent.send(list(started.pop(0)))
+            torch.cuda.empty_cache()
+    except Exception:
+        parent.send(RuntimeError(traceback.format_exc()))
+
+
+def _reply(worker: Connection) -> list[Row]:
+    if isinstance(reply := worker.recv(), Exception):
+        raise reply
+    return reply
+
+
+def in_turns(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    device = context.Lock()
+    pipes = [context.Pipe() for _ in range(min(processes, len(jobs)))]
+    # Not daemons, which could not start a backend's own compile workers.
+    children = [context.Process(target=_work, args=(device, theirs)) for _, theirs in pipes]
+    for child, (_, theirs) in zip(children, pipes, strict=True):
+        child.start()
+        theirs.close()
+    try:
+        idle, busy, owners = [ours for ours, _ in pipes], [], []
+        while busy or len(owners) < len(jobs):
+            while idle and len(owners) < len(jobs):
+                busy.append(idle.pop())
+                busy[-1].send(jobs[len(owners)])
+                owners.append(busy[-1])
+            for worker in wait(busy):
+                _reply(worker)
+                busy.remove(worker)
+                idle.append(worker)
+        for worker in idle:
+            worker.send(None)
+        for worker in owners:
+            worker.send(None)
+            yield from _reply(worker)
+    except BaseException:
+        for child in children:
+            child.terminate()
+        raise
+    finally:
+        for child in children:
+            child.join()
