@@ -116,7 +116,8 @@ def screening(names: list[str]) -> None:
         full_timing += full["seconds_timing"]
         print(
             f"{name:24} {screened['timed_launches']:4} launches in "
-            f"{screened['seconds_timing']:.2f} s against {full['timed_launches']:4} in {full['seconds_timing']:.2f} s; "
+            f"{screened['seconds_timing']:.2f} s against "
+            f"{full['timed_launches']:4} in {full['seconds_timing']:.2f} s; "
             f"the winner takes {ratios[-1]:.3f} of the time",
             flush=True,
         )
