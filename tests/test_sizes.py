@@ -86,3 +86,12 @@ def test_results_survive_the_next_call(device):
     first = compiled(tensor([1.0, 3.0], device=device))
     second = compiled(tensor([0.0, 8.0], device=device))
     assert (first.tolist(), second.tolist()) == ([1, 1], [4, 4])
+
+
+def test_halves_of_a_symbolic_width_fuse(device):
+    def rotated(x):
+        low, high = x.chunk(2, dim=-1)
+        return x + torch.cat((-high, low), dim=-1)
+
+    report = check_calls(rotated, [(randn(3, 8),), (randn(5, 11),)], device=device, dynamic=True)
+    assert len(report.kernels) == 1

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 
 from ferrite import _core, _runtime
@@ -62,6 +63,7 @@ class Values:
         self.sizes = Sizes()
         self.devices: set[torch.device] = set()
         self._graph = graph
+        self._storage_sizes: dict[int, frozenset[Any]] = {}  # by value: its own and its bases'
 
     def bindings_of(self, examples: list[Any]) -> list[list[_core.Binding]]:
         """Binds what is unknown in objects that arrive together: bare symbols, then the rest."""
@@ -89,19 +91,37 @@ class Values:
         offset: _core.Expr | int = 0,
     ) -> int:
         layout = None
+        sizes = self._storage_sizes[aliased.number] if aliased else frozenset()
         if has_kernels(example):
             self.devices.add(example.device)
+            sizes |= {expression_of(size) for size in example.shape}
             layout = _core.TensorType(
                 _DTYPE_CODES[example.dtype],
                 core_device(example.device),
                 [self.sizes.convert(size) for size in example.shape],
-                [self.sizes.convert(stride) for stride in example.stride()],
+                [self._step(expression_of(stride), sizes) for stride in example.stride()],
                 offset,
             )
-        return self._graph.add_value(layout, aliased.number if aliased else NO_VALUE, bindings)
+        number = self._graph.add_value(layout, aliased.number if aliased else NO_VALUE, bindings)
+        self._storage_sizes[number] = sizes
+        return number
 
-    def distance(self, view: torch.Tensor, base: torch.Tensor) -> _core.Expr | int | None:
+    def _step(self, elements: Any, sizes: frozenset[Any]) -> _core.Expr | int | None:
+        """A stride holds max(1, size), which is the size wherever there is an element to reach."""
+        if isinstance(elements, int):
+            return elements
+        floors = {
+            part: part.args[1]
+            for part in sympy.preorder_traversal(elements)
+            if type(part).__name__ == "Max"
+            and len(part.args) == 2
+            and part.args[0] == 1
+            and part.args[1] in sizes
+        }
+        plain = self.sizes.convert(elements.xreplace(floors)) if floors else None
+        return self.sizes.convert(elements) if plain is None else plain
+
+    def distance(self, view: torch.Tensor, base: Value) -> _core.Expr | int | None:
         """From the base's first element to the view's."""
-        return self.sizes.convert(
-            expression_of(view.storage_offset()) - expression_of(base.storage_offset())
-        )
+        start, end = (expression_of(x.storage_offset()) for x in (base.example, view))
+        return self._step(end - start, self._storage_sizes[base.number])
