@@ -1,9 +1,10 @@
 """A tensor compiler behind `torch.compile(model, backend="ferrite")`."""
 
 from ferrite import _torch_private
+from ferrite._attention.fusion import fusion_attention
 from ferrite._report import KernelReport, Report, explain
 
-__all__ = ["KernelReport", "Report", "explain"]
+__all__ = ["KernelReport", "Report", "explain", "fusion_attention"]
 
 # An installed Ferrite is found by its entry point; this serves a checkout on the path.
 _torch_private.announce_backend("ferrite", "ferrite._backend:compile_graph")

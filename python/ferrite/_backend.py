@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from ferrite import _core, _decompositions, _options, _report, _runtime, _targets, _torch_private
+from ferrite._attention.rewrite import fuse_attention
 from ferrite._import_graph import ImportedGraph
 from ferrite._values import core_device
 
@@ -31,14 +32,18 @@ def compile_graph(
         for op, function in _decompositions.table().items()
         if not settings.disable or _options.short_name(str(op)) not in settings.disable
     }
+    decisions = fuse_attention(module, settings)
     compiler = partial(_compile_aten, settings=settings)
-    return _torch_private.through_autograd(module, example_inputs, compiler, decompositions)
+    compiled = _torch_private.through_autograd(module, example_inputs, compiler, decompositions)
+    # Only now, as AOTAutograd may have had Dynamo start again.
+    _report.record_decisions(decisions)
+    return compiled
 
 
 def _compile_aten(
     module: fx.GraphModule, _examples: Sequence[Any], *, settings: _options.Options
 ) -> Callable[[list[Any]], Any]:
-    imported = ImportedGraph(module)
+    imported = ImportedGraph(module.graph)
     kinds = {device.type for device in imported.devices}
     if settings.target is not None and kinds and settings.target not in kinds:
         raise ValueError(

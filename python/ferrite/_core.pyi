@@ -3,6 +3,13 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+class Atom(enum.Enum):
+    SYMBOL = 0
+    FLOOR_DIV = 3
+    MOD = 4
+    MIN = 5
+    MAX = 6
+
 class Expr:
     def __init__(self, value: int, /) -> None: ...
     @staticmethod
@@ -14,6 +21,7 @@ class Expr:
     def __mod__(self, other: Expr | int, /) -> Expr: ...
     def min(self, other: Expr | int, /) -> Expr: ...
     def max(self, other: Expr | int, /) -> Expr: ...
+    def fold(self, atom: Callable[..., Any]) -> Any: ...
     def is_nonnegative(self) -> bool: ...
 
 class Source(enum.Enum):
@@ -128,7 +136,59 @@ class Counters:
     seconds_timing: float
 
 def set_cache_folder(folder: str, most_bytes: int = ...) -> None: ...
+def recall(key: str, runtime: ModuleType) -> str | None: ...
+def remember(key: str, value: str, runtime: ModuleType) -> None: ...
 def counters() -> Counters: ...
 def choose_variants(kernel: Kernel, symbols: Sequence[int], buffers: int, times: int) -> int: ...
 def lowered_operators() -> list[str]: ...
 def rewrite_names() -> list[str]: ...
+
+class View(enum.Enum):
+    RESHAPE = 0
+    PERMUTE = 1
+    EXPAND = 2
+
+class ViewStep:
+    kind: View
+    arguments: list[Expr]
+
+class Operand:
+    value: int
+    dtype: int
+    steps: list[ViewStep]
+
+class Adjust(enum.Enum):
+    MULTIPLY = 0
+    DIVIDE = 1
+    ADD = 2
+    FILL_WHERE = 3
+    FILL_UNLESS = 4
+
+class Adjustment:
+    kind: Adjust
+    operand: float | Expr | Operand
+    number: float
+    dtype: int
+
+class Attention:
+    query: Operand
+    key: Operand
+    value: Operand
+    result: Operand
+    sizes: list[Expr]
+    adjustments: list[Adjustment]
+    has_default_scale: bool
+    causal: bool
+    masks_dropped: int
+    dropout: float
+    after_dropout: int
+    is_direct: bool
+
+class Lifetime:
+    def __init__(self, start: int, until: int) -> None: ...
+
+class Findings:
+    found: list[Attention]
+    refusals: list[str]
+
+def find_attention(graph: Graph, names: dict[int, Lifetime]) -> Findings: ...

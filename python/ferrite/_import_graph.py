@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,10 +30,17 @@ _BOOKKEEPING = {
 }
 
 
+@dataclass(frozen=True)
+class _Whole:
+    """A sequence whose length tracing did not record, which the core must not flatten."""
+
+    items: Sequence[Any]
+
+
 class ImportedGraph:
     """The core's graph takes `constants` as inputs after the traced ones."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, graph: fx.Graph) -> None:
         self.graph = _core.Graph()
         self.objects: list[Any] = []
         self.constants: list[torch.Tensor] = []
@@ -42,8 +50,8 @@ class ImportedGraph:
         # Values, numbers and other objects, nested as the node's result is.
         self._results: dict[fx.Node, Any] = {}
 
-        self._import_inputs(module)
-        for node in module.graph.nodes:
+        self._import_inputs(graph)
+        for node in graph.nodes:
             if node.op == "call_function":
                 self._results[node] = self._import_call(node)
             elif node.op == "output":
@@ -54,12 +62,18 @@ class ImportedGraph:
     def devices(self) -> set[torch.device]:
         return self._values.devices
 
-    def _import_inputs(self, module: fx.GraphModule) -> None:
-        examples = {
-            node: node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")
-        }
-        for node in module.graph.find_nodes(op="get_attr"):
-            attribute = self._results[node] = operator.attrgetter(node.target)(module)
+    @property
+    def numbers(self) -> dict[int, Any]:
+        """The traced number that each of the core's symbols stands for."""
+        return self._values.sizes.numbers
+
+    def value_of(self, node: fx.Node) -> int:
+        return int(self._results[node].number)
+
+    def _import_inputs(self, graph: fx.Graph) -> None:
+        examples = {node: node.meta.get("val") for node in graph.find_nodes(op="placeholder")}
+        for node in graph.find_nodes(op="get_attr"):
+            attribute = self._results[node] = operator.attrgetter(node.target)(graph.owning_module)
             if isinstance(attribute, torch.Tensor):
                 examples[node] = attribute
                 self.constants.append(attribute)
@@ -140,9 +154,12 @@ class ImportedGraph:
         def call(*operands: Any) -> Any:
             filled = template.copy()
             for position, operand in zip(varying, operands, strict=True):
-                filled[position] = operand
+                filled[position] = operand.items if isinstance(operand, _Whole) else operand
             args, kwargs = _torch_private.unflatten(filled, nesting)
-            return _torch_private.leaves(target(*args, **kwargs))
+            result = target(*args, **kwargs)
+            if untraced and isinstance(result, list | tuple):
+                return _Whole(result)
+            return _torch_private.leaves(result)
 
         results = self._new_values([object()] if untraced else examples)
         operands = [leaves[i] for i in varying]
@@ -202,10 +219,10 @@ class ImportedGraph:
             has_kernels(x) and x.dtype == base.example.dtype for x in (base.example, *views)
         ):
             return None
-        offsets = [self._values.distance(view, base.example) for view in views]
+        offsets = [self._values.distance(view, base) for view in views]
         if op is aten.as_strided.default and arguments[3] is not None and base.input_base:
             # The offset is from the start of the storage, and an input's own is not guarded.
-            into_input = self._values.distance(base.example, base.input_base.example)
+            into_input = self._values.distance(base.example, base.input_base)
             wanted = self._values.sizes.convert(views[0].storage_offset())
             if into_input is None or wanted is None:
                 return None

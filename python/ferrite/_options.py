@@ -84,7 +84,15 @@ def short_name(operator: str) -> str:
 @cache
 def _switches() -> frozenset[str]:
     operators = [*_core.lowered_operators(), *map(str, _decompositions.table())]
-    return frozenset(("screening", *_core.rewrite_names(), *map(short_name, operators)))
+    return frozenset(
+        (
+            "screening",
+            "attention",
+            "attention_call",
+            *_core.rewrite_names(),
+            *map(short_name, operators),
+        )
+    )
 
 
 def _disabled(names: Any) -> frozenset[str]:

@@ -1,8 +1,9 @@
 """`ferrite.explain()`: what the compiler did."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from ferrite import _core
 
@@ -52,6 +53,7 @@ class Report:
         """The operators in the graphs, views included."""
         self._graph_count = 0
         self._reasons: dict[str, str] = {}
+        self._declined: Counter[tuple[str, str]] = Counter()
         self._by_kernel: dict[_core.Kernel, KernelReport] = {}
 
     def _add(self, program: _core.Program, operator_count: int) -> None:
@@ -65,7 +67,10 @@ class Report:
         self.library_calls += [name for name, _ in program.library_calls()]
         self.fallbacks += [name for name, _ in program.fallbacks()]
         self._reasons.update(program.fallbacks())
-        for rule, count in program.rewrites().items():
+        self._count(program.rewrites())
+
+    def _count(self, rewrites: Mapping[str, int]) -> None:
+        for rule, count in rewrites.items():
             self.rewrites[rule] = self.rewrites.get(rule, 0) + count
 
     def __str__(self) -> str:
@@ -82,11 +87,13 @@ class Report:
             (name, count, self._reasons[name]) for name, count in Counter(self.fallbacks).items()
         ]
         rewrites = [(name, count, "") for name, count in self.rewrites.items()]
+        declined = [(rule, count, reason) for (rule, reason), count in self._declined.items()]
         sections = {
             ("kernel", "uses", "operators"): kernels,
             ("library call", "uses", ""): library,
             ("fallback", "uses", "because"): fallbacks,
             ("rewrite", "uses", ""): rewrites,
+            ("declined", "times", "because"): declined,
         }
         width = max((len(row[0]) for rows in sections.values() for row in rows), default=0)
         tables = [
@@ -114,6 +121,20 @@ _open_reports: list[Report] = []
 def record(program: _core.Program, operator_count: int) -> None:
     for report in _open_reports.copy():
         report._add(program, operator_count)
+
+
+@dataclass
+class Decisions:
+    """Of the rewrites that come before autograd."""
+
+    applied: Counter[str] = field(default_factory=Counter)
+    declined: Counter[tuple[str, str]] = field(default_factory=Counter)  # by rule and reason
+
+
+def record_decisions(decisions: Decisions) -> None:
+    for report in _open_reports.copy():
+        report._count(+decisions.applied)
+        report._declined += decisions.declined
 
 
 @contextmanager

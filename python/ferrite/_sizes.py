@@ -32,6 +32,7 @@ class Sizes:
 
     def __init__(self) -> None:
         self.symbol_count = 0
+        self.numbers: dict[int, Any] = {}  # by symbol: the traced number that it stands for
         self._known: dict[Any, _core.Expr | None] = {}
 
     def convert(self, number: Any) -> _core.Expr | int | None:
@@ -52,6 +53,7 @@ class Sizes:
         bounds = _torch_private.bounds_of(number) if isinstance(number, torch.SymInt) else ()
         symbol, expr = self.new_symbol(*bounds)
         self._known[_torch_private.expression_of(number)] = expr
+        self.numbers[symbol] = number
         return _core.Binding(symbol, source, dimension)
 
     def float_bits(self, number: torch.SymFloat) -> _core.Expr | None:

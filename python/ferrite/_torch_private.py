@@ -1,8 +1,9 @@
 """Every use of a private PyTorch name, so that a new release can break only this module."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, update_wrapper
 from importlib.metadata import EntryPoint
 from typing import Any
 
@@ -10,13 +11,17 @@ import sympy
 import torch
 from torch import fx
 from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Operator = OpOverload
+DispatchMode = TorchDispatchMode
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
 
 flatten = _pytree.tree_flatten
@@ -61,6 +66,23 @@ def stock_decompositions(operators: Iterable[Any]) -> dict[Any, Callable[..., An
     return dict(get_decompositions(list(operators)))
 
 
+_library = torch.library.Library("ferrite", "FRAGMENT")
+_own_functions: dict[Operator, Callable[..., Any]] = {}
+
+
+def define_operator(
+    schema: str, function: Callable[..., Any], fake: Callable[..., Any], is_random: bool = False
+) -> Any:
+    """A private operator. Compiled graphs call `function` itself, sparing the dispatcher."""
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=[torch.Tag.nondeterministic_seeded] if is_random else [])
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.ferrite, name).default
+    torch.library.register_fake(op, fake, lib=_library)
+    _own_functions[op] = function
+    return op
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str
@@ -97,7 +119,7 @@ def signature_of(op: Operator) -> Signature:
     sources = tuple(aliased(result) for result in schema.returns)
     return Signature(
         name=str(op),
-        call=op._op if type(op) is OpOverload else op,
+        call=_own_functions.get(op) or (op._op if type(op) is OpOverload else op),
         parameters=tuple(
             Parameter(a.name, a.default_value, a.alias_info is not None and a.alias_info.is_write)
             for a in schema.arguments
@@ -128,3 +150,50 @@ def bounds_of(number: torch.SymInt) -> tuple[int | None, int | None]:
         int(b) if isinstance(b, sympy.Integer) else None for b in (known.lower, known.upper)
     )
     return low, high
+
+
+def is_plain_example(thing: Any) -> bool:
+    """A traced tensor that is no subclass, and is not inside `vmap` or `grad`."""
+    return type(thing) is FakeTensor and thing.layout == torch.strided and not thing.is_nested
+
+
+def was_mutated(example: torch.Tensor) -> bool:
+    return example.is_inference() or example._version != 0
+
+
+@contextmanager
+def tracing_like(example: Any) -> Iterator[None]:
+    """Operators run on fake tensors of the example's kind, split as AOTAutograd splits them."""
+    with example.fake_mode, enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+def is_composite(op: Operator) -> bool:
+    return op.namespace == "aten" and bool(op._can_decompose())
+
+
+def keep_device_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def with_front(operator: Any, front: Callable[..., Any]) -> Any:
+    """The same custom operator, to `opcheck` too, but called through `front`."""
+
+    class Fronted(type(operator)):  # type: ignore[misc]
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return front(*args, **kwargs)
+
+    operator.__class__ = Fronted
+    return update_wrapper(operator, front, assigned=["__doc__"])
+
+
+def hint_of(number: Any) -> int:
+    """Its value in the example input; 0 if it depends on data."""
+    return int(number.node.hint or 0) if isinstance(number, torch.SymInt) else int(number)
+
+
+def constant_number(tensor: torch.Tensor) -> Any:
+    """The one element of a tensor made from a literal, else None."""
+    real = tensor.constant if isinstance(tensor, FakeTensor) else tensor
+    with _disable_current_modes():
+        return real.item() if real is not None and real.numel() == 1 else None

@@ -15,6 +15,7 @@ bool is_library_call(const Node& node) {
       "mm",    "addmm", "bmm",     "baddbmm",    "addbmm",      "mv",
       "addmv", "dot",   "_int_mm", "_scaled_mm", "convolution", "convolution_backward"};
   const std::string_view name = node.short_name();
+  if (node.op.starts_with("ferrite.")) return true;
   return node.op.starts_with("aten.") &&
          (std::find(kNames.begin(), kNames.end(), name) != kNames.end() ||
           name.find("_attention") != std::string_view::npos);

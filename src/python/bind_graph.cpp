@@ -33,7 +33,30 @@ std::vector<Argument> to_arguments(const nb::list& objects) {
   return arguments;
 }
 
+// Computes a size with Python's operators. `atom(kind, *operands)` gives the rest.
+nb::object folded(const Expr& size, const nb::callable& atom) {
+  nb::object sum;
+  for (const Term& term : size.terms()) {
+    nb::object product = term.coefficient == 1 ? nb::object() : nb::int_(term.coefficient);
+    for (const Atom& factor : term.factors) {
+      const nb::object value =
+          factor->is_leaf() ? atom(factor->kind, factor->id)
+                            : atom(factor->kind, folded(factor->a, atom), folded(factor->b, atom));
+      product = product.is_valid() ? product * value : value;
+    }
+    sum = sum.is_valid() ? sum + product : product;
+  }
+  if (!sum.is_valid()) return nb::int_(size.constant());
+  return size.constant() == 0 ? sum : sum + nb::int_(size.constant());
+}
+
 void bind_sizes(nb::module_& module) {
+  nb::enum_<AtomKind>(module, "Atom")
+      .value("SYMBOL", AtomKind::Symbol)
+      .value("FLOOR_DIV", AtomKind::FloorDiv)
+      .value("MOD", AtomKind::Mod)
+      .value("MIN", AtomKind::Min)
+      .value("MAX", AtomKind::Max);
   nb::class_<Expr>(module, "Expr", "An integer polynomial in size symbols.")
       .def(nb::init_implicit<int64_t>())
       .def_static("symbol", &Expr::symbol, "number"_a, "low"_a, "high"_a)
@@ -44,6 +67,7 @@ void bind_sizes(nb::module_& module) {
       .def("__mod__", &mod)
       .def("min", [](const Expr& a, const Expr& b) { return min(a, b); })
       .def("max", [](const Expr& a, const Expr& b) { return max(a, b); })
+      .def("fold", &folded, "atom"_a)
       .def("is_nonnegative", &is_nonnegative)
       .def("__repr__", [](const Expr& expr) { return cat(expr); });
 }

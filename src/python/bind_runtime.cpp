@@ -1,18 +1,43 @@
 // The cache, and what tests and benchmarks ask of the kernel runtime.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/bindings.h"
-#include "run/kernel.h"
+#include "python/python_host.h"
+#include "run/disk_cache.h"
 
 namespace ferrite {
 
 namespace nb = nanobind;
 using namespace nb::literals;
 
+namespace {
+
+PythonHost host_for(const nb::object& runtime) {
+  return {runtime, TensorExchange(nb::object(runtime.attr("EXCHANGE_TABLE")).ptr()), Device{}};
+}
+
+}  // namespace
+
 void bind_runtime(nb::module_& module) {
   module.def("set_cache_folder", &set_cache_folder, "folder"_a,
              "most_bytes"_a = kDefaultCacheBytes);
+  module.def(
+      "recall",
+      [](const std::string& key, const nb::object& runtime) -> std::optional<std::string> {
+        PythonHost host = host_for(runtime);
+        const std::shared_ptr<DiskCache> cache = disk_cache();
+        return cache ? cache->get(key, host) : std::nullopt;
+      },
+      "key"_a, "runtime"_a, "What `remember` kept under this key, in any process.");
+  module.def(
+      "remember",
+      [](const std::string& key, const std::string& value, const nb::object& runtime) {
+        PythonHost host = host_for(runtime);
+        if (const std::shared_ptr<DiskCache> cache = disk_cache()) cache->put(key, value, host);
+      },
+      "key"_a, "value"_a, "runtime"_a);
   nb::class_<Counters>(module, "Counters")
       .def_ro("builds", &Counters::builds)
       .def_ro("cache_hits", &Counters::cache_hits)

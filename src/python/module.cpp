@@ -15,5 +15,6 @@ NB_MODULE(_core, module) {
   ferrite::bind_graph(module);
   ferrite::bind_targets(module);
   ferrite::bind_program(module);
+  ferrite::bind_attention(module);
   ferrite::bind_runtime(module);
 }

@@ -1,0 +1,1 @@
+"""Attention: the rewrite that finds it, and the operators that run it."""

@@ -1,0 +1,168 @@
+"""`ferrite.fusion_attention`, which takes the arguments of Ascend's `npu_fusion_attention_v3`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrite import _torch_private
+from ferrite._attention import dense
+from ferrite._attention.choice import Policy
+from ferrite._attention.kernel import Saved
+from ferrite._attention.packed import Packed
+from ferrite._attention.request import PACKED, Request, as_4d
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, SymInt head_num, str input_layout, Tensor? pse=None, "
+    "Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
+    "SymInt pre_tockens=2147483647, SymInt next_tockens=2147483647, int inner_precise=0, "
+    "SymInt[]? prefix=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, "
+    "int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False"
+)
+_PSE = Request._fields.index("pse")
+_STATISTIC_WIDTH = 8  # Ascend repeats each statistic this many times
+
+
+def _outputs(request: Request, saved: Saved) -> tuple[Tensor, ...]:
+    logsumexp = saved.logsumexp[0].t() if request.layout == PACKED else saved.logsumexp
+    shape = (*logsumexp.shape, _STATISTIC_WIDTH)
+    return (
+        request.in_layout(saved.result).detach(),
+        logsumexp[..., None].expand(shape).detach(),
+        logsumexp.new_ones(()).expand(shape).detach(),
+        request.query.new_empty(0),
+        saved.device_state,
+        saved.host_state,
+    )
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    request = Request(*arguments).checked()
+    # Whether cuDNN serves depends on its version, and with it would the dropout mask.
+    is_plain = request.keep_prob == 1 and request.pse is None and request.mask is None
+    uses_cudnn = (
+        is_plain and request.layout != PACKED and dense.has_round_lengths(*request.operands())
+    )
+    policy = Policy(True, request.pse is not None, uses_cudnn, timed=False)
+    if request.layout == PACKED:
+        return _outputs(request, Packed(request).forward(policy))
+    problem = request.problem(request.operands(), request.pse, request.mask)
+    saved = dense.forward(problem, policy)
+    if not problem.dropout or saved.host_state[1]:
+        saved.device_state.zero_()
+    return _outputs(request, saved)
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    request = Request(*arguments).checked()
+    query, _, value = request.operands()
+    result, logsumexp, *states = dense.empty_saved(query, value, True)
+    if request.layout == PACKED and request.actual_seq_qlen is not None:
+        count = torch.sym_max(request.actual_seq_qlen.shape[0], 1)
+        states = [state.new_empty(count, state.shape[0]) for state in states]
+    return _outputs(request, Saved(result, logsumexp, *states))
+
+
+def _backward(
+    gradient: Tensor, outputs: list[Tensor], pse_gradient: bool, *arguments: Any
+) -> list[Tensor]:
+    request = Request(*arguments)
+    result, statistic, *states = outputs
+    logsumexp = statistic[..., 0].t()[None] if request.layout == PACKED else statistic[..., 0]
+    saved = Saved(request.by_head(result, request.head_num), logsumexp.contiguous(), *states)
+    gradient = request.by_head(gradient, request.head_num)
+    if request.layout == PACKED:
+        gradients = Packed(request).backward(saved, gradient, pse_gradient)
+    else:
+        problem = request.problem(request.operands(), request.pse, request.mask)
+        gradients = dense.backward(problem, saved, gradient, pse_gradient)
+    laid_out = [request.in_layout(x).detach() for x in gradients[:3]]
+    if pse_gradient and (pse := request.pse) is not None:
+        of_pse = gradients[3].sum_to_size(as_4d(pse).shape) * request.scale
+        laid_out.append(of_pse.reshape(pse.shape).to(pse.dtype).contiguous())
+    return laid_out
+
+
+def _fake_backward(_: Tensor, _outputs: Any, pse_gradient: bool, *arguments: Any) -> list[Tensor]:
+    operands = [*arguments[:3], arguments[_PSE]] if pse_gradient else arguments[:3]
+    return [x.new_empty(x.shape) for x in operands]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.others = {i: x for i, x in enumerate(inputs) if not isinstance(x, Tensor)}
+    ctx.save_for_backward(*output[:2], *output[4:], *(x for x in inputs if isinstance(x, Tensor)))
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    tensors = iter(saved[4:])
+    inputs = [
+        ctx.others[i] if i in ctx.others else next(tensors) for i in range(len(Request._fields))
+    ]
+    pse_gradient = ctx.needs_input_grad[_PSE : _PSE + 1] == (True,)
+    gradients = _backward_operator(gradient, list(saved[:4]), pse_gradient, *inputs)
+    by_position = dict(zip((0, 1, 2, _PSE), gradients, strict=False))
+    return tuple(by_position.get(position) for position in range(len(inputs)))
+
+
+def _as_tensor(ends: Tensor | Sequence[int] | None) -> Tensor | None:
+    if ends is None or isinstance(ends, Tensor):
+        return ends
+    return torch.tensor(ends, device="cpu", dtype=None if len(ends) else torch.int64)
+
+
+def _call(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    head_num: int,
+    input_layout: str,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    scale: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tockens: int = 2**31 - 1,
+    next_tockens: int = 2**31 - 1,
+    inner_precise: int = 0,
+    prefix: Sequence[int] | None = None,
+    actual_seq_qlen: Tensor | Sequence[int] | None = None,
+    actual_seq_kvlen: Tensor | Sequence[int] | None = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+) -> tuple[Tensor, ...]:
+    """dropout(softmax(mask(scale * (query @ key.mT + pse)))) @ value, by a fused kernel.
+
+    `input_layout` is BSH, SBH, BSND, BNSD, or TND with the sequences' cumulative ends in
+    `actual_seq_qlen` and `actual_seq_kvlen`. True in `atten_mask` excludes a key. Returns the
+    result in the query's layout, then softmax statistics and the state that the backward needs.
+    """
+    outputs: tuple[Tensor, ...] = torch.ops.ferrite.fusion_attention.default(
+        *(query, key, value, head_num, input_layout, pse, padding_mask, atten_mask, scale),
+        *(keep_prob, pre_tockens, next_tockens, inner_precise, prefix),
+        *(_as_tensor(actual_seq_qlen), _as_tensor(actual_seq_kvlen), sparse_mode),
+        *(gen_mask_parallel, sync),
+    )
+    return outputs
+
+
+_operator = torch.library.custom_op(
+    "ferrite::fusion_attention",
+    _forward,
+    mutates_args=(),
+    schema=f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+_operator.register_fake(_fake_forward)
+_operator.register_autograd(_differentiate, setup_context=_save)
+_backward_operator = _torch_private.define_operator(
+    f"fusion_attention_backward(Tensor gradient, Tensor[] outputs, bool pse_gradient, {_ARGUMENTS})"
+    " -> Tensor[]",
+    _backward,
+    _fake_backward,
+)
+fusion_attention = _torch_private.with_front(_operator, _call)

@@ -1,0 +1,217 @@
+"""Attention over sequences laid end to end, with no padding."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ferrite._attention import dense
+from ferrite._attention.choice import KERNELS, Policy
+from ferrite._attention.cuda_kernels import flash_serves_width, flash_state
+from ferrite._attention.kernel import Forward, Problem, Saved, aligned, aligned_width
+from ferrite._attention.request import (
+    BAND,
+    CAUSAL_TOP_LEFT,
+    MASK_ALONE,
+    Request,
+    as_4d,
+    refuse,
+)
+
+aten = torch.ops.aten
+
+_IN_ONE_LAUNCH = len(KERNELS)  # in place of a kernel's number
+_MOST_SEQUENCES_IN_A_LAUNCH = 65535
+
+
+def _boundaries(name: str, ends: Tensor, tokens: int) -> list[int]:
+    given = ends.tolist()
+    used = len(given)
+    while used and given[used - 1] == 0:
+        used -= 1
+    boundaries = [0, *given[:used]]
+    for start, end in pairwise(boundaries):
+        if end < start:
+            raise refuse(name, f"decreases from {start} to {end}")
+    if boundaries[-1] > tokens:
+        raise refuse(name, f"ends at {boundaries[-1]}, past the {tokens} tokens")
+    return boundaries + boundaries[-1:] * (len(given) - used)
+
+
+class Packed:
+    """Tokens after the last end belong to no sequence, and get zeros."""
+
+    def __init__(self, request: Request) -> None:
+        assert request.actual_seq_qlen is not None
+        assert request.actual_seq_kvlen is not None
+        self._request = request
+        self._ends = (request.actual_seq_qlen, request.actual_seq_kvlen)
+        self._tokens = (request.query.shape[0], request.key.shape[0])
+        self._known = [self._read(side) if x.is_cpu else None for side, x in enumerate(self._ends)]
+
+    def _read(self, side: int) -> list[int]:
+        name = ("actual_seq_qlen", "actual_seq_kvlen")[side]
+        return _boundaries(name, self._ends[side], self._tokens[side])
+
+    def forward(self, policy: Policy) -> Saved:
+        """The states have a row for each sequence."""
+        request = self._request
+        query, _, value = request.operands()
+        _, logsumexp, *states = dense.empty_saved(query, value, True)
+        count = max(len(self._ends[0]), 1)
+        device_state, host_state = (state.new_zeros(count, len(state)) for state in states)
+        if self._fits_one_launch():
+            made = self._forward_at_once()
+            device_state[0], host_state[0] = dense.saved_states(_IN_ONE_LAUNCH, made)
+            return Saved(
+                made.result[None].transpose(1, 2), made.logsumexp[None], device_state, host_state
+            )
+        result = request.by_head(query.new_zeros(request.result_shape), request.head_num)
+        logsumexp.zero_()
+        for number, rows, _, problem in self._sequences():
+            own = dense.forward(problem, policy)
+            result[:, :, rows], logsumexp[:, :, rows] = own[:2]
+            host_state[number] = own.host_state
+            if problem.dropout:
+                device_state[number] = own.device_state
+        return Saved(result, logsumexp, device_state, host_state)
+
+    def backward(self, saved: Saved, gradient: Tensor, pse_gradient: bool) -> list[Tensor]:
+        """Those of the operands by head, then that of the bias."""
+        request = self._request
+        if saved.host_state[0, 0] == _IN_ONE_LAUNCH:
+            return self._backward_at_once(saved, gradient)
+        totals = [torch.zeros_like(x) for x in request.operands()]
+        if pse_gradient and request.pse is not None:
+            wide = torch.promote_types(request.pse.dtype, torch.float32)
+            totals.append(torch.zeros_like(as_4d(request.pse), dtype=wide))
+        for number, rows, columns, problem in self._sequences():
+            own = Saved(
+                saved.result[:, :, rows],
+                saved.logsumexp[:, :, rows].contiguous(),
+                saved.device_state[number],
+                saved.host_state[number],
+            )
+            parts = dense.backward(problem, own, gradient[:, :, rows], pse_gradient)
+            for total, span, part in zip(totals, (rows, columns, columns), parts, strict=False):
+                total[:, :, span] = part
+            if pse_gradient:
+                share = self._part("pse", totals[3], number, rows, columns)
+                share += parts[3].sum_to_size(share.shape)
+        return totals
+
+    def _sequences(self) -> Iterator[tuple[int, slice, slice, Problem]]:
+        request = self._request
+        query, key, value = request.operands()
+        sides = (pairwise(known or self._read(side)) for side, known in enumerate(self._known))
+        for number, (own_rows, own_columns) in enumerate(zip(*sides, strict=True)):
+            rows, columns = slice(*own_rows), slice(*own_columns)
+            if rows.start == rows.stop or columns.start == columns.stop:
+                continue
+            pse, mask = (
+                None if x is None else self._part(name, x, number, rows, columns)
+                for name, x in (("pse", request.pse), ("atten_mask", request.mask))
+            )
+            operands = (query[:, :, rows], key[:, :, columns], value[:, :, columns])
+            yield number, rows, columns, request.problem(operands, pse, mask)
+
+    def _part(self, name: str, tensor: Tensor, number: int, rows: slice, columns: slice) -> Tensor:
+        """The top left of the sequence's own matrix, or of the one that all share."""
+        tensor = as_4d(tensor)
+        needed = (number + 1, self._request.head_num, *(x.stop - x.start for x in (rows, columns)))
+        too_small = any(1 != own < size for own, size in zip(tensor.shape, needed, strict=True))
+        if too_small or tensor.shape[1] > needed[1]:
+            raise refuse(name, f"of shape {list(tensor.shape)} does not cover {list(needed)}")
+        first = number if tensor.shape[0] > 1 else 0
+        return tensor[first : first + 1, :, : needed[2], : needed[3]]
+
+    def _width(self) -> int:
+        return aligned_width(self._request.key.shape[2], self._request.value.shape[2])
+
+    def _fits_one_launch(self) -> bool:
+        """The flash kernel takes no bias, and aligns its window to the bottom right."""
+        request, query = self._request, self._request.query
+        if not query.is_cuda or query.element_size() > 2 or not request.scale > 0:
+            return False
+        if request.pse is not None or request.mask is not None or 0 in self._tokens:
+            return False
+        if request.mode == BAND and min(request.pre_tockens, request.next_tockens) < 0:
+            return False
+        if request.mode == CAUSAL_TOP_LEFT and not self._has_equal_sides():
+            return False
+        return (
+            0 < len(self._ends[0]) <= _MOST_SEQUENCES_IN_A_LAUNCH
+            and torch.cuda.get_device_capability(query.device) >= (8, 0)
+            and flash_serves_width(self._width(), query.device)
+        )
+
+    def _has_equal_sides(self) -> bool:
+        if None not in self._known:
+            return self._known[0] == self._known[1]
+        first, second = ((x.data_ptr(), x.stride(), x.dtype) for x in self._ends)
+        return first == second and self._tokens[0] == self._tokens[1]
+
+    def _on_device(self, side: int) -> Tensor:
+        if (known := self._known[side]) is not None:
+            boundaries = torch.tensor(known, dtype=torch.int32, device="cpu")
+            return boundaries.to(self._request.query.device, non_blocking=True)
+        # They cannot be checked without waiting, so they are made safe.
+        ends = self._ends[side].cummax(0).values.clamp(0, self._tokens[side])
+        return F.pad(ends, (1, 0)).int()
+
+    def _launch_arguments(self) -> tuple[list[Tensor], int, dict[str, float]]:
+        request = self._request
+        lengths = [
+            tokens if known is None else max(end - start for start, end in pairwise(known))
+            for known, tokens in zip(self._known, self._tokens, strict=True)
+        ]
+        # The kernel takes a window as wide as the longest key sequence for none, and a longest
+        # query sequence of one to mean that none is empty.
+        longest = max(*lengths, 2)
+        keywords = {"scale": request.scale}
+        if request.mode != MASK_ALONE:
+            is_band = request.mode == BAND
+            keywords["window_size_left"] = min(request.pre_tockens, longest) if is_band else -1
+            keywords["window_size_right"] = min(request.next_tockens, longest) if is_band else 0
+        return [self._on_device(side) for side in (0, 1)], longest, keywords
+
+    def _cleared(self, tensor: Tensor, side: int, boundaries: Tensor) -> Tensor:
+        """The kernel leaves the tokens after the last end unwritten."""
+        if (known := self._known[side]) is None:
+            unused = torch.arange(len(tensor), device=tensor.device) >= boundaries[-1]
+            tensor.masked_fill_(unused.view(-1, *[1] * (tensor.dim() - 1)), 0)
+        elif known[-1] < len(tensor):
+            tensor[known[-1] :] = 0
+        return tensor
+
+    def _forward_at_once(self) -> Forward:
+        request = self._request
+        boundaries, longest, keywords = self._launch_arguments()
+        dropout = 1 - request.keep_prob
+        operands = (request.query, request.key, request.value)
+        result, logsumexp, state, *_ = aten._flash_attention_forward.default(
+            *(aligned(x, self._width()) for x in operands),
+            *(*boundaries, longest, longest, dropout, False, False),
+            **keywords,
+        )
+        self._cleared(logsumexp.t(), 0, boundaries[0])
+        result = self._cleared(result, 0, boundaries[0])[..., : request.value.shape[2]]
+        return Forward(result, logsumexp, state.view(torch.int64) if dropout else None)
+
+    def _backward_at_once(self, saved: Saved, gradient: Tensor) -> list[Tensor]:
+        request = self._request
+        boundaries, longest, keywords = self._launch_arguments()
+        operands = (request.query, request.key, request.value)
+        tensors = (request.in_layout(gradient), *operands, request.in_layout(saved.result))
+        gradients = aten._flash_attention_backward.default(
+            *(aligned(x, self._width()) for x in tensors),
+            *(saved.logsumexp[0], *boundaries, longest, longest, 1 - request.keep_prob, False),
+            *flash_state(Forward(saved.result, saved.logsumexp, saved.device_state[0])),
+            **keywords,
+        )
+        return [
+            self._cleared(wide, side, boundaries[side])[None, ..., : x.shape[2]].transpose(1, 2)
+            for wide, side, x in zip(gradients, (0, 1, 1), operands, strict=True)
+        ]
