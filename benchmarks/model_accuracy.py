@@ -64,6 +64,7 @@ def run_compiled(model: nn.Module, example: Tensor) -> tuple[Results, Row]:
         "library_calls": len(report.library_calls),
         "fallbacks": len(report.fallbacks),
         "fallback_names": Counter(report.fallbacks),
+        "rewrites": report.rewrites,
     }
 
 
