@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "schedule/access.h"
+#include "support/error.h"
+#include "support/integer.h"
 #include "sym/interval.h"
 
 namespace ferrite {
@@ -21,10 +23,13 @@ void append(std::string& out, Facts facts) {
 Guards::Guards(const LoopNest& nest, const Chip& chip)
     : pointer_mask_(chip.vector_bytes - 1),
       modulus_(natural_lanes(nest, chip)),
-      multiples_(alignment_sizes(nest, modulus_)),
-      magnitudes_(index_magnitudes(nest)) {
-  std::erase_if(magnitudes_,
-                [](const Expr& size) { return interval_of(size).high < kNarrowLimit; });
+      multiples_(alignment_sizes(nest, modulus_)) {
+  FERRITE_ASSERT(modulus_ == power_of_two_at_most(modulus_));
+  std::vector<Expr> sizes = multiples_;
+  for (const Expr& size : index_magnitudes(nest)) {
+    if (interval_of(size).high >= kNarrowLimit) sizes.push_back(size);
+  }
+  sizes_ = SizeProgram(sizes);
   for (const Op& op : nest.body) {
     if (op.accesses_memory() && !op.index[0].is_size() &&
         std::count(streamed_buffers_.begin(), streamed_buffers_.end(), op.ref) == 0) {
@@ -40,10 +45,13 @@ Facts Guards::check(std::span<const int64_t> symbols, std::span<void* const> buf
     if ((bits & pointer_mask_) != 0) return {};
   }
   Facts facts{true, true, true};
-  for (const Expr& size : multiples_)
-    facts.aligned_sizes &= evaluate(size, symbols) % modulus_ == 0;
-  for (const Expr& size : magnitudes_)
-    facts.narrow_indices &= evaluate(size, symbols) < kNarrowLimit;
+  sizes_.run(symbols, [&](size_t i, int64_t value) {
+    if (i < multiples_.size()) {
+      facts.aligned_sizes &= (value & (modulus_ - 1)) == 0;
+    } else {
+      facts.narrow_indices &= value < kNarrowLimit;
+    }
+  });
   return facts;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "loop/nest.h"
+#include "run/size_program.h"
 #include "schedule/tiling.h"
 
 namespace ferrite {
@@ -40,7 +41,7 @@ class Guards {
   int modulus_;
   std::vector<int> streamed_buffers_;
   std::vector<Expr> multiples_;
-  std::vector<Expr> magnitudes_;  // only those that can pass the limit
+  SizeProgram sizes_;  // the multiples, then the magnitudes that can pass the limit
 };
 
 }  // namespace ferrite

@@ -1,27 +1,13 @@
 #include "run/variant.h"
 
-#include <array>
-
 #include "run/footprint.h"
+#include "run/words.h"
 #include "support/integer.h"
 
 namespace ferrite {
 namespace {
 
 constexpr int64_t kWorkspaceAlignment = 256;
-
-// Room for a launch's words, on the stack unless there are very many.
-class Words {
- public:
-  explicit Words(size_t count) : count_(count), heap_(count > kOnStack ? count : 0) {}
-  std::span<int64_t> span() { return {heap_.empty() ? stack_.data() : heap_.data(), count_}; }
-
- private:
-  static constexpr size_t kOnStack = 64;
-  size_t count_;
-  std::array<int64_t, kOnStack> stack_;
-  std::vector<int64_t> heap_;
-};
 
 // The workload of a nest that splitting has made of `whole`.
 Workload workload_of(const LoopNest& part, const LoopNest& whole, Workload workload) {

@@ -132,6 +132,31 @@ TEST(Representative, IsNotFoundWhereTheGuardsCannotFail) {
   EXPECT_FALSE(representative_of(centred({dynamic(0)}, 64), {100}, kOdd));
 }
 
+TEST(SizeProgram, AgreesWithEvaluate) {
+  std::mt19937 random(0);
+  const auto pick = [&](int64_t low, int64_t high) {
+    return std::uniform_int_distribution<int64_t>(low, high)(random);
+  };
+  for (int trial = 0; trial < 50; ++trial) {
+    std::vector<Expr> sizes{Expr::symbol(0), Expr::symbol(1), Expr::symbol(2, 1), 0, 7};
+    while (sizes.size() < 60) {
+      const Expr a = sizes[pick(0, std::ssize(sizes) - 1)];
+      const Expr b = sizes[pick(0, 4)];
+      const Expr divisor = pick(0, 2) == 0 ? sizes[2] : Expr(pick(1, 8));
+      const std::array made{a * pick(-3, 3) + b, a * b,     floor_div(a, divisor),
+                            mod(a, divisor),     min(a, b), max(a, b)};
+      sizes.push_back(made[pick(0, std::ssize(made) - 1)]);
+    }
+    const std::array symbols{pick(-20, 20), pick(-20, 20), pick(1, 20)};
+    size_t visited = 0;
+    SizeProgram(sizes).run(symbols, [&](size_t i, int64_t value) {
+      EXPECT_EQ(value, evaluate(sizes[i], symbols)) << cat(sizes[i]);
+      ++visited;
+    });
+    EXPECT_EQ(visited, sizes.size());
+  }
+}
+
 TEST(Guards, IndicesAreWideBeforeTheyOverflow) {
   const Guards guards(centred({dynamic(0)}, dynamic(1), dynamic(2)), kGpu);
   EXPECT_TRUE(guards.check(Shape{1 << 15, 1 << 15, 1 << 15}).narrow_indices);
