@@ -5,6 +5,7 @@
 #include "loop/axes.h"
 #include "schedule/column_sums.h"
 #include "schedule/one_pass.h"
+#include "schedule/scan_chunks.h"
 #include "schedule/slices.h"
 
 namespace ferrite {
@@ -41,6 +42,7 @@ class Splitter {
   void add(LoopNest nest, Tiling tiling) {
     const bool has_columns = nest.body.has(OpKind::ColumnSum);
     if (has_columns && !tiling.column_sums) return add_peeled(nest, tiling);
+    if (tiling.scan_chunk > 0) return add_chunked(nest, tiling.scan_chunk);
     if (tiling.last_axis_last) return add_by_last_axis(nest);
     if (tiling.flat) nest = flattened(nest, tiling.skeleton);
     if (!has_columns && (tiling.column_sums || !can_slice(nest))) {
@@ -89,6 +91,11 @@ class Splitter {
       add_merge(pass.merge);
     }
     if (parts.rest) add_derived(*parts.rest);
+  }
+
+  void add_chunked(const LoopNest& nest, int length) {
+    const ChunkedScan parts = chunk_scan(nest, length, workspaces_);
+    for (const LoopNest* part : {&parts.totals, &parts.carries, &parts.chunks}) add_derived(*part);
   }
 
   void add_peeled(const LoopNest& nest, const Tiling& tiling) {

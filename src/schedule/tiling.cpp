@@ -48,6 +48,7 @@ void append(std::string& out, const Tiling& tiling) {
   flag("flat", tiling.flat);
   flag("last_axis_last", tiling.last_axis_last);
   flag("streaming", tiling.streaming);
+  number("scan_chunk", tiling.scan_chunk, 0);
   number("lanes", tiling.lanes, 1);
   number("unroll", tiling.unroll, 1);
   number("outer_threads", tiling.outer_threads, 1);

@@ -31,6 +31,8 @@ struct Tiling {
   // Above 1: the row's reductions are split in this many slices, or, with `column_sums`, the
   // rows are. An expression, so that the grid follows the real size at each launch.
   Expr slices = 1;
+  int scan_chunk =
+      0;  // if positive, the length for chunk_scan; every launch then has its own tiling
   bool resident = false;     // the row stays on chip, so sweeping it again is cheap
   bool column_sums = false;  // ColumnSums accumulate beside the rows, not in a kernel of their own
   bool flat = false;         // the axes that packs run along are merged into one

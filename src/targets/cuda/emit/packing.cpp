@@ -115,7 +115,7 @@ bool Packing::is_wide(OpId id) const {
 bool Packing::is_shifted(OpId id) const {
   const Op& op = nest_.body[id];
   return op.kind == OpKind::Load && op.mask == kNoOp && assumptions_.aligned_pointers &&
-         byte_size(op.stored) < 8 && lanes_ * byte_size(op.stored) >= kWidestAccess &&
+         byte_size(op.stored) < 4 && lanes_ * byte_size(op.stored) >= kWidestAccess &&
          is_contiguous(id) && !is_wide(id);
 }
 

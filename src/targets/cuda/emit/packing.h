@@ -27,7 +27,8 @@ class Packing {
   bool is_aligned(OpId id, int factor) const;
   // Whether an access can move the whole pack with the widest instructions that fit in it.
   bool is_wide(OpId id) const;
-  // Whether a load that is not could be cut from wide ones, which reach less than a pack beyond it.
+  // Whether an unaligned load of small elements could be cut from wide ones, which reach less than
+  // a pack beyond it.
   bool is_shifted(OpId id) const;
 
   // The mask that all the nest's writes have, if it is one for the whole pack; else kNoOp.

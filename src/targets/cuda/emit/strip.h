@@ -33,6 +33,7 @@ class Strip {
   Strip(KernelText& kernel, Points points) : kernel_(kernel), points_(std::move(points)) {}
 
   const Points& points() const { return points_; }
+  int wide_loads() const { return static_cast<int>(packs_loaded_.size()); }  // so far
 
   // From here on, `outer` supplies the operations that are not this strip's own, and there are no
   // points where it has none.

@@ -94,9 +94,11 @@ void sweep_in_registers(KernelText& kernel, RowWalk& walk, const Duties& duties,
   }
   declare_carries(kernel, walk.strips[0], roots);
   for (Strip& strip : walk.strips) strip.fetch(roots);
+  if (sweep == 0 && walk.strips[0].points().packs > 1) kernel.out.line("ptx_finish_issuing();");
   for (Strip& strip : walk.strips) {
-    const bool is_frugal =
-        strip.points().packs * strip.points().packing.lanes() > kMostWideElements;
+    // Two inputs often make one value, and then cost no more than one.
+    const int elements = strip.points().packs * strip.points().packing.lanes();
+    const bool is_frugal = elements * std::max(strip.wide_loads(), 2) > 2 * kMostWideElements;
     std::vector<OpId> all =
         is_frugal ? std::vector<OpId>{} : worth_keeping(kernel, strip, roots, later);
     all.insert(all.end(), roots.begin(), roots.end());

@@ -104,6 +104,13 @@ __device__ inline bool ptx_await_earlier_kernels() {
   return blockIdx.y == 0;
 }
 
+//: ptx_finish_issuing
+// A branch that is never taken. Without it the assembler puts off the last loads until the first
+// have arrived and been used, which doubles the wait.
+__device__ inline void ptx_finish_issuing() {
+  if (blockIdx.z != 0) __trap();
+}
+
 //: ptx_cluster_arrive
 __device__ inline void ptx_cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");

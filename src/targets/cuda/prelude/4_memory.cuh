@@ -43,7 +43,7 @@ __device__ inline Pack<T, N> load_shifted(const T* __restrict__ buffer, idx offs
   UNROLL for (int w = 0; w < kWords + 1; ++w) word[w] = skip & 4 ? word[w + 1] : word[w];
   Pack<u32, kWords> pack;
   UNROLL for (int w = 0; w < kWords; ++w) {
-    pack.set(w, sizeof(T) < 4 ? __funnelshift_r(word[w], word[w + 1], skip * 8) : word[w]);
+    pack.set(w, __funnelshift_r(word[w], word[w + 1], skip * 8));
   }
   return bit_cast<Pack<T, N>>(pack);
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 #include <set>
 
 #include "schedule/one_pass.h"
@@ -18,6 +19,7 @@ constexpr int kMostSerialSteps = 6;
 
 // Threads side by side whose packs make up whole cache lines.
 constexpr int kNarrowBlock = 8;
+constexpr int kTallestBlock = 64;
 
 // The unroll, near `usual`, whose steps overshoot `length` least.
 int even_unroll(int64_t length, int usual) {
@@ -66,6 +68,7 @@ class ColumnTiler {
                     tiling(lanes_, kUsualWords, kUsualBlock, 2),
                     tiling(lanes_, kUsualWords, 2 * kUsualBlock, 1),
                     tiling(lanes_, kManyWords, kSmallBlock, 4)};
+    if (const std::optional<Tiling> held = resident()) tilings.insert(tilings.begin(), *held);
     for (const int words : {kUsualWords, kManyWords, kManyWords + kUsualWords}) {
       for (const int crowding : {1, 2, 8}) {
         tilings.push_back(tiling(lanes_, words, kUsualBlock, crowding));
@@ -123,6 +126,23 @@ class ColumnTiler {
     }
     whole.resident = problem_.workload.longest_row <= whole.inner_threads * whole.unroll;
     return whole;
+  }
+
+  // Holds columns that need several sweeps in the registers of one block.
+  std::optional<Tiling> resident() const {
+    const int64_t length = std::max<int64_t>(problem_.workload.longest_row, 1);
+    const int64_t most_unroll = problem_.packs_in(kManyWords, lanes_);
+    if (!problem_.rereads() || length > most_unroll * kTallestBlock) return std::nullopt;
+    const int64_t height = power_of_two_at_least(ceil_quotient(length, most_unroll));
+    const int64_t width =
+        std::max<int64_t>(kSmallBlock / height, lanes_ > 1 ? kNarrowBlock : 2 * kNarrowBlock);
+    return Tiling{.skeleton = Skeleton::Column,
+                  .resident = true,
+                  .flat = flat_,
+                  .lanes = lanes_,
+                  .unroll = static_cast<int>(ceil_quotient(length, height)),
+                  .outer_threads = static_cast<int>(width),
+                  .inner_threads = static_cast<int>(height)};
   }
 
   // Tall blocks, so that the slices are few and quick to merge.

@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "support/integer.h"
-#include "targets/cuda/emit/packing.h"
 #include "targets/cuda/tilings/problem.h"
 
 namespace ferrite::cuda {
@@ -9,6 +8,9 @@ namespace {
 
 // A row this long loses little to its head and tail.
 constexpr int kLongRow = 512;
+
+constexpr int kBusyRow = 8;  // operations
+constexpr int kWindowLoads = 4;
 
 // Registers that a transposing thread may spend on its tile.
 constexpr int kTileWords = 64;
@@ -40,9 +42,13 @@ void add_runs(const Problem& problem, int lanes, bool flat, Tilings& tilings) {
 void add_rows(const Problem& problem, Tilings& tilings) {
   const int lanes = problem.lanes;
   const int64_t packs = std::max<int64_t>(problem.value(problem.nest.extents.back()) / lanes, 1);
-  for (const int words : {kFewWords, kUsualWords, kManyWords}) {
+  // Each thread repeats the row's own work, so where that is much it should take more packs.
+  const bool is_busy =
+      std::count_if(problem.placements.begin(), problem.placements.end(),
+                    [&](const Placement& at) { return (at.axes >> problem.axis) == 0; }) > kBusyRow;
+  for (const int words : {is_busy ? kUsualWords : kFewWords, kFewWords, kUsualWords, kManyWords}) {
     const int unroll = unroll_for(problem, words, lanes);
-    const int64_t blocks = ceil_quotient(packs, int64_t{kUsualBlock} * unroll);
+    const int64_t blocks = ceil_quotient(packs, int64_t{kSmallBlock} * unroll);
     const int threads = std::max(row_threads(ceil_quotient(packs, blocks * unroll)), 16);
     tilings.push_back({.lanes = lanes,
                        .unroll = unroll,
@@ -90,19 +96,6 @@ bool writes_densely(const LoopNest& nest) {
   });
 }
 
-// The loads at known offsets that are made for each lane. Each touches as many cache lines as its
-// warp's packs span, so it costs less with fewer lanes.
-int narrow_loads(const Problem& problem, int lanes) {
-  const Body& body = problem.nest.body;
-  const Packing packing(problem.nest, problem.assumptions, problem.axis, lanes);
-  int count = 0;
-  for (OpId id = 0; id < body.size(); ++id) {
-    if (body[id].kind != OpKind::Load || body[id].index[0].mentions().loaded) continue;
-    count += packing.varies(id) && !packing.is_wide(id) ? 1 : 0;
-  }
-  return count;
-}
-
 }  // namespace
 
 Tilings map_tilings(const Problem& problem) {
@@ -113,6 +106,15 @@ Tilings map_tilings(const Problem& problem) {
 
   const int whole =
       nest.rank() == 1 ? problem.lanes : problem.lanes_dividing(nest.extents.back(), problem.lanes);
+  // Narrow loads cost less with fewer lanes, and a window has many.
+  const int narrow = problem.narrow_loads(Packing(nest, problem.assumptions, problem.axis, whole));
+  if (narrow >= kWindowLoads && whole > 1) {
+    for (const int lanes : {2, 1}) {
+      tilings.push_back({.lanes = lanes,
+                         .unroll = std::min(2 * lanes, unroll_for(problem, narrow * 8, lanes)),
+                         .inner_threads = kSmallBlock});
+    }
+  }
   if (whole < std::min(problem.lanes, 4)) {
     if (problem.value(nest.extents.back()) >= kLongRow) {
       add_rows(problem, tilings);
@@ -120,7 +122,7 @@ Tilings map_tilings(const Problem& problem) {
       add_runs(problem, problem.lanes, true, tilings);
     }
   }
-  if (whole > 2 && narrow_loads(problem, whole) > 1) add_runs(problem, whole / 2, false, tilings);
+  if (whole > 2 && narrow > 1) add_runs(problem, whole / 2, false, tilings);
   add_runs(problem, whole, false, tilings);
   if (whole > 2) add_runs(problem, whole / 2, false, tilings);
   return tilings;

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include "loop/axes.h"
+#include "schedule/one_pass.h"
 #include "support/integer.h"
 #include "targets/cuda/emit/kernel_text.h"
-#include "targets/cuda/emit/packing.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -41,6 +42,21 @@ int lanes_for_atomics(const Problem& problem, const Hardware& hardware) {
   return hardware.architecture >= kHopper ? kWidest : 1;
 }
 
+// A pack of more than 16 bytes takes several accesses, each of which fills only part of a sector.
+bool moves_mostly_words(const Problem& problem) {
+  double bytes = 0;
+  double elements = 0;
+  for (OpId id = 0; id < problem.nest.body.size(); ++id) {
+    const Op& op = problem.nest.body[id];
+    if (!op.accesses_memory()) continue;
+    const double count = nominal(points_of(problem.nest, problem.placements[id].axes));
+    if (walk_of(op, problem.axis, problem.placements) == Walk::Fixed) continue;
+    bytes += count * byte_size(op.stored);
+    elements += count;
+  }
+  return bytes >= 2.9 * elements;
+}
+
 }  // namespace
 
 Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware& hardware)
@@ -58,6 +74,7 @@ Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware&
   const int most =
       nest.body.has(OpKind::AtomicAdd) ? lanes_for_atomics(*this, hardware) : kMostLanes;
   lanes = std::min(natural_lanes(nest, chip), most);
+  if (lanes == kMostLanes && moves_mostly_words(*this)) lanes /= 2;
   while (lanes > 1 && lanes * nest.body.size() > kMostUnrolledOps) lanes /= 2;
 }
 
@@ -86,6 +103,23 @@ int Problem::words_per_pack(int lanes) const {
     }
   }
   return std::max(words, std::max(lanes / 2, 1));
+}
+
+int Problem::narrow_loads(const Packing& packing) const {
+  int count = 0;
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    if (op.kind != OpKind::Load || op.index[0].mentions().loaded) continue;
+    count += packing.varies(id) && !packing.is_wide(id) ? 1 : 0;
+  }
+  return count;
+}
+
+bool Problem::rereads() const {
+  const std::vector<Placement> all = place(with_one_pass_reducers(nest));
+  return std::any_of(all.begin(), all.end(), [](const Placement& placement) {
+    return placement.pass > (placement.level == Level::Element ? 0 : 1);
+  });
 }
 
 int Problem::packs_in(int words, int lanes) const {

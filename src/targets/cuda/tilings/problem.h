@@ -1,6 +1,7 @@
 #pragma once
 
 #include "schedule/access.h"
+#include "targets/cuda/emit/packing.h"
 #include "targets/cuda/tilings/tilings.h"
 
 namespace ferrite::cuda {
@@ -31,6 +32,13 @@ struct Problem {
   // The registers that one pack's loads take, leaving out those that all rows share.
   int words_per_pack(int lanes) const;
 
+  // The loads at known offsets that are made for each lane. Each touches as many cache lines as its
+  // warp's packs span.
+  int narrow_loads(const Packing& packing) const;
+
+  // Whether a row that does not stay on chip has to be read more than once.
+  bool rereads() const;
+
   // How many packs fit in this many registers, short of making the kernel slow to build.
   int packs_in(int words, int lanes) const;
 
@@ -56,6 +64,7 @@ using Tilings = std::vector<Tiling>;
 Tilings map_tilings(const Problem& problem);
 Tilings row_tilings(const Problem& problem);
 Tilings column_tilings(const Problem& problem);
+Tilings scan_tilings(const Problem& problem);
 
 // Threads for a row: a power of two within a warp, else whole warps.
 int row_threads(int64_t wanted);

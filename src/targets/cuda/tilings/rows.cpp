@@ -2,13 +2,11 @@
 #include <cmath>
 #include <optional>
 
-#include "schedule/one_pass.h"
 #include "schedule/slices.h"
 #include "schedule/split.h"
 #include "support/integer.h"
 #include "sym/polynomial.h"
 #include "targets/cuda/emit/kernel_text.h"
-#include "targets/cuda/emit/packing.h"
 #include "targets/cuda/tilings/problem.h"
 
 namespace ferrite::cuda {
@@ -17,19 +15,13 @@ namespace {
 // Registers that a thread may spend on a row that it shares with other blocks.
 constexpr int kClusterWords = 40;
 constexpr int kMostWords = 64;
+constexpr int kUtmostWords = 96;
+
+// Blocks in a cluster, beyond which it is better to give each thread more of the row.
+constexpr int kSmallCluster = 4;
 
 // Below this many elements, the further launches of slice_by_last_axis cost more than they save.
 constexpr int64_t kLeastToRegroup = 1 << 20;
-
-int sweeps_of(const LoopNest& nest) {
-  const std::vector<Placement> placements = place(nest);
-  int sweeps = 1;
-  for (OpId id = 0; id < nest.body.size(); ++id) {
-    const int own = placements[id].level == Level::Element ? 1 : 0;
-    sweeps = std::max(sweeps, placements[id].pass + own);
-  }
-  return sweeps;
-}
 
 class RowTiler {
  public:
@@ -43,7 +35,6 @@ class RowTiler {
         packs_(std::max<int64_t>(problem.row_length / lanes_, 1)) {}
 
   Tilings propose() {
-    if (nest_.body.has(OpKind::Scan)) return {scanning()};
     if (nest_.body.has(OpKind::ColumnSum)) add_column_sums();
 
     const bool regroups = interleaves() && can_slice(nest_) && !nest_.body.has(OpKind::ColumnSum);
@@ -89,6 +80,11 @@ class RowTiler {
                });
   }
 
+  std::optional<Expr> anchor(int lanes) const {
+    if (nest_.inner().size() > 1) return std::nullopt;
+    return best_anchor(nest_, problem_.assumptions, lanes);
+  }
+
   int64_t longest(int lanes) const {
     return std::max<int64_t>(problem_.workload.longest_row / lanes, 1);
   }
@@ -105,18 +101,22 @@ class RowTiler {
     const int most_unroll = problem_.packs_in(kManyWords, lanes);
     const bool is_sparse = spare_unroll() < most_unroll;
     const auto ideal = static_cast<double>(std::min<int64_t>(usual, spare_unroll()));
+    const bool has_edge = lanes > whole_lanes_;
+    const bool loads_narrowly =
+        problem_.narrow_loads(
+            Packing(nest_, problem_.assumptions, problem_.axis, lanes, anchor(lanes))) > 0;
     // A rough percentage of time lost, fitted to measurements on an H200.
     const auto loss = [&](const Tiling& tiling) {
       const int threads = tiling.inner_threads;
-      const double idle =
-          static_cast<double>(threads * tiling.unroll) / static_cast<double>(packs) - 1;
       const double excess = std::log2(tiling.unroll / ideal);
-      const double short_runs = threads * lanes < 4 * problem_.lanes || (lanes == 1 && threads < 8)
-                                    ? 10
-                                : threads < 8 ? 1.5
-                                              : 0;
-      return 10 * idle + (excess < 0 ? -excess : excess * (is_sparse ? 10 : 2)) + short_runs +
-             (threads > kWarp ? 0.5 : 0);
+      double lost =
+          10 * (static_cast<double>(threads * tiling.unroll) / static_cast<double>(packs) - 1);
+      lost += excess > 0 ? excess * (is_sparse ? 10 : 2) : -excess * (has_edge ? 3 : 1);
+      // Threads side by side should fill a cache line, or half of one at least.
+      lost += threads < 8 ? (threads * lanes < std::max(4 * problem_.lanes, 8) ? 10 : 1.5) : 0;
+      lost += threads > kWarp ? 0.5 : 0;
+      // The rows of a warp often share the cache lines of a narrow load.
+      return lost + (loads_narrowly ? 3 * std::log2(std::min(threads, kWarp)) : 0);
     };
     Tilings tilings;
     for (const int threads : {1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512}) {
@@ -135,9 +135,9 @@ class RowTiler {
   // Holds the row in as few blocks as leave a thread `words` registers of it, or else `most_words`.
   // Small blocks do best: while one waits for its cluster, its core has others to run.
   std::optional<Tiling> resident_in_a_cluster(int threads, int words, int most_words) const {
-    const int64_t share = ceil_quotient(longest(lanes_), threads);
     const int64_t most_unroll = problem_.packs_in(most_words, lanes_);
     if (longest(lanes_) > most_unroll * threads * problem_.most_cluster) return std::nullopt;
+    const int64_t share = ceil_quotient(longest(lanes_), threads);
     const int64_t unroll = std::min<int64_t>(problem_.packs_in(words, lanes_), 2 * spare_unroll());
     const int64_t cluster = std::min<int64_t>(power_of_two_at_least(ceil_quotient(share, unroll)),
                                               problem_.most_cluster);
@@ -178,23 +178,25 @@ class RowTiler {
 
   void add_short_rows(const Tilings& in_a_block) {
     const Tiling& best = in_a_block[0];
-    add(repeating(best, 16));
-    add(repeating(best, 4));
-    for (size_t i = 0; i < std::min<size_t>(in_a_block.size(), 4); ++i) add(in_a_block[i]);
-    if (const Tilings halved = lanes_ > 2 ? resident_in_a_block(lanes_ / 2) : Tilings{};
-        !halved.empty()) {
-      add(halved[0]);
+    for (const int rows : {64, 16, 4}) add(repeating(best, rows));
+    const Tilings halved = lanes_ > 2 ? resident_in_a_block(lanes_ / 2) : Tilings{};
+    for (size_t i = 0; i < 4; ++i) {
+      if (i < in_a_block.size()) add(in_a_block[i]);
+      if (i < std::min<size_t>(halved.size(), 2)) add(halved[i]);
     }
     add(looped(kUsualWords, kUsualBlock));
   }
 
   void add_long_rows() {
-    const bool rereads = sweeps_of(with_one_pass_reducers(nest_)) > 1;
+    const bool rereads = problem_.rereads();
     const std::optional<Tiling> split = sliced(kUsualWords, 2 * kUsualBlock, 1);
     if (rereads) {
-      add(resident_in_a_cluster(kSmallBlock, kClusterWords, kClusterWords));
-      add(resident_in_a_cluster(kUsualBlock, kClusterWords, kMostWords));
+      const std::optional<Tiling> light =
+          resident_in_a_cluster(kSmallBlock, kClusterWords, kClusterWords);
+      if (light && light->cluster <= kSmallCluster) add(light);
       add(resident_in_a_cluster(kSmallBlock, kMostWords, kMostWords));
+      add(light);
+      add(resident_in_a_cluster(kUsualBlock, kClusterWords, kUtmostWords));
       add(resident_in_a_cluster(kSmallBlock, kClusterWords / 2, kClusterWords));
       add(resident_in_a_cluster(2 * kUsualBlock, kClusterWords, kMostWords));
       add(resident_in_a_cluster(kLargestBlock, kManyWords, kManyWords));
@@ -233,14 +235,12 @@ class RowTiler {
     if (axis < 0 || nest_.body.has(OpKind::ColumnSum)) return std::nullopt;
     const int64_t along = problem_.value(nest_.extents[axis]);
     if (problem_.rows / along < tiling.outer_threads) return std::nullopt;
-    if (const std::optional<Expr> anchor = nest_.inner().size() == 1
-                                               ? best_anchor(nest_, problem_.assumptions, lanes_)
-                                               : std::nullopt) {
+    if (const std::optional<Expr> offset = anchor(lanes_)) {
       // A thread's rows must be aligned alike.
-      const std::optional<Expr> stride = stride_of(*anchor, axis);
+      const std::optional<Expr> stride = stride_of(*offset, axis);
       if (!stride || !problem_.assumptions.divides(lanes_, *stride)) return std::nullopt;
     }
-    const int64_t spare = problem_.rows * tiling.inner_threads / (2 * problem_.busy_threads());
+    const int64_t spare = problem_.rows * tiling.inner_threads / (problem_.busy_threads() * 3 / 4);
     tiling.tile_axis = axis;
     tiling.rows_each =
         static_cast<int>(power_of_two_at_most(std::min<int64_t>({rows, along, spare})));
@@ -254,10 +254,15 @@ class RowTiler {
     const int64_t packs = longest(lanes);
     // Accumulators, loads in flight, shared loads, and the values that outlive a merge.
     const int64_t words = sums * lanes + problem_.words_per_pack(lanes) + 2 * lanes;
-    for (const int block : {kUsualBlock, 2 * kUsualBlock, kSmallBlock}) {
-      for (const int unroll : {1, 2, 4}) {
-        if (packs > int64_t{unroll} * kLargestBlock || (unroll > 1 && unroll > packs / 4)) continue;
-        const int threads = row_threads(ceil_quotient(packs, unroll));
+    // Many packs a thread make for few merges, but need rows enough to go round.
+    const bool is_large = problem_.rows * packs >= 8 * problem_.busy_threads();
+    // Otherwise blocks should be few, since each leaves a row of sums to be merged.
+    const int first_block = is_large ? kSmallBlock : 2 * kUsualBlock;
+    for (const int block : {first_block, kUsualBlock, kSmallBlock, 2 * kUsualBlock}) {
+      for (const int most : {is_large ? 4 : 1, 2, is_large ? 1 : 4}) {
+        if (packs > int64_t{most} * kLargestBlock || (most > 1 && most > packs / 4)) continue;
+        const int threads = row_threads(ceil_quotient(packs, most));
+        const auto unroll = static_cast<int>(ceil_quotient(packs, threads));
         Tiling tiling = shaped(lanes, unroll, threads, block);
         tiling.blocks_per_core =
             problem_.blocks_per_core(threads * tiling.outer_threads, unroll * words);
@@ -269,25 +274,6 @@ class RowTiler {
         add(tiling);
       }
     }
-  }
-
-  Tiling scanning() const {
-    const auto is_contiguous = [&](int axis) {
-      return std::any_of(nest_.body.begin(), nest_.body.end(), [&](const Op& op) {
-        return op.accesses_memory() && walk_of(op, axis, problem_.placements) == Walk::Contiguous;
-      });
-    };
-    const bool many = problem_.rows >= 32 * problem_.chip.cores;
-    if (many && !is_contiguous(problem_.axis) && is_contiguous(nest_.outer_rank - 1)) {
-      return shaped(1, problem_.packs_in(kUsualWords, 1), 1, kSmallBlock);
-    }
-    const int64_t packs = std::max<int64_t>(problem_.row_length / whole_lanes_, 1);
-    const int64_t threads =
-        std::min<int64_t>(power_of_two_at_least(packs),
-                          many ? (packs < 2 * kSmallBlock ? kWarp : kSmallBlock) : 2 * kUsualBlock);
-    const int64_t unroll =
-        std::min<int64_t>(ceil_quotient(packs, threads), whole_lanes_ > 1 ? 2 : 4);
-    return shaped(whole_lanes_, static_cast<int>(unroll), static_cast<int>(threads), kSmallBlock);
   }
 
   const Problem& problem_;

@@ -7,9 +7,10 @@
 namespace ferrite::cuda {
 namespace {
 
-constexpr size_t kQuickCandidates = 4;
+constexpr size_t kQuickCandidates = 6;
 
 Tilings candidates(const Problem& problem) {
+  if (problem.nest.body.has(OpKind::Scan)) return scan_tilings(problem);
   switch (problem.skeleton) {
     case Skeleton::Map: return map_tilings(problem);
     case Skeleton::Row: return row_tilings(problem);

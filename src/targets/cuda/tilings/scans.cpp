@@ -1,0 +1,64 @@
+#include <algorithm>
+
+#include "schedule/scan_chunks.h"
+#include "support/integer.h"
+#include "targets/cuda/emit/kernel_text.h"
+#include "targets/cuda/tilings/problem.h"
+
+namespace ferrite::cuda {
+namespace {
+
+// Steps that a thread takes through a chunk, and through a row before chunks are worth their
+// launches.
+constexpr int kChunkSteps = 4;
+constexpr int kMostSerialSteps = 12;
+
+// Rows that are neighbours in memory take a thread each.
+bool scans_across(const Problem& problem) {
+  const LoopNest& nest = problem.nest;
+  const auto is_contiguous = [&](int axis) {
+    return std::any_of(nest.body.begin(), nest.body.end(), [&](const Op& op) {
+      return op.accesses_memory() && op.index[0].uses_axis(problem.axis) &&
+             walk_of(op, axis, problem.placements) == Walk::Contiguous;
+    });
+  };
+  const bool fills = problem.rows >= kWarp * (can_chunk(nest) ? 1 : problem.chip.cores);
+  return fills && !is_contiguous(problem.axis) && is_contiguous(nest.outer_rank - 1);
+}
+
+Tiling whole_rows(const Problem& problem) {
+  if (scans_across(problem)) {
+    return {.skeleton = Skeleton::Row,
+            .unroll = problem.packs_in(kUsualWords, 1),
+            .outer_threads = kSmallBlock};
+  }
+  const int lanes = problem.lanes_dividing(problem.nest.extents.back(), problem.lanes);
+  const int64_t packs = std::max<int64_t>(problem.row_length / lanes, 1);
+  const bool many = problem.rows * kSmallBlock >= problem.busy_threads() / 2;
+  const int most_threads = !many ? 2 * kUsualBlock : packs < 2 * kSmallBlock ? kWarp : kSmallBlock;
+  const auto threads =
+      static_cast<int>(std::min<int64_t>(power_of_two_at_least(packs), most_threads));
+  const int64_t unroll = std::min<int64_t>(ceil_quotient(packs, threads), lanes > 1 ? 2 : 4);
+  return {.skeleton = Skeleton::Row,
+          .lanes = lanes,
+          .unroll = static_cast<int>(unroll),
+          .outer_threads = std::max(kSmallBlock / threads, 1),
+          .inner_threads = threads};
+}
+
+}  // namespace
+
+Tilings scan_tilings(const Problem& problem) {
+  const Tiling whole = whole_rows(problem);
+  const int step = whole.inner_threads * whole.unroll * whole.lanes;
+  const bool idles = problem.rows * whole.inner_threads * 4 <= problem.busy_threads();
+  if (!idles || problem.row_length <= int64_t{step} * kMostSerialSteps ||
+      !can_chunk(problem.nest)) {
+    return {whole};
+  }
+  // A chunk's block will be a small one, since chunks are many.
+  const int chunk = step / std::max(whole.inner_threads / kSmallBlock, 1) * kChunkSteps;
+  return {{.skeleton = Skeleton::Row, .scan_chunk = chunk}, whole};
+}
+
+}  // namespace ferrite::cuda
