@@ -23,7 +23,7 @@ CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' 
 TIDY_FILES = $(shell find src tests -path 'src/targets/*/prelude' -prune \
 	-o \( -name '*.cpp' -o -name '*.cc' \) -print)
 
-.PHONY: build demo test test-gpu test-long test-install lint format wheel clean
+.PHONY: build demo test test-gpu test-long test-sanitize test-install lint format wheel clean
 
 build: build/build.ninja
 	$(BIN)cmake --build build --parallel $(JOBS)
@@ -40,7 +40,11 @@ test-gpu: PYTEST_FLAGS += --require-cuda
 test-gpu: test
 
 test-long: build
+	FERRITE_TEST_EVERY_TILING=1 build/ferrite_tests --gtest_brief=1 --gtest_filter='*OnTheEmulator*'
 	$(PY) tests/random_programs.py --seeds $(SEEDS)
+
+test-sanitize: build
+	tests/sanitize.sh build/ferrite_tests $(WORKERS)
 
 test-install: wheel
 	PYTHON=$(PY) tests/check_install.sh dist/*.whl "git+file://$(CURDIR)"

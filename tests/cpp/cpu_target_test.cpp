@@ -8,6 +8,7 @@
 #include "cpu_rig.h"
 #include "support/error.h"
 #include "testing/builder.h"
+#include "testing/messages.h"
 
 namespace ferrite::testing {
 namespace {
@@ -17,16 +18,6 @@ using enum DType;
 void run(const LoopNest& nest, std::vector<void*> buffers, bool report_faults = true) {
   static const auto target = make_cpu_target(test_compiler(), test_pool(), test_isa());
   run_nest(*target, nest, std::move(buffers), report_faults);
-}
-
-template <typename Error>
-std::string message_of(const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "nothing was thrown";
 }
 
 // With a width of 1 the ids fill a pack; otherwise each is a scalar.

@@ -141,6 +141,7 @@ inline float ptx_reciprocal(float x) { return 1 / x; }
 inline float ptx_divide(float a, float b) { return a / b; }
 inline unsigned ptx_opaque(unsigned word) { return word; }
 inline bool ptx_await_earlier_kernels() { return true; }
+inline void ptx_finish_issuing() {}
 // Reads the byte, so that a stray address is noticed.
 inline void ptx_prefetch(const void* place) { *static_cast<const volatile char*>(place); }
 

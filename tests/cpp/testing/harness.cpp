@@ -43,6 +43,9 @@ class Harness {
       for (const auto& [facts, longest_row] : cases) {
         const Workload workload{shape, longest_row, guards_.assumptions(facts), coverage.search};
         for (const Tiling& tiling : target_.tilings(sample_.nest, workload)) {
+          if (coverage.kind_of &&
+              !done_.insert(cat(coverage.kind_of(tiling), facts.ordinal())).second)
+            continue;
           const std::string failure = check(tiling, workload, facts, coverage);
           if (failure.empty()) continue;
           return cat(sample_.name, " under `", tiling, "`, chosen at [", join(shape), "] with ",

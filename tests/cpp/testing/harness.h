@@ -16,6 +16,8 @@ struct Coverage {
   bool open_rows = true;         // also with no bound on a symbolic row's length
   // A tiling is not run at a shape other than its own where that would start more threads.
   int64_t most_threads = kNoUpperBound;
+  // If given, tilings with the same kind under the same guards are tried only once.
+  std::function<std::string(const Tiling&)> kind_of{};
   Launcher launcher{};  // for a target that cannot reach host memory
 };
 

@@ -238,6 +238,16 @@ LoopNest scans(Layout layout, const Extents& outer, const Extents& inner) {
   return b.finish();
 }
 
+// Alone in its nest, and in place.
+LoopNest cumulative(Reducer reducer, DType type, Layout layout, const Expr& rows,
+                    const Expr& length) {
+  Builder b({rows}, {length});
+  const Expr offset = offset_of(b, layout, {rows});
+  const Value x = b.load(type, offset);
+  b.store(type, offset, b.scan(reducer, x * b.load(type, b.row())), {.buffer = b.buffer_of(x)});
+  return b.finish();
+}
+
 LoopNest scan_between_reductions() {
   Builder b({5}, {300});
   const Value x = apply(K::Abs, b.load(F32, b.point()));
@@ -306,6 +316,11 @@ std::vector<Sample> reduction_samples() {
       {"bias_backward", bias_backward(m, n), any},
       {"scans", scans(kRows, {m}, {n}), any},
       {"scans_strided", scans(kColumns, {10}, {7, 30})},
+      {"cumsum_long",
+       cumulative(Reducer::Sum, I32, kRows, m, n),
+       {{1, 70001}, {2, 40960}, {2, 5}, {3, 0}}},
+      {"cumsum_whole_chunks", cumulative(Reducer::Sum, F32, kRows, 1, 65536)},
+      {"cummax_strided", cumulative(Reducer::Max, F32, kColumns, 70, 1001)},
       {"scan_between_reductions", scan_between_reductions()},
   };
 }
