@@ -1,6 +1,8 @@
 """Checks the models in bf16 against an fp32 run, and prints one JSON line per model and task.
 
-    python model_accuracy.py [--only bert,vit] [--batch 4]
+    python model_accuracy.py [--only bert,vit] [--batch 4] [--fp32]
+
+--fp32 checks fp32 against fp64. It says more of a ResNet in training, where bf16 is mostly noise.
 
 With dropout off, Ferrite's error must be within twice eager's, for outputs and for gradients.
 Inference may have no fallback, and training under 2% of its operators. With dropout on, a
@@ -70,13 +72,14 @@ def run_compiled(model: nn.Module, example: Tensor) -> tuple[Results, Row]:
 
 def relative_error(got: list[Tensor], want: list[Tensor]) -> float:
     """Over all tensors together: alone, a gradient that is zero in theory would be all error."""
-    differences = ((g.float() - w).norm().item() for g, w in zip(got, want, strict=True))
+    differences = ((g.to(w.dtype) - w).norm().item() for g, w in zip(got, want, strict=True))
     return math.hypot(*differences) / math.hypot(*(w.norm().item() for w in want))
 
 
 def accuracy_row(model: nn.Module, example: Tensor) -> Row:
-    wide_example = example.float() if example.is_floating_point() else example
-    reference = run(copy.deepcopy(model).float(), wide_example)
+    wide = torch.float64 if next(model.parameters()).dtype == torch.float32 else torch.float32
+    wide_example = example.to(wide) if example.is_floating_point() else example
+    reference = run(copy.deepcopy(model).to(wide), wide_example)
     eager = run(model, example)
     ours, row = run_compiled(model, example)
     for part, want in reference.items():
@@ -87,12 +90,12 @@ def accuracy_row(model: nn.Module, example: Tensor) -> Row:
     return row
 
 
-def rows(name: str, batch: int | None) -> Iterator[Row]:
+def rows(name: str, batch: int | None, dtype: torch.dtype) -> Iterator[Row]:
     torch.manual_seed(0)
     spec = MODELS[name]
-    model = spec.build().to(DEVICE, torch.bfloat16)
+    model = spec.build().to(DEVICE, dtype)
     example = spec.example(batch or spec.batch).to(DEVICE)
-    example = example.bfloat16() if example.is_floating_point() else example
+    example = example.to(dtype) if example.is_floating_point() else example
     yield {"task": "infer"} | accuracy_row(model.eval(), example)
     yield {"task": "train"} | accuracy_row(without_dropout(model).train(), example)
     # Without dropout this would be the step above again.
@@ -114,6 +117,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=",".join(MODELS), help="comma-separated model names")
     parser.add_argument("--batch", type=int, help="instead of each model's own batch size")
+    parser.add_argument("--fp32", action="store_true", help="check fp32 against fp64")
     options = parser.parse_args()
     names = options.only.split(",")
     if unknown := [name for name in names if name not in MODELS]:
@@ -122,7 +126,7 @@ def main() -> int:
     torch.backends.cudnn.allow_tf32 = False
     missed = False
     for name in names:
-        for row in rows(name, options.batch):
+        for row in rows(name, options.batch, torch.float32 if options.fp32 else torch.bfloat16):
             print(json.dumps({"case": name} | row | {"misses": misses(row)}), flush=True)
             missed |= bool(misses(row))
     return int(missed)

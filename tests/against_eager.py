@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ferrite
 
@@ -110,13 +110,18 @@ def assert_outcomes_match(got, want, tolerance=None):
     assert got.aliases == want.aliases
 
 
-def check_calls(program, calls, *, device, lowered=True, tolerance=None, **settings):
+def check_calls(
+    program, calls, *, device, eager_on_cpu=False, lowered=True, tolerance=None, **settings
+):
     """Compiles once and compares each call, backward too where an argument requires a gradient."""
     compiled = compile_whole(program, **settings)
     with ferrite.explain() as report:
         for arguments in calls:
             got = observe(compiled, arguments, device)
-            assert_outcomes_match(got, observe(program, arguments, device), tolerance)
+            want = observe(program, arguments, "cpu" if eager_on_cpu else device)
+            if eager_on_cpu:
+                got = Outcome(*tree_map_only(Tensor, Tensor.cpu, list(vars(got).values())))
+            assert_outcomes_match(got, want, tolerance)
     if lowered:
         assert report.fallbacks == []
     return report

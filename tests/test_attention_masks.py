@@ -43,7 +43,7 @@ def changed_through_a_view(q, k):
 
 
 DROPPED = {
-    "all_true": lambda q, k: positions(q, k)[0] >= 0,
+    "all_true": lambda q, k: sum(positions(q, k)) >= 0,
     "compared": lambda q, k: torch.ge(*positions(q, k)),
     "lower_triangle": lambda q, k: ones(q, k).tril(),
     "in_place": lambda q, k: ~ones(q, k).triu_(1),

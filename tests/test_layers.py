@@ -92,7 +92,8 @@ def test_average_pool(check, layout):
         excluding = F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)
         return F.avg_pool2d(x, 2), F.avg_pool2d(x, 3, 2, 1), excluding
 
-    check(program, images(2, 3, 11, 12, layout=layout))
+    # On CUDA, eager's channels-last backward ignores the padding (pytorch/pytorch#188344).
+    check(program, images(2, 3, 11, 12, layout=layout), eager_on_cpu=True)
 
 
 def test_adaptive_average_pool(check):

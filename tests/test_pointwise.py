@@ -41,7 +41,9 @@ def test_activations(check, dtype):
         kinked = x.relu(), F.leaky_relu(x, 0.2), F.elu(x), F.hardtanh(x), F.hardswish(x)
         return smooth, kinked, F.mish(x), F.logsigmoid(x)
 
-    check(program, (3 * randn(4, 67, dtype=dtype)).requires_grad_())
+    # On CUDA, eager's hardswish multiplies by 1/6 rounded to fp32.
+    x = (3 * randn(4, 67, dtype=dtype)).requires_grad_()
+    check(program, x, eager_on_cpu=dtype == torch.float64)
 
 
 def test_hard_sigmoid(check):

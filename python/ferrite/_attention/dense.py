@@ -17,8 +17,9 @@ def has_round_lengths(*operands: Tensor) -> bool:
 
 
 def _empty_result(query: Tensor, width: int) -> Tensor:
-    """As the fastest kernels lay it out."""
-    if query.shape[3] == width and query.stride(3) == 1:
+    """As the likeliest kernel lays it out: CUDA's for fp32 always puts heads inside rows."""
+    follows_query = not (query.is_cuda and query.dtype == torch.float32)
+    if follows_query and query.shape[3] == width and query.stride(3) == 1:
         return torch.empty_like(query)
     batch, heads, rows, _ = query.shape
     return query.new_empty(batch, rows, heads, width).transpose(1, 2)
@@ -76,7 +77,7 @@ def forward(problem: Problem, policy: Policy) -> Saved:
     kernel = KERNELS[number]
     made = kernel.forward(kernel.prepared(problem), policy.for_backward)
     result = made.result
-    if not _fits(result, query) or width != query.shape[3]:
+    if not _fits(result, query) or width != query.shape[3] or query.dtype == torch.float32:
         result = _as(_empty_result(query, width), result)
     if policy.for_backward:
         logsumexp = made.logsumexp.reshape(query.shape[:3]).contiguous()

@@ -58,7 +58,8 @@ def _attention(
     """Scores have no effect on the `saturated` rows, but still get eager's gradient there."""
     if saturated is not None:
         query = query.masked_fill(saturated, 0)
-    uses_cudnn = not shapes_vary or dense.has_round_lengths(query, key)
+    # The kernel sets the dropout mask, which a checkpoint must get again from another graph.
+    uses_cudnn = not (shapes_vary or dropout) or dense.has_round_lengths(query, key)
     problem = Problem(query, key, value, bias, scale, dropout, None, 0 if causal else None)
     return dense.forward(problem, Policy(for_backward, bias_gradient, uses_cudnn, timed))
 

@@ -26,7 +26,7 @@ def _mixes_weak_fill_with_addend(site: Site, _: Options) -> bool:
 def _must_be_deterministic(site: Site, options: Options) -> bool:
     # Only PyTorch's own flag reaches its kernels.
     unheeded = options.deterministic and not torch.are_deterministic_algorithms_enabled()
-    return unheeded and site.needs_gradient
+    return unheeded and (site.needs_gradient or site.found.dropout > 0)
 
 
 _GUARDS: list[Guard] = [
