@@ -54,12 +54,14 @@ def through_autograd(
         run._boxed_call = True
         return run
 
-    return aot_autograd(
-        fw_compiler=boxed_compiler,
-        decompositions=decompositions,
-        partition_fn=min_cut_rematerialization_partition,
-        keep_inference_input_mutations=True,
-    )(module, inputs)
+    # FX's "tracing" flag is global: other threads' compiled calls would take it for their own.
+    with torch._dynamo.config.patch(force_compile_during_fx_trace=True):
+        return aot_autograd(
+            fw_compiler=boxed_compiler,
+            decompositions=decompositions,
+            partition_fn=min_cut_rematerialization_partition,
+            keep_inference_input_mutations=True,
+        )(module, inputs)
 
 
 def stock_decompositions(operators: Iterable[Any]) -> dict[Any, Callable[..., Any]]:

@@ -1,0 +1,86 @@
+"""Threads, forks, interrupts and exhausted memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn, randn
+
+import ferrite
+from against_eager import assert_values_match, compile_whole
+from fresh_process import run_python
+
+
+def test_threads_compile_and_call_at_once(device):
+    programs = [lambda x: x.softmax(-1), lambda x: x.var(0) + 1, lambda x: (x * 2).cumsum(1)]
+    compiled = [compile_whole(program, dynamic=True) for program in programs]
+
+    def work(number):
+        for step in range(30):
+            x, which = randn(3 + number + 40 * (step % 4), 70, device=device), (number + step) % 3
+            assert_values_match(compiled[which](x), programs[which](x))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+def test_running_out_of_memory_is_pytorchs_error(device):
+    compiled = compile_whole(lambda x, n: x.expand(n, -1) + 1, dynamic=True)
+    x = randn(1000, device=device)
+    compiled(x, 3)
+    with pytest.raises(RuntimeError, match=r"out of memory|can't allocate memory"):
+        compiled(x, 2**40)
+    assert_values_match(compiled(x, 5), x.expand(5, -1) + 1)
+
+
+def test_interrupt_ends_a_build_and_the_next_call_works(tmp_path):
+    compiler = tmp_path / "slow-c++"
+    flag = tmp_path / "interrupted"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *version*) exec c++ "$@";; esac\n'
+        f'test -e {flag} && exec c++ "$@"\ntouch {flag}\nkill -INT 0\nsleep 600\n'
+    )
+    compiler.chmod(0o755)
+    process = run_python(
+        """
+        import os, signal, torch, ferrite
+        os.setsid()  # as a terminal does, the compiler's script interrupts the whole group
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        compiled = torch.compile(lambda x: x + 1, backend="ferrite")
+        try:
+            compiled(torch.ones(2))
+        except KeyboardInterrupt:
+            print("interrupted", compiled(torch.ones(2)).tolist())
+        """,
+        CXX=str(compiler),
+        FERRITE_CACHE_DIR=str(tmp_path / "cache"),
+    )
+    assert process.stdout == "interrupted [2.0, 2.0]\n", process.stderr
+
+
+def test_forked_worker_calls_and_compiles():
+    compiled = compile_whole(lambda x: (x * 2).sum(-1), dynamic=True)
+    compiled(randn(600, 600))
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, number):
+            return compiled(torch.ones(600 + number, 600 if number else 7))[0]
+
+    loader = torch.utils.data.DataLoader(
+        Rows(), num_workers=1, timeout=120, multiprocessing_context="fork"
+    )
+    assert [x.item() for x in loader] == [14, 1200]
+
+
+def test_the_users_names_stay_out_of_generated_source(device):
+    hostile = '"; */ int oops = $(false); //'
+    model = nn.Sequential()
+    model.add_module(hostile, nn.LayerNorm(8, device=device))
+    x = randn(3, 8, device=device)
+    with ferrite.explain() as report:
+        assert_values_match(torch.compile(model, backend="ferrite")(x), model(x))
+    assert report.kernels
+    assert not any("oops" in kernel.source + kernel.name for kernel in report.kernels)
