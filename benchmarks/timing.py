@@ -2,8 +2,10 @@
 
 import importlib
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,6 +15,8 @@ Step = Callable[[], list[Tensor]]
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
+MOST_WAITING = 0.05
+PATIENCE_SECONDS = 120
 
 
 def compiled(program: Callable[..., object], backend: str, dynamic: bool) -> Callable[..., object]:
@@ -76,5 +80,28 @@ def microseconds(clock: Callable[[Step, int], float], step: Step) -> float:
     return round(statistics.median(clock(step, calls) for _ in range(5)) * 1e6, 1)
 
 
+def seconds_kept_waiting() -> float:
+    """How long this process's threads have been ready to run, but without a core."""
+    waits = (
+        int(path.read_text().split()[1]) for path in Path("/proc/self/task").glob("*/schedstat")
+    )
+    return sum(waits) / 1e9
+
+
+def undisturbed_microseconds(step: Step) -> float:
+    """Measures again if other work took a core: one thread held up stalls all at the barrier."""
+    deadline = time.perf_counter() + PATIENCE_SECONDS
+    while True:
+        waited, start = seconds_kept_waiting(), time.perf_counter()
+        figure = microseconds(wall_seconds, step)
+        now = time.perf_counter()
+        if seconds_kept_waiting() - waited < MOST_WAITING * (now - start):
+            return figure
+        if now > deadline:
+            print("the machine is busy: this figure is disturbed", file=sys.stderr)
+            return figure
+        time.sleep(0.25)
+
+
 def kernel_microseconds(step: Step) -> float:
-    return microseconds(device_seconds if ON_GPU else wall_seconds, step)
+    return microseconds(device_seconds, step) if ON_GPU else undisturbed_microseconds(step)
