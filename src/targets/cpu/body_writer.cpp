@@ -154,7 +154,8 @@ std::string BodyWriter::inside(OpId id) {
   const std::optional<Expr> step = lane_stride(id);
   if (!packed_.is_packed(id)) return cat(scope_.index(index), " >= 0");
   if (step && step->is_constant() && std::abs(step->constant()) < kLargestRampStep) {
-    return cat("ramp_is_nonnegative(", scope_.index(index), ", ", step->constant(), ")");
+    return cat(scope_.assumptions().narrow_indices ? "narrow_" : "", "ramp_is_nonnegative(",
+               scope_.index(index), ", ", step->constant(), ")");
   }
   return cat("by_lane<bool>([&](idx lane) { return ", scope_.index_in_lane(index), " >= 0; })");
 }

@@ -7,7 +7,6 @@
 namespace ferrite::cpu {
 namespace {
 
-constexpr int kFewPacks = 8;
 constexpr int kLongestUnrolledBody = 24;
 
 std::string digit_of(const Dimension& dimension) {
@@ -105,22 +104,27 @@ void open_points(Scope& scope, int axis) {
              ")");
 }
 
-void for_each_pack(Scope& scope, const std::function<void()>& write_body) {
+void for_each_pack(Scope& scope, const std::function<void()>& write_body, int64_t slots) {
   const PackedNest& packed = scope.packed();
   const Expr& extent = packed.nest().extents[packed.axis()];
+  const bool has_slots = slots > 0;
   const std::string at = cat("i", packed.axis());
   const std::string first = cat("first", packed.axis());
   const std::string last = cat("last", packed.axis());
   if (!is_at_most(extent, packed.lanes() - 1)) {
     // Unrolled, a short axis's masks become constants, and a tile's states stay in registers.
-    const bool has_slots = packed.axis() < packed.nest().outer_rank && packed.nest().has_inner();
-    if (extent.is_constant() && extent.constant() <= kFewPacks * packed.lanes() &&
-        (has_slots || packed.body().has(OpKind::Inside)) &&
-        packed.body().size() <= kLongestUnrolledBody) {
-      scope.line("#pragma GCC unroll ", kFewPacks);
+    const bool has_few_masks = extent.is_constant() && packed.body().has(OpKind::Inside) &&
+                               extent.constant() <= kFewPacks * packed.lanes();
+    const int64_t packs = has_slots ? slots : has_few_masks ? kFewPacks : kNoUpperBound;
+    if (packs <= kFewPacks && packed.body().size() <= kLongestUnrolledBody) {
+      scope.line("#pragma GCC unroll ", packs);
+      scope.open("for (idx slot = 0; slot < ", packs, "; ++slot)");
+      scope.line("const idx ", at, " = ", first, " + slot * kLanes;");
+      scope.line("if (", at, " > ", last, " - kLanes) break;");
+    } else {
+      scope.open("for (idx ", at, " = ", first, has_slots ? ", slot = 0; " : "; ", at, " <= ", last,
+                 " - kLanes; ", at, " += kLanes", has_slots ? ", ++slot)" : ")");
     }
-    scope.open("for (idx ", at, " = ", first, "; ", at, " <= ", last, " - kLanes; ", at,
-               " += kLanes)");
     scope.line("const Lanes live = kAllLanes;");
     write_body();
     scope.close();
@@ -130,6 +134,9 @@ void for_each_pack(Scope& scope, const std::function<void()>& write_body) {
   const std::string end = scope.size(extent);
   scope.open("if (const idx ", at, " = ", end, " & -kLanes; ", at, " < ", last, ")");
   scope.line("const Lanes live = first_lanes(", end, " - ", at, ");");
+  if (has_slots)
+    scope.line("const idx slot = ", slots == 1 ? "0" : cat("(", at, " - ", first, ") / kLanes"),
+               ";");
   write_body();
   scope.close();
 }

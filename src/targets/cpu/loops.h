@@ -43,11 +43,15 @@ class Grid {
   std::vector<Dimension> dimensions_;
 };
 
+// A loop over no more packs than this may be unrolled.
+inline constexpr int kFewPacks = 8;
+
 // Opens a loop over the points of the current block of an axis.
 void open_points(Scope& scope, int axis);
 
 // Writes a loop over the packs of the current block of the pack axis. A last pack that may be
-// short gets a body of its own, so that the whole ones test no mask.
-void for_each_pack(Scope& scope, const std::function<void()>& write_body);
+// short gets a body of its own, so that the whole ones test no mask. With `slots`, the most packs
+// in a block, `slot` is the pack's place.
+void for_each_pack(Scope& scope, const std::function<void()>& write_body, int64_t slots = 0);
 
 }  // namespace ferrite::cpu

@@ -105,7 +105,7 @@ class RowWriter {
     const std::vector<OpId>& sweep = packed_.sweeps()[number];
     body_.hoist(sweep, ~nest_.inner_mask());
     body_.declare_states(sweep);
-    open_row_blocks(scope_, sweep, kBlockSteps * packed_.lanes(),
+    open_row_blocks(scope_, sweep, is_resident() ? span_of(tiling_) : kNoUpperBound,
                     [&] { body_.tell_reducers(sweep, "flush"); });
     for (const OpId id : kept_) scope_.bind(id, cat("load(", kept_address(id), ")"));
     body_.hoist(sweep, ~(uint64_t{1} << packed_.axis()));

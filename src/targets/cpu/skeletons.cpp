@@ -28,7 +28,7 @@ Expr open_thread_loop(Scope& scope, const Grid& grid) {
   return scope.packed().body().has(OpKind::AtomicAdd) ? min(grid.steps(), 1) : grid.steps();
 }
 
-void open_row_blocks(Scope& scope, const std::vector<OpId>& sweep, int64_t block,
+void open_row_blocks(Scope& scope, const std::vector<OpId>& sweep, int64_t longest_row,
                      const std::function<void()>& flush) {
   const PackedNest& packed = scope.packed();
   const LoopNest& nest = packed.nest();
@@ -37,7 +37,10 @@ void open_row_blocks(Scope& scope, const std::vector<OpId>& sweep, int64_t block
     return packed[id].kind == OpKind::Reduce && packed[id].reducer() != Reducer::Max &&
            packed[id].reducer() != Reducer::Min;
   });
-  const bool flushes = accumulates && !is_at_most(product(nest.inner()), block);
+  const int64_t step = packed.axis() < nest.outer_rank ? 1 : packed.lanes();
+  const int64_t block = kBlockSteps * step;
+  const bool flushes =
+      accumulates && longest_row > block && !is_at_most(product(nest.inner()), block);
 
   Grid blocks(nest, nest.outer_rank, nest.rank());
   blocks.cut_in_blocks(nest.rank() - 1, flushes || sliced ? block : kWholeAxis);
@@ -50,11 +53,7 @@ void open_row_blocks(Scope& scope, const std::vector<OpId>& sweep, int64_t block
     // Where the last axis is short, several of its runs make up a block.
     const Expr& run = nest.extents.back();
     const int64_t runs =
-        run.is_constant()
-            ? power_of_two_at_most(
-                  block / std::max<int64_t>(run.constant(),
-                                            packed.axis() < nest.outer_rank ? 1 : packed.lanes()))
-            : 1;
+        run.is_constant() ? power_of_two_at_most(block / std::max(run.constant(), step)) : 1;
     scope.open("if (block != block_begin", runs > 1 ? cat(" && uidx(block) % ", runs, " == 0") : "",
                ")");
     flush();

@@ -5,7 +5,7 @@
 // The loops of a kernel. Each writer returns how many steps its threads share.
 namespace ferrite::cpu {
 
-// A reducer takes this many packs between flushes.
+// A reducer takes this many packs between flushes. A Column's row is resident if it is no longer.
 inline constexpr int64_t kBlockSteps = 32;
 
 // The elements of the pack axis that a tiling holds at once: the longest row that is resident, or
@@ -31,9 +31,9 @@ int parting_axis(const LoopNest& nest);
 // It is 1 where additions to the same element force them all on one thread.
 Expr open_thread_loop(Scope& scope, const Grid& grid);
 
-// Opens the loop over the blocks of a row or of the current slice. `block` is in points of the
-// last inner axis. Calls `flush` to write what must come between two blocks.
-void open_row_blocks(Scope& scope, const std::vector<OpId>& sweep, int64_t block,
+// Opens the loop over the blocks of a row or of the current slice. Calls `flush` to write what
+// must come between two blocks.
+void open_row_blocks(Scope& scope, const std::vector<OpId>& sweep, int64_t longest_row,
                      const std::function<void()>& flush);
 
 }  // namespace ferrite::cpu

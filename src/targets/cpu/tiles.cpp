@@ -16,7 +16,7 @@ class TileWriter {
         traffic_(scope, tiling),
         width_(span_of(tiling)),
         across_(tiling.tile_axis),
-        interleaves_(interleaves(tiling)) {
+        tiling_(tiling) {
     FERRITE_ASSERT(nest_.slicing != Slicing::Outer && width_ % packed_.lanes() == 0);
     for (const OpId id : traffic_.streamed()) body_.stream(id);
   }
@@ -26,7 +26,7 @@ class TileWriter {
     tiles.cut_in_blocks(across_, width_);
     tiles.add({nest_.rank(), nest_.slices});
     tiles.add({packed_.axis(), nest_.extents[packed_.axis()], width_});
-    if (interleaves_) tiles.move_last(packed_.axis() - 1);
+    if (interleaves(tiling_)) tiles.move_last(packed_.axis() - 1);
     const int parting = nest_.body.has(OpKind::AtomicAdd) ? parting_axis(nest_) : -1;
     if (parting < 0) {
       const Expr steps = open_thread_loop(scope_, tiles);
@@ -53,16 +53,11 @@ class TileWriter {
   }
 
   uint64_t unpacked_axes() const { return ~(uint64_t{1} << packed_.axis()); }
+  Expr run() const { return min(nest_.extents[packed_.axis()], width_); }
   int64_t slots() const { return width_ / packed_.lanes(); }
 
-  // A slot is a pack's place in the tile.
   void for_each_slot(const std::function<void()>& write_body) {
-    const int axis = packed_.axis();
-    for_each_pack(scope_, [&] {
-      scope_.line("const uidx slot = ",
-                  slots() == 1 ? "0" : cat("uidx(i", axis, " - first", axis, ") / kLanes"), ";");
-      write_body();
-    });
+    for_each_pack(scope_, write_body, slots());
   }
 
   void write_tile() {
@@ -71,13 +66,14 @@ class TileWriter {
     if (writes.empty()) return;
     body_.hoist(writes, unpacked_axes());
     if (!packed_.sweeps().empty()) return for_each_slot([&] { body_.perform(writes); });
+    traffic_.look_ahead(writes, packed_.axis() - 1, run());
     for_each_pack(scope_, [&] {
       if (across_ >= 0) {
         traffic_.prefetch_next_tile(across_, width_);
       } else {
         traffic_.prefetch_along(writes, packed_.axis(), 1);
-        if (packed_.axis() > 0) traffic_.prefetch_gathers(writes, packed_.axis() - 1);
       }
+      traffic_.prefetch_gathers();
       body_.perform(writes);
     });
   }
@@ -88,14 +84,15 @@ class TileWriter {
     keep_row_values(sweep);
     body_.declare_states(sweep, slots());
     for_each_slot([&] { body_.reset_states(); });
-    open_row_blocks(scope_, sweep, kBlockSteps,
+    open_row_blocks(scope_, sweep, tiling_.resident ? kBlockSteps : kNoUpperBound,
                     [&] { for_each_slot([&] { body_.tell_reducers(sweep, "flush"); }); });
     if (nest_.has_inner()) open_points(scope_, nest_.rank() - 1);
     body_.hoist(sweep, unpacked_axes());
+    const int last = nest_.rank() - 1;
+    traffic_.look_ahead(sweep, last, run());
     for_each_slot([&] {
-      const int last = nest_.rank() - 1;
-      traffic_.prefetch_along(sweep, last, min(nest_.extents[packed_.axis()], width_));
-      traffic_.prefetch_gathers(sweep, last);
+      traffic_.prefetch_along(sweep, last, run());
+      traffic_.prefetch_gathers();
       body_.perform(sweep);
     });
     if (nest_.has_inner()) scope_.close();
@@ -171,7 +168,7 @@ class TileWriter {
   Traffic traffic_;
   int64_t width_;
   int across_;  // the other axis of a transposing tile, or -1
-  bool interleaves_;
+  const Tiling& tiling_;
 };
 
 }  // namespace

@@ -91,6 +91,11 @@ class Chooser {
 
   int64_t typical(const Expr& size) const { return evaluate(size, workload_.symbols); }
 
+  int64_t longest_row() const {
+    const Expr length = product(nest_.inner());
+    return length.is_constant() ? length.constant() : workload_.longest_row;
+  }
+
   void offer(const Tiling& tiling) {
     if (std::find(offered_.begin(), offered_.end(), tiling) == offered_.end()) {
       offered_.push_back(tiling);
@@ -143,11 +148,17 @@ class Chooser {
   void offer_columns() {
     const Expr& columns = nest_.outer().back();
     const Expr others = product(nest_.outer().first(nest_.outer_rank - 1));
-    // A short row's sums are best left in registers.
+    // Sums are best left in registers, unless a narrow tile would cut up a long run of memory.
+    const int64_t few = spanning(Skeleton::Column, 1).lanes * kFewPacks;
+    const bool gathers = std::ranges::any_of(nest_.body, [](const Op& op) {
+      return op.kind == OpKind::Load && op.index[0].mentions().loaded;
+    });
     const bool short_rows = typical(product(nest_.inner())) < 16;
     const int64_t whole = columns.is_constant() ? columns.constant() : kColumnWidth;
-    for (const int64_t width : {short_rows ? 1 : kColumnWidth, kColumnWidth / 4, int64_t{1}}) {
+    const int64_t best = gathers ? few : short_rows ? 1 : kColumnWidth;
+    for (const int64_t width : {best, kColumnWidth, few, int64_t{1}}) {
       Tiling tiling = spanning(Skeleton::Column, std::min(width, whole));
+      tiling.resident = longest_row() <= kBlockSteps;
       const int64_t span = int64_t{tiling.lanes} * tiling.unroll;
       tiling.slices =
           slices_for(others * ceil_div(columns, span), product(nest_.inner()) * min(columns, span));
@@ -179,8 +190,7 @@ class Chooser {
   void offer_rows() {
     const Expr rows = product(nest_.outer());
     const Expr length = product(nest_.inner());
-    const int64_t longest =
-        length.is_constant() ? length.constant() : room_for(workload_.longest_row);
+    const int64_t longest = length.is_constant() ? longest_row() : room_for(longest_row());
     const bool fits = longest <= chip_.on_chip_bytes / (2 * byte_size(DType::F32));
     const auto rows_with = [&](bool resident) {
       Tiling tiling = spanning(Skeleton::Row, resident ? longest : 1);

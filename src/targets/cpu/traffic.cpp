@@ -77,8 +77,10 @@ std::vector<OpId> Traffic::runs_among(const std::vector<bool>& marked) const {
     const Op& op = packed_[id];
     const auto covers = [&](OpId other) {
       const Expr apart = packed_[other].index[0] - op.index[0];
-      return packed_[other].ref == op.ref && apart.is_constant() &&
-             std::abs(apart.constant()) * byte_size(op.stored) < distance_;
+      if (packed_[other].ref != op.ref || !apart.is_size()) return false;
+      // The parts of a cat or a roll mostly lie within one row.
+      if (!apart.is_constant()) return op.mask != kNoOp || packed_[other].mask != kNoOp;
+      return std::abs(apart.constant()) * byte_size(op.stored) < distance_;
     };
     if (std::ranges::none_of(runs, covers)) runs.push_back(id);
   }
@@ -177,8 +179,9 @@ OpId Traffic::load_behind(OpId index) const {
 }
 
 // The later index is taken as it lies in memory: if the body would change it, a hint is wasted.
-void Traffic::prefetch_gathers(const std::vector<OpId>& effects, int axis) {
-  if (distance_ == 0) return;
+void Traffic::look_ahead(const std::vector<OpId>& effects, int axis, const Expr& elements) {
+  later_rows_.clear();
+  if (distance_ == 0 || axis < 0) return;
   const std::vector<bool> touched = touched_by(effects);
   for (OpId id = 0; id < touched.size(); ++id) {
     const Op& op = packed_[id];
@@ -196,12 +199,18 @@ void Traffic::prefetch_gathers(const std::vector<OpId>& effects, int axis) {
       // Unlike the hint, the load of the index must stay within its buffer.
       const std::optional<Expr> last = last_offset(place, nest_);
       if (!last) continue;
-      const Expr ahead = *stride * steps_ahead(op, nest_.extents[packed_.axis()]);
-      scope_.line("prefetch(&b", op.ref, "[", scope_.index(rest), " + ", scope_.size(pitch), " * b",
-                  packed_[ids].ref, "[index_min(", scope_.index(place), " + ", scope_.size(ahead),
-                  ", ", scope_.size(*last), ")]]);");
+      const Expr ahead = *stride * steps_ahead(op, elements);
+      const std::string name = cat("later", later_rows_.size());
+      scope_.line("const idx ", name, " = ", scope_.size(pitch), " * b", packed_[ids].ref,
+                  "[index_min(", scope_.index(place), " + ", scope_.size(ahead), ", ",
+                  scope_.size(*last), ")];");
+      later_rows_.push_back(cat("&b", op.ref, "[", name, " + ", scope_.index(rest), "]"));
     }
   }
+}
+
+void Traffic::prefetch_gathers() {
+  for (const std::string& address : later_rows_) scope_.line("prefetch(", address, ");");
 }
 
 }  // namespace ferrite::cpu

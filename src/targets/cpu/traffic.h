@@ -13,6 +13,9 @@ class Traffic {
   // The Stores that are to go past the caches. They are not prefetched.
   const std::vector<OpId>& streamed() const { return streamed_; }
 
+  // Before a loop over packs: finds the rows that `effects` will gather once `axis` has gone on.
+  void look_ahead(const std::vector<OpId>& effects, int axis, const Expr& elements);
+
   // The rest are called in a loop over packs, before `effects` are performed.
 
   // Asks for what they will touch once `axis` has gone on by the tiling's distance, if each of its
@@ -26,8 +29,8 @@ class Traffic {
   // Asks for the same place in the next of the square tiles that transpose along `across`.
   void prefetch_next_tile(int across, int64_t width);
 
-  // Asks for the rows that they will gather once `axis` has gone on.
-  void prefetch_gathers(const std::vector<OpId>& effects, int axis);
+  // Asks for the rows that `look_ahead` found.
+  void prefetch_gathers();
 
  private:
   bool runs_through_once(OpId id) const;
@@ -42,6 +45,7 @@ class Traffic {
   const LoopNest& nest_;
   int64_t distance_;  // in bytes
   std::vector<OpId> streamed_;
+  std::vector<std::string> later_rows_;  // their addresses
 };
 
 }  // namespace ferrite::cpu

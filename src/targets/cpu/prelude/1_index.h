@@ -25,6 +25,12 @@ INLINE Pack<bool> ramp_is_nonnegative(idx first, i32 step) {
   return as_bool(lane_numbers<i32>() * -step <= near);
 }
 
+//: narrow_ramp_is_nonnegative
+// Where `first` is known to fit 32 bits.
+INLINE Pack<bool> narrow_ramp_is_nonnegative(idx first, i32 step) {
+  return as_bool(lane_numbers<i32>() * -step <= i32(first));
+}
+
 //: rising_lanes falling_lanes
 // The lanes where first + lane, or first - lane, is not negative.
 INLINE Lanes rising_lanes(idx first) {
