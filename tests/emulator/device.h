@@ -139,7 +139,7 @@ inline float ptx_min(float a, float b) { return a != a || a < b ? a : b; }
 inline float ptx_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float ptx_reciprocal(float x) { return 1 / x; }
 inline float ptx_divide(float a, float b) { return a / b; }
-inline unsigned ptx_opaque(unsigned word) { return word; }
+inline unsigned ptx_opaque(unsigned word, bool) { return word; }
 inline bool ptx_await_earlier_kernels() { return true; }
 inline void ptx_finish_issuing() {}
 // Reads the byte, so that a stray address is noticed.

@@ -135,7 +135,8 @@ class RowWriter {
 
     out_.line("#pragma unroll 1");
     out_.open("for (uidx turn = slice; turn < ", turns, "; turn += ", kernel_.count(slices_), ")");
-    prefetch_turn(walk.strips[0], present, cat("turn + ", kernel_.count(slices_)));
+    if (nest_.slicing == Slicing::Outer)
+      prefetch_turn(walk.strips[0], present, cat("turn + ", kernel_.count(slices_)));
     write_row(walk, all_of({present, enter(looped_, "looped_row", "turn")}));
     merge_.end_row();
     out_.close();
@@ -144,7 +145,7 @@ class RowWriter {
     return fixed_.groups() * slices_;
   }
 
-  // Memory would otherwise idle while the threads work on the row that they have.
+  // Column sums leave room for few threads, and memory would idle while those work on their rows.
   void prefetch_turn(const Strip& body, const std::string& present, const std::string& turn) {
     out_.open("if (", turn, " < ", kernel_.count(looped_.groups()), ")");
     const std::string exists = all_of({present, enter(looped_, "next_row", turn)});

@@ -117,10 +117,12 @@ void Strip::run(const std::vector<OpId>& roots, const std::string& writer) {
   PackLoop(*this).write(rest, writer);
 }
 
-void Strip::conceal_loads() {
+void Strip::conceal_loads(bool firmly) {
+  const char* end = firmly ? ", true);" : ", false);";
   for (const std::string& name : packs_loaded_) {
-    kernel_.out.line(points_.packs > 1 ? cat("UNROLL for (auto& pack : ", name, ") conceal(pack);")
-                                       : cat("conceal(", name, ");"));
+    kernel_.out.line(points_.packs > 1
+                         ? cat("UNROLL for (auto& pack : ", name, ") conceal(pack", end)
+                         : cat("conceal(", name, end));
   }
 }
 

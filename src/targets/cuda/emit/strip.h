@@ -57,7 +57,8 @@ class Strip {
   void run(const std::vector<OpId>& roots, const std::string& writer = "");
 
   // Has the compiler forget what it has derived from the loads so far, to save registers.
-  void conceal_loads();
+  // Doing so firmly costs an instruction a word.
+  void conceal_loads(bool firmly);
 
   // Declares that `text`, which may use u and l, is the operation's value.
   void define(OpId id, std::string text) { kept_[id] = std::move(text); }

@@ -103,7 +103,8 @@ void sweep_in_registers(KernelText& kernel, RowWalk& walk, const Duties& duties,
         is_frugal ? std::vector<OpId>{} : worth_keeping(kernel, strip, roots, later);
     all.insert(all.end(), roots.begin(), roots.end());
     strip.run(all);
-    if (is_frugal && !later.empty()) strip.conceal_loads();
+    if (!is_frugal || later.empty()) continue;
+    strip.conceal_loads(elements > kMostWideElements && strip.wide_loads() > 2);
   }
 }
 

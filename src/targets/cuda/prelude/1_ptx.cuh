@@ -76,10 +76,11 @@ __device__ inline f32 ptx_divide(f32 a, f32 b) {
 }
 
 //: ptx_opaque
-// Hides from the optimiser that the word is one it has seen.
-__device__ inline u32 ptx_opaque(u32 word) {
+// Hides from the optimiser that the word is one it has seen. The assembler can still tell, unless
+// `firm` spends an instruction on adding a zero that it does not know.
+__device__ inline u32 ptx_opaque(u32 word, bool firm) {
   asm volatile("" : "+r"(word));
-  return word;
+  return firm ? word + (gridDim.y - 1) : word;
 }
 
 //: ptx_prefetch

@@ -65,10 +65,10 @@ __device__ inline Pack<T, N> pack_of(const T (&values)[N]) {
 //: conceal
 // Makes the optimiser derive values from the pack anew, rather than hold them in more registers.
 template <class T, int N>
-__device__ inline void conceal(Pack<T, N>& pack) {
+__device__ inline void conceal(Pack<T, N>& pack, bool firm) {
   UNROLL for (auto& word : pack.word) {
     if constexpr (sizeof(word) == 4)
-      word = bit_cast<decltype(+word)>(ptx_opaque(bit_cast<u32>(word)));
+      word = bit_cast<decltype(+word)>(ptx_opaque(bit_cast<u32>(word), firm));
   }
 }
 

@@ -124,6 +124,14 @@ class ColumnTiler {
       fewer /= 2;
       whole = shaped(fewer, words, steps > 1 ? 2 * threads : threads, crowding, kNarrowBlock);
     }
+    // A grid that the chip holds all at once may as well use the registers that are left.
+    const int64_t blocks = ceil_quotient(packs(whole.lanes), whole.outer_threads);
+    const int64_t per_core = ceil_quotient(blocks, problem_.chip.cores);
+    const int block = whole.outer_threads * whole.inner_threads;
+    if (steps > kMostSerialSteps &&
+        per_core <= problem_.blocks_per_core(block, whole.lanes * words_per_lane_ + kUsualWords)) {
+      whole.blocks_per_core = static_cast<int>(per_core);
+    }
     whole.resident = problem_.workload.longest_row <= whole.inner_threads * whole.unroll;
     return whole;
   }

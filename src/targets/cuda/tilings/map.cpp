@@ -10,6 +10,7 @@ namespace {
 constexpr int kLongRow = 512;
 
 constexpr int kBusyRow = 8;  // operations
+constexpr int kNarrowestTile = 8;
 constexpr int kWindowLoads = 4;
 
 // Registers that a transposing thread may spend on its tile.
@@ -31,7 +32,9 @@ void add_runs(const Problem& problem, int lanes, bool flat, Tilings& tilings) {
   };
   // Such a map may have nothing to do for most of its points, and should get past them quickly.
   const Packing packing(problem.nest, problem.assumptions, problem.axis, lanes);
-  if (packing.common_mask() != kNoOp) add(kUsualWords, kSmallBlock);
+  if (packing.common_mask() != kNoOp) add(kUsualWords, kUsualBlock);
+  // Data that the cache can hold moves faster than small blocks can be started.
+  if (problem.rows / lanes < 16 * problem.busy_threads()) add(kFewWords, kUsualBlock);
   add(kFewWords, kSmallBlock);
   add(kUsualWords, kUsualBlock);
   add(kFewWords, kUsualBlock * 2);
@@ -102,7 +105,9 @@ Tilings map_tilings(const Problem& problem) {
   const LoopNest& nest = problem.nest;
   if (nest.rank() == 0) return {{.inner_threads = 32}};
   Tilings tilings;
-  if (const int down = transposed_axis(nest); down >= 0) add_tiles(problem, down, tilings);
+  const int down = transposed_axis(nest);
+  if (down >= 0 && problem.value(nest.extents.back()) >= kNarrowestTile)
+    add_tiles(problem, down, tilings);
 
   const int whole =
       nest.rank() == 1 ? problem.lanes : problem.lanes_dividing(nest.extents.back(), problem.lanes);

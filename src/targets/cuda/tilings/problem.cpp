@@ -75,6 +75,11 @@ Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware&
       nest.body.has(OpKind::AtomicAdd) ? lanes_for_atomics(*this, hardware) : kMostLanes;
   lanes = std::min(natural_lanes(nest, chip), most);
   if (lanes == kMostLanes && moves_mostly_words(*this)) lanes /= 2;
+  // A map of many inputs has enough in flight with narrower packs, the more so if it is small.
+  const int most_words = rows < busy_threads() ? kUsualWords : kManyWords + kFewWords;
+  while (skeleton == Skeleton::Map && lanes > 1 && words_per_pack(lanes) > most_words &&
+         narrow_loads(Packing(nest, assumptions, axis, lanes)) == 0)
+    lanes /= 2;
   while (lanes > 1 && lanes * nest.body.size() > kMostUnrolledOps) lanes /= 2;
 }
 

@@ -29,9 +29,7 @@ class RowTiler {
       : problem_(problem),
         nest_(problem.nest),
         whole_lanes_(problem.lanes_dividing(nest_.extents.back(), problem.lanes)),
-        // Only a row of one axis can have a head and a tail.
-        lanes_(nest_.inner().size() == 1 && problem.row_length >= 4 * problem.lanes ? problem.lanes
-                                                                                    : whole_lanes_),
+        lanes_(lanes_with_edge()),
         packs_(std::max<int64_t>(problem.row_length / lanes_, 1)) {}
 
   Tilings propose() {
@@ -40,7 +38,8 @@ class RowTiler {
     const bool regroups = interleaves() && can_slice(nest_) && !nest_.body.has(OpKind::ColumnSum);
     const bool is_large = problem_.rows * problem_.row_length >= kLeastToRegroup;
     const Tiling regrouped{.skeleton = Skeleton::Row, .last_axis_last = true};
-    if (regroups && is_large && whole_lanes_ * 4 <= problem_.lanes) add(regrouped);
+    const bool wastes_sectors = problem_.value(nest_.extents.back()) < 2 * problem_.lanes;
+    if (regroups && is_large && wastes_sectors) add(regrouped);
 
     const Tilings in_a_block = resident_in_a_block(lanes_);
     if (in_a_block.empty()) {
@@ -53,6 +52,13 @@ class RowTiler {
   }
 
  private:
+  // Only a row of one axis can have a head and a tail, and it should be mostly packs.
+  int lanes_with_edge() const {
+    if (nest_.inner().size() > 1) return whole_lanes_;
+    const auto fitting = static_cast<int>(power_of_two_at_most(problem_.row_length / 6));
+    return std::clamp(fitting, whole_lanes_, problem_.lanes);
+  }
+
   void add(const std::optional<Tiling>& tiling) {
     if (tiling) tilings_.push_back(*tiling);
   }
@@ -97,7 +103,7 @@ class RowTiler {
   // The ways to hold a row in the registers of one block, the best first.
   Tilings resident_in_a_block(int lanes) const {
     const int64_t packs = longest(lanes);
-    const int usual = problem_.packs_in(kFewWords, lanes);
+    const int usual = std::max(problem_.packs_in(kFewWords, lanes), 2);
     const int most_unroll = problem_.packs_in(kManyWords, lanes);
     const bool is_sparse = spare_unroll() < most_unroll;
     const auto ideal = static_cast<double>(std::min<int64_t>(usual, spare_unroll()));
@@ -111,10 +117,10 @@ class RowTiler {
       const double excess = std::log2(tiling.unroll / ideal);
       double lost =
           10 * (static_cast<double>(threads * tiling.unroll) / static_cast<double>(packs) - 1);
-      lost += excess > 0 ? excess * (is_sparse ? 10 : 2) : -excess * (has_edge ? 3 : 1);
-      // Threads side by side should fill a cache line, or half of one at least.
-      lost += threads < 8 ? (threads * lanes < std::max(4 * problem_.lanes, 8) ? 10 : 1.5) : 0;
-      lost += threads > kWarp ? 0.5 : 0;
+      lost += excess > 0 ? excess * (is_sparse ? 3 : 2) : -excess * (has_edge ? 3 : 1);
+      // Threads side by side should fill a cache line, or a sector at least.
+      lost += threads < 8 ? (threads < 4 || lanes == 1 ? 10 : 1.5) : 0;
+      lost += threads > kWarp ? 1.5 : 0;
       // The rows of a warp often share the cache lines of a narrow load.
       return lost + (loads_narrowly ? 3 * std::log2(std::min(threads, kWarp)) : 0);
     };
@@ -255,9 +261,9 @@ class RowTiler {
     // Accumulators, loads in flight, shared loads, and the values that outlive a merge.
     const int64_t words = sums * lanes + problem_.words_per_pack(lanes) + 2 * lanes;
     // Many packs a thread make for few merges, but need rows enough to go round.
-    const bool is_large = problem_.rows * packs >= 8 * problem_.busy_threads();
-    // Otherwise blocks should be few, since each leaves a row of sums to be merged.
-    const int first_block = is_large ? kSmallBlock : 2 * kUsualBlock;
+    const bool is_large = 2 * problem_.rows * packs >= problem_.busy_threads();
+    // Each block leaves a row of sums to be merged, but its rows wait for each other at barriers.
+    const int first_block = packs > 4 * 2 * kWarp ? kSmallBlock : kUsualBlock;
     for (const int block : {first_block, kUsualBlock, kSmallBlock, 2 * kUsualBlock}) {
       for (const int most : {is_large ? 4 : 1, 2, is_large ? 1 : 4}) {
         if (packs > int64_t{most} * kLargestBlock || (most > 1 && most > packs / 4)) continue;
