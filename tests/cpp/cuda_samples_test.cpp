@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <random>
 #include <set>
 
 #include "cuda_rig.h"
@@ -64,6 +65,44 @@ TEST(CudaSamples, ReachEveryKindOfTiling) {
                                           "row resident tiled", "row resident column_sums",
                                           "row last_axis_last", "row chunked", "column",
                                           "column resident", "column sliced"}));
+}
+
+void expect_launchable(const Phase& phase, const Workload& workload) {
+  const Tiling& tiling = phase.tiling;
+  const int threads = tiling.outer_threads * tiling.inner_threads;
+  EXPECT_TRUE(threads % 32 == 0 && threads > 0 && threads <= 1024) << threads;
+  EXPECT_LE(threads * tiling.blocks_per_core, 1024);
+  if (!tiling.resident) return;
+  const int64_t length = evaluate(product(phase.nest.inner()), workload.symbols);
+  const int64_t packs = length / (tiling.skeleton == Skeleton::Row ? tiling.lanes : 1);
+  EXPECT_GE(int64_t{tiling.inner_threads} * tiling.cluster * tiling.unroll, packs);
+}
+
+// Such shapes are too large to emulate.
+TEST(CudaSamples, HaveTilingsThatAnH100CanLaunchAtAnyShape) {
+  const auto h100 = make_offline_cuda_target("");
+  std::mt19937 random(1);
+  for (const Sample& sample : samples()) {
+    const Guards guards(sample.nest, h100->chip());
+    for (int trial = 0; trial < 20 && !sample.shapes[0].empty(); ++trial) {
+      Shape shape = sample.shapes[0];
+      for (int64_t& size : shape) size = (1 + random() % 7) << random() % (36 / shape.size());
+      for (int64_t& size : shape) size += static_cast<int64_t>(random() % 3 == 0);
+      const Workload workload{shape, evaluate(product(sample.nest.inner()), shape),
+                              guards.assumptions(guards.check(shape)), Search::Wide};
+      const Tiler tiler = [&](const LoopNest& part) {
+        Workload own = workload;
+        own.longest_row = evaluate(product(part.inner()), shape);
+        return h100->tilings(part, own).at(0);
+      };
+      for (const Tiling& tiling : h100->tilings(sample.nest, workload)) {
+        for (const Phase& phase : make_schedule(sample.nest, tiling, 100, tiler).phases) {
+          SCOPED_TRACE(cat(sample.name, " at [", join(shape), "] as ", phase.tiling));
+          expect_launchable(phase, workload);
+        }
+      }
+    }
+  }
 }
 
 // The emulator has its own stand-ins for inline PTX, so only NVRTC can vouch for that.
