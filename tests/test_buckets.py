@@ -39,7 +39,8 @@ def ends_of(step):
 def unshared(program):
     """Equal kernels are shared within a process, and a fresh constant makes this one differ."""
     scale = 1 + next(SERIAL_NUMBERS) / 1024
-    return lambda x, *others: program(x * scale, *others)
+    # Only a literal stays constant under dynamic=True.
+    return eval(f"lambda x: program(x * {scale})", {"program": program})
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_screening_spares_most_launches(device):
         assert_values_match(compiled(x), x.sum(0))
         return _core.counters().timed_launches - before
 
-    assert 0 < 2 * launches() < launches(disable=["screening"])
+    assert 0 < 3 * launches() < launches(disable=["screening"])
 
 
 @pytest.mark.parametrize("on_terminal", [True, False])

@@ -14,45 +14,47 @@ constexpr size_t kFewestContenders = 3;
 constexpr size_t kPoolPerContender = 5;
 constexpr double kNearRatio = 1.25;
 
+constexpr int kLaunchesPerHeat = 7;
 constexpr double kClearWinRatio = 0.98;
 
 struct Entrant {
   int job;
-  double seconds;
+  double seconds;  // of its best launch: noise only ever adds time
+
+  double score() const { return job == 0 ? seconds * kClearWinRatio : seconds; }
 };
 
-bool is_faster(const Entrant& a, const Entrant& b) { return a.seconds < b.seconds; }
+void rank(std::vector<Entrant>& entrants) {
+  std::stable_sort(entrants.begin(), entrants.end(),
+                   [](const Entrant& a, const Entrant& b) { return a.score() < b.score(); });
+}
 
-void keep_contenders(std::vector<Entrant>& entrants) {
-  std::stable_sort(entrants.begin(), entrants.end(), is_faster);
-  size_t kept = std::min(kFewestContenders, entrants.size());
-  while (kept < entrants.size() / kPoolPerContender &&
-         entrants[kept].seconds <= entrants[0].seconds * kNearRatio) {
+void keep_contenders(std::vector<Entrant>& ranked) {
+  size_t kept = std::min(kFewestContenders, ranked.size());
+  while (kept < ranked.size() / kPoolPerContender &&
+         ranked[kept].seconds <= ranked[0].seconds * kNearRatio) {
     ++kept;
   }
   // The heuristic's choice is not lost to one unlucky launch: it takes the last place.
-  const auto first = std::ranges::find(entrants, 0, &Entrant::job);
-  if (first != entrants.end() && first >= entrants.begin() + static_cast<int64_t>(kept)) {
-    entrants[kept - 1] = *first;
+  const auto first = std::ranges::find(ranked, 0, &Entrant::job);
+  if (first != ranked.end() && first >= ranked.begin() + static_cast<int64_t>(kept)) {
+    ranked[kept - 1] = *first;
   }
-  entrants.resize(kept);
+  ranked.resize(kept);
 }
 
 // Entrants take turns, so that a drifting clock or a busy neighbour hits all alike.
-void measure(const Target& target, void* stream, std::span<const std::function<void()>> jobs,
-             int rounds, std::vector<Entrant>& entrants) {
+void run_heat(const Target& target, void* stream, std::span<const std::function<void()>> jobs,
+              std::vector<Entrant>& entrants) {
   std::vector<std::function<void()>> turns;
-  for (int round = 0; round < rounds; ++round) {
+  for (int round = 0; round < kLaunchesPerHeat; ++round) {
     for (const Entrant& entrant : entrants) turns.push_back(jobs[entrant.job]);
   }
   const std::vector<double> seconds = target.time(stream, turns);
   count(&Counters::timed_launches, std::ssize(turns));
-  for (size_t i = 0; i < entrants.size(); ++i) {
-    // Noise only ever adds time.
-    entrants[i].seconds = seconds[i];
-    for (size_t turn = i; turn < seconds.size(); turn += entrants.size()) {
-      entrants[i].seconds = std::min(entrants[i].seconds, seconds[turn]);
-    }
+  for (size_t turn = 0; turn < seconds.size(); ++turn) {
+    double& best = entrants[turn % entrants.size()].seconds;
+    best = std::min(best, seconds[turn]);
   }
 }
 
@@ -75,10 +77,16 @@ int race(const Target& target, void* stream, std::span<const std::function<void(
     }
   }
   if (entrants.empty()) return -1;
+  rank(entrants);
   if (rules.screens) keep_contenders(entrants);
-  if (entrants.size() > 1) measure(target, stream, jobs, rules.rounds, entrants);
-  for (Entrant& entrant : entrants) entrant.seconds *= entrant.job == 0 ? kClearWinRatio : 1;
-  return std::min_element(entrants.begin(), entrants.end(), is_faster)->job;
+  // The first launch found the caches as the one before had left them, so it only screens.
+  for (Entrant& entrant : entrants) entrant.seconds = std::numeric_limits<double>::infinity();
+  for (int heat = 0; heat < rules.heats && entrants.size() > 1; ++heat) {
+    run_heat(target, stream, jobs, entrants);
+    rank(entrants);
+    if (rules.screens) entrants.resize((entrants.size() + 1) / 2);
+  }
+  return entrants.front().job;
 }
 
 }  // namespace ferrite

@@ -5,8 +5,8 @@
 namespace ferrite {
 
 struct RaceRules {
-  int rounds = 5;       // launches of each contender
-  bool screens = true;  // whether one launch may rule a candidate out
+  int heats = 1;        // of several launches for each contender
+  bool screens = true;  // whether the first launch, and then each heat, rules the slow ones out
 };
 
 // Times the jobs and returns the index of the fastest, or -1 if all threw. `on_failure` is called,

@@ -17,14 +17,14 @@ struct Budget {
   int64_t least_traffic;  // a kernel that moves fewer bytes cannot repay it
   int64_t most_scratch;
   size_t most_candidates;
-  int rounds;
+  int heats;
 };
 
 Budget budget_of(Search search, const Chip& chip) {
-  if (search == Search::Wide) return {1, int64_t{2} << 30, std::numeric_limits<size_t>::max(), 21};
+  if (search == Search::Wide) return {1, int64_t{2} << 30, std::numeric_limits<size_t>::max(), 3};
   // One round of parallel builds, and data that the chip gets through in milliseconds.
   return {4 << 20, std::min(32 * chip.cores * chip.on_chip_bytes, int64_t{1} << 30),
-          static_cast<size_t>(std::clamp(BuildBatch::parallelism(), 2, 6)), 5};
+          static_cast<size_t>(std::clamp(BuildBatch::parallelism(), 2, 6)), 1};
 }
 
 std::string launch_text(const Recipe& recipe) {
@@ -123,7 +123,7 @@ class Tuning {
         variant->launch(request_.workload.symbols, buffers.pointers, stream_, host_, false);
       });
     }
-    const int winner = race(target_, stream_, jobs, {budget_.rounds, screens()},
+    const int winner = race(target_, stream_, jobs, {budget_.heats, screens()},
                             [&](int job) { drop(variants[job]->recipe().tiling); });
     if (const std::shared_ptr<DiskCache> cache = disk_cache(); cache && winner >= 0) {
       cache->put(disk_key(), cat(variants[winner]->recipe().tiling), host_);
