@@ -1,11 +1,10 @@
 """Times one dynamic compilation at many shapes.
 
-    python dynamic.py sweeps [--backends eager,inductor,ferrite] [--only a,b] > sweeps.jsonl
-    python dynamic.py models [--backends aot_eager,inductor,ferrite] > models.jsonl
+    python dynamic.py [sweeps] [models] [--backends eager,inductor,ferrite] [--only a,b]
 
 Each measurement is a JSON line, which report.py can tabulate; a summary goes to stderr. `sweeps`
 also compiles for each exact size. `models` runs bert and llama on random (batch, length) pairs;
-aot_eager is there to count the graphs that PyTorch's own guards force.
+there eager runs as aot_eager, to count the graphs that PyTorch's own guards force.
 """
 
 import argparse
@@ -18,6 +17,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+import torch._inductor.config
 from torch import Tensor
 
 from ferrite import _core
@@ -54,6 +54,7 @@ def marked(sweep: Sweep, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def sweep_job(name: str, backend: str) -> Iterator[Row]:
+    torch._inductor.config.compile_threads = 1  # the jobs fill the cores themselves
     sweep = SWEEPS[name]
     dynamic = compiled(own_copy(sweep.program), backend, not sweep.marked)
     exact_sizes = () if backend == "eager" else sweep.sizes
@@ -141,7 +142,7 @@ def summarise(rows: list[Row]) -> Iterator[str]:
         if static:
             ratios = {case_of(r): r["us"] / static[case_of(r)] for r in own if r["dynamic"]}
             yield f"{backend}, dynamic time over static: {summary_of(ratios, max)}"
-    if "ferrite" in backends and ("eager" in backends or "graphs" in rows[0]) and backends[1:]:
+    if "ferrite" in backends and {"eager", "aot_eager"} & set(backends):
         yield f"ferrite over the fastest peer: {summary_of(speedups('ferrite', rows), min)}"
 
 
@@ -149,29 +150,39 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suite", choices=("sweeps", "models"))
-    parser.add_argument("--backends")
+    parser.add_argument("suites", nargs="+", choices=("sweeps", "models"))
+    parser.add_argument("--backends", default="eager,inductor,ferrite")
     parser.add_argument("--only", help="comma-separated case names")
     parser.add_argument("--pairs", type=int, default=50, help="of (batch, length), for models")
     parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()
-    is_sweep = options.suite == "sweeps"
-    known = list(SWEEPS if is_sweep else MODELS)
+    # Models take longest to compile, so they start first.
+    known = [*(MODELS if "models" in options.suites else ())]
+    known += SWEEPS if "sweeps" in options.suites else ()
     names = options.only.split(",") if options.only else known
     if unknown := [name for name in names if name not in known]:
         parser.error(f"unknown case {', '.join(unknown)}; choose from {', '.join(known)}")
-    backends = options.backends or f"{'eager' if is_sweep else 'aot_eager'},inductor,ferrite"
-    if not ON_GPU and "inductor" in backends:
+    if not ON_GPU and "inductor" in options.backends:
         require_vectorised_inductor()
-    if is_sweep:
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the jobs fill the cores themselves
-    job = sweep_job if is_sweep else partial(model_job, pairs=options.pairs)
-    jobs = [partial(job, name, backend) for name in names for backend in backends.split(",")]
-    rows = []
+    jobs = [
+        partial(sweep_job, name, backend)
+        if name in SWEEPS
+        else partial(model_job, name, "aot_eager" if backend == "eager" else backend, options.pairs)
+        for name in names
+        for backend in options.backends.split(",")
+    ]
+    rows, failures = [], []
     for row in in_turns(jobs, options.processes):
-        rows.append(row)
-        print(json.dumps(row), flush=True)
-    print(*summarise(rows), sep="\n", file=sys.stderr)
+        if "failed" in row:
+            failures.append(row["failed"])
+        else:
+            rows.append(row)
+            print(json.dumps(row), flush=True)
+    if failures:
+        raise SystemExit(f"failed: {', '.join(failures)}")
+    for suite in options.suites:
+        for line in summarise([row for row in rows if row["suite"] == suite]):
+            print(f"{suite}: {line}", file=sys.stderr)
 
 
 if __name__ == "__main__":

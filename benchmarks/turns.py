@@ -51,27 +51,26 @@ def _work(device: Lock, parent: Connection) -> None:
     if torch.cuda.is_available():
         torch.zeros(1, device="cuda")  # a context takes a second to make, which needs no turn
     started = []
+    while job := parent.recv():
+        device.acquire()
+        started.append(_reporting_failure(job))
+        next(started[-1])
+        _leave(device)
+        parent.send(None)
+    # Ending would disturb whoever is timing, so that waits for word too.
+    while parent.recv():
+        parent.send(list(started.pop(0)))
+        torch.cuda.empty_cache()
+
+
+def _reporting_failure(job: Job) -> Iterator[Row]:
+    """One that fails leaves the others their figures."""
     try:
-        while job := parent.recv():
-            device.acquire()
-            started.append(job())
-            try:
-                next(started[-1])
-            finally:
-                _leave(device)
-            parent.send(None)
-        while started:
-            parent.recv()
-            parent.send(list(started.pop(0)))
-            torch.cuda.empty_cache()
+        yield from job()
     except Exception:
-        parent.send(RuntimeError(traceback.format_exc()))
-
-
-def _reply(worker: Connection) -> list[Row]:
-    if isinstance(reply := worker.recv(), Exception):
-        raise reply
-    return reply
+        traceback.print_exc()
+        yield {}  # in place of the first, if that has not come
+        yield {"failed": str(job)}
 
 
 def in_turns(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
@@ -91,14 +90,16 @@ def in_turns(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
                 busy[-1].send(jobs[len(owners)])
                 owners.append(busy[-1])
             for worker in wait(busy):
-                _reply(worker)
+                worker.recv()
                 busy.remove(worker)
                 idle.append(worker)
         for worker in idle:
             worker.send(None)
         for worker in owners:
-            worker.send(None)
-            yield from _reply(worker)
+            worker.send(True)
+            yield from filter(None, worker.recv())
+        for worker in idle:
+            worker.send(False)
     except BaseException:
         for child in children:
             child.terminate()
