@@ -33,7 +33,8 @@ demo: build/build.ninja
 	$(PY) examples/demo.py
 
 test: build
-	build/ferrite_tests --gtest_brief=1
+	seq 0 $$(( $(WORKERS) - 1 )) | xargs -P $(WORKERS) -I SHARD env GTEST_SHARD_INDEX=SHARD \
+		GTEST_TOTAL_SHARDS=$(WORKERS) build/ferrite_tests --gtest_brief=1
 	$(PY) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
 
 test-gpu: PYTEST_FLAGS += --require-cuda

@@ -25,24 +25,13 @@ from kernels import SWEEPS, Inputs, Sweep
 from measure import require_vectorised_inductor
 from score import case_of, speedups
 from suites import DTYPE, relative_error
-from timing import DEVICE, ON_GPU, Step, kernel_microseconds, step_of, wall_seconds
-from turns import Row, compilations, in_turns, own_copy
-
-Program = Callable[..., object]
+from timing import DEVICE, ON_GPU, Step, compiled, kernel_microseconds, step_of, wall_seconds
+from turns import Row, compilations, in_turns
 
 # The largest batch and length.
 MODELS = {"bert": (16, 512), "llama": (8, 1024)} if ON_GPU else {"bert": (4, 64), "llama": (4, 64)}
 # A CPU is shared with other work, so its compilations alternate and each keeps its best round.
 ROUNDS = 1 if ON_GPU else 5
-
-
-def compiled(program: Program, backend: str, dynamic: bool) -> Program:
-    if backend == "eager":
-        return program
-    name, *settings = backend.split(":")
-    options = dict(setting.split("=") for setting in settings if "=" in setting)
-    mode = settings[0] if settings and not options else None
-    return torch.compile(program, backend=name, mode=mode, options=options or None, dynamic=dynamic)
 
 
 def marked(sweep: Sweep, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -56,9 +45,9 @@ def marked(sweep: Sweep, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 def sweep_job(name: str, backend: str) -> Iterator[Row]:
     torch._inductor.config.compile_threads = 1  # the jobs fill the cores themselves
     sweep = SWEEPS[name]
-    dynamic = compiled(own_copy(sweep.program), backend, not sweep.marked)
+    dynamic = compiled(sweep.program, backend, not sweep.marked)
     exact_sizes = () if backend == "eager" else sweep.sizes
-    static = {size: compiled(own_copy(sweep.program), backend, False) for size in exact_sizes}
+    static = {size: compiled(sweep.program, backend, False) for size in exact_sizes}
 
     def prepare(size: int) -> tuple[tuple[Tensor, ...], dict[bool, Step]]:
         torch.manual_seed(0)
@@ -93,7 +82,7 @@ def model_job(name: str, backend: str, pairs: int) -> Iterator[Row]:
         draw, (most_batch, most_length) = random.Random(0), MODELS[name]
         shapes = [(draw.randint(1, most_batch), draw.randint(8, most_length)) for _ in range(pairs)]
         batches = [torch.randint(1000, shape) for shape in shapes]
-    program = compiled(own_copy(lambda ids: model(ids).logits), backend, True)
+    program = compiled(lambda ids: model(ids).logits, backend, True)
     steps = [step_of(program, (ids,), []) for ids in batches]
     graphs = len(compilations)
     stalls = []
@@ -171,15 +160,10 @@ def main() -> None:
         for name in names
         for backend in options.backends.split(",")
     ]
-    rows, failures = [], []
+    rows = []
     for row in in_turns(jobs, options.processes):
-        if "failed" in row:
-            failures.append(row["failed"])
-        else:
-            rows.append(row)
-            print(json.dumps(row), flush=True)
-    if failures:
-        raise SystemExit(f"failed: {', '.join(failures)}")
+        rows.append(row)
+        print(json.dumps(row), flush=True)
     for suite in options.suites:
         for line in summarise([row for row in rows if row["suite"] == suite]):
             print(f"{suite}: {line}", file=sys.stderr)

@@ -1,24 +1,25 @@
 """Times torch.compile backends side by side and prints one JSON line per measurement.
 
-    python measure.py kernels|widths|sweeps|models --backends eager,inductor,ferrite [--only a,b]
+    python measure.py kernels|widths|models --backends eager,inductor,ferrite [--only a,b]
 
 A backend may carry a mode or options: inductor:reduce-overhead, ferrite:search=wide.
 For cold compile times give each backend a process of its own, with empty caches. peak_mb
 misses captured graphs' pools: compare it in the default mode. On the CPU sizes shrink.
 
---warm N first runs every case once, in N processes, to fill the backends' caches on disk.
-first_call_s is then a warm time, and whatever a backend tunes is tuned on a shared device.
+--processes N compiles side by side, while tuning and timing take turns on the device. First calls
+then say nothing, and are left out.
 """
 
 import argparse
 import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 from suites import SUITES
-from timing import ON_GPU
+from timing import ON_GPU, wall_seconds
+from turns import Row, in_turns
 
 
 def require_vectorised_inductor() -> None:
@@ -29,23 +30,30 @@ def require_vectorised_inductor() -> None:
         raise SystemExit("Inductor found no vector instructions here: it is not a fair baseline")
 
 
-def run_once(suite: str, name: str, backend: str) -> None:
-    for trial in SUITES[suite].trials(name, backend):
+def alone(suite: str, name: str, backend: str, part: str) -> Iterator[Row]:
+    torch.manual_seed(0)
+    for trial in SUITES[suite].trials(name, backend, part):
+        labels = {"suite": suite, "case": name, "backend": backend} | trial.labels
+        first_call = round(wall_seconds(trial.step, 1), 2)
+        yield labels | {"first_call_s": first_call} | trial.measure()
+
+
+def beside_others(suite: str, name: str, backend: str, part: str) -> Iterator[Row]:
+    """What the host's speed bears on is timed only once all compiling has ended."""
+    torch.manual_seed(0)
+    rows, waiting = [], []
+    for trial in SUITES[suite].trials(name, backend, part):
+        labels = {"suite": suite, "case": name, "backend": backend} | trial.labels
         trial.step()
-    torch.cuda.empty_cache()
-
-
-def warm_caches(suite: str, names: list[str], backends: list[str], processes: int) -> None:
-    # CUDA does not survive a fork.
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        jobs = [
-            pool.submit(run_once, suite, name, backend)
-            for name in names
-            for backend in backends
-            if backend != "eager"
-        ]
-        for job in jobs:
-            job.result()
+        if ON_GPU and SUITES[suite].times_the_device_alone:
+            rows.append(labels | trial.measure())
+        else:
+            waiting.append((labels, trial))
+    del trial
+    yield {}
+    yield from rows
+    for labels, trial in waiting:
+        yield labels | trial.measure()
 
 
 def main() -> None:
@@ -55,7 +63,8 @@ def main() -> None:
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--backends", default="eager,inductor,ferrite")
     parser.add_argument("--only", help="comma-separated case names")
-    parser.add_argument("--warm", type=int, metavar="N", help="compile first, in N processes")
+    parser.add_argument("--tasks", help="of the models: infer, train or latency, comma-separated")
+    parser.add_argument("--processes", type=int, metavar="N", default=1)
     options = parser.parse_args()
     suite = SUITES[options.suite]
     known = suite.names()
@@ -64,15 +73,21 @@ def main() -> None:
         parser.error(f"unknown case {', '.join(unknown)}; choose from {', '.join(known)}")
     if not ON_GPU and "inductor" in options.backends:
         require_vectorised_inductor()
-    backends = options.backends.split(",")
-    if options.warm:
-        warm_caches(options.suite, names, backends, options.warm)
-    for name in names:
-        for backend in backends:
-            torch.manual_seed(0)
-            for trial in suite.trials(name, backend):
-                labels = {"suite": options.suite, "case": name, "backend": backend} | trial.labels
-                print(json.dumps(labels | trial.measure()), flush=True)
+    parts = options.tasks.split(",") if options.tasks else suite.parts
+    if unknown := [part for part in parts if part not in suite.parts]:
+        parser.error(f"this suite has no task {', '.join(unknown)}")
+    work = [
+        (options.suite, name, backend, part)
+        for name in names
+        for part in parts
+        for backend in options.backends.split(",")
+    ]
+    if options.processes > 1:
+        rows = in_turns([partial(beside_others, *job) for job in work], options.processes)
+    else:
+        rows = (row for job in work for row in alone(*job))
+    for row in rows:
+        print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

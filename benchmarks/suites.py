@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kernels import KERNELS, SWEEPS, Inputs
+from kernels import KERNELS, Inputs
 from timing import (
     DEVICE,
     ON_GPU,
@@ -42,7 +42,9 @@ class Trial:
 @dataclass(frozen=True)
 class Suite:
     names: Callable[[], list[str]]
-    trials: Callable[[str, str], Iterator[Trial]]
+    trials: Callable[[str, str, str], Iterator[Trial]]  # of a case, a backend and a part
+    parts: tuple[str, ...] = ("",)
+    times_the_device_alone: bool = True
 
 
 def relative_error(got: list[Tensor], want: list[Tensor]) -> float:
@@ -56,16 +58,12 @@ def differentiated(program: Program, arguments: tuple[Tensor, ...]) -> Step:
 
 def kernel_figures(source: Program, arguments: tuple[Tensor, ...], step: Step) -> Row:
     """Times `step` and compares it with `source` run eagerly in float64."""
-    first = wall_seconds(step, 1)
     wide = tuple(
         a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a
         for a in arguments
     )
     error = relative_error(step(), differentiated(source, wide)())
-    row: Row = {"first_call_s": round(first, 2), "error": error, "us": kernel_microseconds(step)}
-    if ON_GPU:
-        row["wall_us"] = microseconds(wall_seconds, step)
-    return row
+    return {"error": error, "us": kernel_microseconds(step)}
 
 
 def bandwidth_figures(source: Program, arguments: tuple[Tensor, ...], step: Step) -> Row:
@@ -75,17 +73,16 @@ def bandwidth_figures(source: Program, arguments: tuple[Tensor, ...], step: Step
     return row | {"copy_us": copy, "copy_share": round(copy / row["us"], 3)}
 
 
-def model_figures(step: Step) -> Row:
-    row: Row = {"first_call_s": round(wall_seconds(step, 1), 2)}
-    if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
-    row["us"] = microseconds(wall_seconds, step)
-    if ON_GPU:
-        row["peak_mb"] = torch.cuda.max_memory_allocated() >> 20
-    return row
+def model_figures(parameter_bytes: int, step: Step) -> Row:
+    if not ON_GPU:
+        return {"us": kernel_microseconds(step)}
+    torch.cuda.reset_peak_memory_stats()
+    of_others = torch.cuda.memory_allocated() - parameter_bytes
+    time = microseconds(wall_seconds, step)
+    return {"us": time, "peak_mb": (torch.cuda.max_memory_allocated() - of_others) >> 20}
 
 
-def kernels(name: str, backend: str) -> Iterator[Trial]:
+def kernels(name: str, backend: str, _part: str) -> Iterator[Trial]:
     kernel = KERNELS[name]
     rows = kernel.rows if ON_GPU else kernel.rows // CPU_SHRINK
     arguments = kernel.arguments(Inputs(DEVICE, DTYPE), rows)
@@ -93,7 +90,7 @@ def kernels(name: str, backend: str) -> Iterator[Trial]:
     yield Trial({}, step, partial(kernel_figures, kernel.program, arguments))
 
 
-def widths(name: str, backend: str) -> Iterator[Trial]:
+def widths(name: str, backend: str, _part: str) -> Iterator[Trial]:
     case = ROW_PROGRAMS[name]
     input_bytes = INPUT_BYTES if ON_GPU else INPUT_BYTES // CPU_SHRINK
     for width in WIDTHS:
@@ -102,45 +99,34 @@ def widths(name: str, backend: str) -> Iterator[Trial]:
         yield Trial({"size": width}, step, partial(bandwidth_figures, case.program, arguments))
 
 
-def sweeps(name: str, backend: str) -> Iterator[Trial]:
-    sweep = SWEEPS[name]
-    for dynamic in (True,) if backend == "eager" else (True, False):
-        program = compiled(sweep.program, backend, dynamic and not sweep.marked)
-        for size in sweep.sizes:
-            arguments = sweep.arguments(Inputs(DEVICE, DTYPE), size)
-            for position in sweep.marked if dynamic else ():
-                torch._dynamo.mark_dynamic(arguments[position], 0)
-            figures = partial(kernel_figures, sweep.program, arguments)
-            yield Trial(
-                {"size": size, "dynamic": dynamic}, differentiated(program, arguments), figures
-            )
-
-
 def model_names() -> list[str]:
     from models import MODELS  # transformers is slow to import, and only this suite needs it
 
     return list(MODELS)
 
 
-def models(name: str, backend: str) -> Iterator[Trial]:
+def models(name: str, backend: str, task: str) -> Iterator[Trial]:
     """Timing only: dropout is on in training, so accuracy is for model_accuracy.py."""
     from models import MODELS
 
     spec = MODELS[name]
-    model = spec.build().to(DEVICE, DTYPE)
-    batch = spec.batch if ON_GPU else 1
-    for task, size in (("infer", batch), ("train", batch), ("latency", 1))[: 3 if ON_GPU else 2]:
-        example = spec.example(size).to(DEVICE)
-        example = example.to(DTYPE) if example.is_floating_point() else example
-        model.train(task == "train")
-        leaves = list(model.parameters()) if task == "train" else []
-        step = step_of(compiled(model, backend, False), (example,), leaves)
-        yield Trial({"task": task}, step, model_figures)
+    with torch.device(DEVICE):
+        model = spec.build().to(DTYPE).train(task == "train")
+        example = spec.example(spec.batch if ON_GPU and task != "latency" else 1)
+    example = example.to(DTYPE) if example.is_floating_point() else example
+    leaves = list(model.parameters()) if task == "train" else []
+    step = step_of(compiled(model, backend, False), (example,), leaves)
+    parameter_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    yield Trial({"task": task}, step, partial(model_figures, parameter_bytes))
 
 
 SUITES = {
     "kernels": Suite(lambda: list(KERNELS), kernels),
     "widths": Suite(lambda: list(ROW_PROGRAMS), widths),
-    "sweeps": Suite(lambda: list(SWEEPS), sweeps),
-    "models": Suite(model_names, models),
+    "models": Suite(
+        model_names,
+        models,
+        parts=("train", "infer", "latency") if ON_GPU else ("train", "infer"),
+        times_the_device_alone=False,
+    ),
 }

@@ -1,11 +1,13 @@
 """Runs a program as a repeatable step, and times it."""
 
 import importlib
+import itertools
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 
 import torch
 from torch import Tensor
@@ -18,9 +20,19 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 MOST_WAITING = 0.05
 PATIENCE_SECONDS = 120
 
+_copies = itertools.count()
+
+
+def own_copy(program: Callable[..., object]) -> Callable[..., object]:
+    """torch.compile keeps its graphs on the code, where one compilation would find another's."""
+    if not isinstance(program, FunctionType):
+        return own_copy(lambda *arguments: program(*arguments))  # noqa: PLW0108
+    # Sizes that have changed are remembered by the function's name.
+    code = program.__code__.replace(co_name=f"{program.__name__}_{next(_copies)}")
+    return FunctionType(code, program.__globals__, closure=program.__closure__)
+
 
 def compiled(program: Callable[..., object], backend: str, dynamic: bool) -> Callable[..., object]:
-    torch.compiler.reset()
     if backend == "eager":
         return program
     name, *settings = backend.split(":")
@@ -28,7 +40,9 @@ def compiled(program: Callable[..., object], backend: str, dynamic: bool) -> Cal
         importlib.import_module(name)  # registers the backend where no entry point is installed
     options = dict(setting.split("=") for setting in settings if "=" in setting)
     mode = settings[0] if settings and not options else None
-    return torch.compile(program, backend=name, mode=mode, options=options or None, dynamic=dynamic)
+    return torch.compile(
+        own_copy(program), backend=name, mode=mode, options=options or None, dynamic=dynamic
+    )
 
 
 def step_of(
@@ -65,7 +79,7 @@ def wall_seconds(step: Step, calls: int) -> float:
 def device_seconds(step: Step, calls: int) -> float:
     """Per call, with the GPU held back until the host has queued every call."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(30_000_000)
+    torch.cuda._sleep(20_000_000)
     start.record()
     for _ in range(calls):
         step()

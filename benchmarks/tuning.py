@@ -23,8 +23,7 @@ from dynamic import marked
 from ferrite import _core
 from kernels import KERNELS, SWEEPS, Inputs
 from suites import CPU_SHRINK, DTYPE, differentiated
-from timing import DEVICE, ON_GPU, kernel_microseconds
-from turns import own_copy
+from timing import DEVICE, ON_GPU, kernel_microseconds, own_copy
 
 COUNTERS = ("variants", "builds", "timed_launches", "seconds_preparing", "seconds_timing")
 LOOKUPS = 200_000

@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.synchronize import Lock
-from types import FunctionType
 
 import torch
 from torch._dynamo.callback import CallbackArgs, CallbackTrigger, on_compile_end, on_compile_start
@@ -20,12 +19,6 @@ Job = Callable[[], Iterator[Row]]
 
 # What torch.compile has traced for this process's jobs.
 compilations: list[str] = []
-
-
-def own_copy(function: FunctionType) -> FunctionType:
-    """torch.compile keeps its graphs on the code, where one compilation would find another's."""
-    code = function.__code__.replace()
-    return FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
 def _leave(device: Lock) -> None:
@@ -74,6 +67,17 @@ def _reporting_failure(job: Job) -> Iterator[Row]:
 
 
 def in_turns(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
+    failures = []
+    for row in _rows_of(jobs, processes):
+        if "failed" in row:
+            failures.append(row["failed"])
+        else:
+            yield row
+    if failures:
+        raise SystemExit(f"failed: {', '.join(failures)}")
+
+
+def _rows_of(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
     device = context.Lock()
     pipes = [context.Pipe() for _ in range(min(processes, len(jobs)))]
