@@ -1,11 +1,12 @@
 #include "compile.h"
 
 #include "lower/lower.h"
+#include "plan/boundaries.h"
 
 namespace ferrite {
 
 Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Options& options,
-                 const Tracer& tracer) {
+                 const std::optional<CaptureRequest>& capture, const Tracer& tracer) {
   const auto trace = [&](const char* stage, const auto& form) {
     if (tracer) tracer(stage, cat(form));
   };
@@ -22,7 +23,10 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   trace("lower", program);
   compiled.refusals = fuse(program);
   trace("fuse", program);
-  Plan plan = make_plan(std::move(program));
+  std::vector<Segment> segments;
+  if (capture) segments = partition(program, graph, capture->device);
+  Plan plan = make_plan(std::move(program), std::move(segments));
+  if (capture) find_boundaries(plan, *capture);
   trace("plan", plan);
   compiled.executor = std::make_unique<Executor>(std::move(plan), targets, options);
   return compiled;

@@ -18,6 +18,6 @@ using Tracer = std::function<void(const std::string& stage, const std::string& t
 
 // From a graph to something that runs it. Kernels are scheduled and built when they first run.
 Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Options& options,
-                 const Tracer& tracer = nullptr);
+                 const std::optional<CaptureRequest>& capture, const Tracer& tracer = nullptr);
 
 }  // namespace ferrite

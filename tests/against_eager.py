@@ -61,7 +61,7 @@ def gradients_of(results, leaves):
     # A seed of ones would give softmax and the norms a gradient of zero.
     generator = torch.Generator().manual_seed(1)
     seeds = [torch.randn(r.shape, generator=generator).to(r) for r in outputs]
-    return list(torch.autograd.grad(outputs, leaves, seeds))
+    return list(torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True))
 
 
 def observe(program, arguments, device):

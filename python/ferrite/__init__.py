@@ -2,9 +2,17 @@
 
 from ferrite import _torch_private
 from ferrite._attention.fusion import fusion_attention
-from ferrite._report import KernelReport, Report, explain
+from ferrite._capture.rules import exclude_from_capture
+from ferrite._report import KernelReport, Report, SegmentReport, explain
 
-__all__ = ["KernelReport", "Report", "explain", "fusion_attention"]
+__all__ = [
+    "KernelReport",
+    "Report",
+    "SegmentReport",
+    "exclude_from_capture",
+    "explain",
+    "fusion_attention",
+]
 
 # An installed Ferrite is found by its entry point; this serves a checkout on the path.
 _torch_private.announce_backend("ferrite", "ferrite._backend:compile_graph")

@@ -78,6 +78,8 @@ class Graph:
         mutated: Sequence[int],
         has_effects: bool,
         random: bool,
+        may_draw: bool,
+        capture_cut: str,
     ) -> None: ...
     def set_outputs(self, outputs: list[Any], /) -> None: ...
 
@@ -103,6 +105,9 @@ class Options:
         disabled: Sequence[str],
     ) -> None: ...
 
+class CaptureRequest:
+    def __init__(self, device: Device, settled: Sequence[bool], public_outputs: int) -> None: ...
+
 class Kernel:
     @property
     def name(self) -> str: ...
@@ -117,12 +122,14 @@ class Program:
         graph: Graph,
         targets: Sequence[tuple[Device, Target]],
         options: Options,
+        capture: CaptureRequest | None,
         objects: list[Any],
         runtime: ModuleType,
         trace: Callable[[str, str], None] | None,
     ) -> None: ...
     def run(self, arguments: list[Any]) -> list[Any]: ...
     def launches(self) -> list[tuple[Kernel, list[str]]]: ...
+    def segments(self) -> list[tuple[list[str], list[tuple[str, str]]]]: ...
     def library_calls(self) -> list[tuple[str, str]]: ...
     def fallbacks(self) -> list[tuple[str, str]]: ...
     def rewrites(self) -> dict[str, int]: ...
@@ -132,6 +139,8 @@ class Counters:
     cache_hits: int
     timed_launches: int
     variants: int
+    recordings: int
+    replays: int
     seconds_preparing: float
     seconds_timing: float
 

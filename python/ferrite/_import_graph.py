@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ferrite import _core, _torch_private
+from ferrite._capture.marks import CUT
 from ferrite._core import NodeKind
 from ferrite._sizes import INT64
 from ferrite._torch_private import Operator, Signature
@@ -28,6 +29,17 @@ _BOOKKEEPING = {
     aten.sym_numel.default,
     aten.sym_storage_offset.default,
 }
+
+
+# Attention draws nothing with one of these.
+_WITHOUT_DROPOUT = {"dropout": 0, "dropout_p": 0, "keep_prob": 1}
+
+
+def _may_draw(signature: Signature, arguments: Sequence[Any]) -> bool:
+    return signature.may_draw and not any(
+        isinstance(argument, int | float) and _WITHOUT_DROPOUT.get(parameter.name) == argument
+        for parameter, argument in zip(signature.parameters, arguments, strict=True)
+    )
 
 
 @dataclass(frozen=True)
@@ -163,7 +175,8 @@ class ImportedGraph:
 
         results = self._new_values([object()] if untraced else examples)
         operands = [leaves[i] for i in varying]
-        self._add_node(name, kind, call, operands, results, has_effects=node.is_impure())
+        cut = "it runs Python" if kind == NodeKind.OPAQUE else ""
+        self._add_node(name, kind, call, operands, results, node.is_impure(), capture_cut=cut)
         return _torch_private.unflatten(results, result_nesting)
 
     def _import_operator(self, node: fx.Node, op: Operator, args: Any, kwargs: Any) -> Any:
@@ -171,8 +184,7 @@ class ImportedGraph:
         example: Any = node.meta.get("val")
         if op in _BOOKKEEPING and (number := self._number(example)) is not None:
             return number
-        rest = signature.parameters[len(args) :]
-        arguments = [*args, *(kwargs.get(p.name, p.default) for p in rest)]
+        arguments = list(signature.bind(args, kwargs).values())
         groups = list(example) if len(signature.aliased) > 1 else [example] * len(signature.aliased)
         examples: list[Any] = []
         bases: list[Any] = []
@@ -200,9 +212,10 @@ class ImportedGraph:
                 Value(self._values.add(view, [], base, offset), view, base.input_base)
                 for view, offset in zip(examples, offsets, strict=True)
             ]
+        cut = node.meta.get(CUT, "")
         has_effects = not results or (node.is_impure() and not signature.is_random)
         self._add_node(
-            signature.name, kind, signature.call, arguments, results, has_effects, signature
+            signature.name, kind, signature.call, arguments, results, has_effects, signature, cut
         )
 
         remaining = iter(results)
@@ -264,6 +277,7 @@ class ImportedGraph:
         results: Sequence[Value | None],
         has_effects: bool,
         signature: Signature | None = None,
+        capture_cut: str = "",
     ) -> None:
         parameters = signature.parameters if signature else ()
         written = [a for a, p in zip(arguments, parameters, strict=False) if p.written]
@@ -278,4 +292,6 @@ class ImportedGraph:
             mutated=[x.number for x in _torch_private.leaves(written) if isinstance(x, Value)],
             has_effects=has_effects,
             random=signature is not None and signature.is_random,
+            may_draw=signature is not None and _may_draw(signature, arguments),
+            capture_cut=capture_cut,
         )

@@ -37,6 +37,21 @@ class KernelReport:
         return f"<kernel {self.name}>"
 
 
+@dataclass(frozen=True)
+class SegmentReport:
+    """A run of work that is replayed as one device graph, or that has to be launched."""
+
+    ops: list[str]
+    """Its operators, in order."""
+    cuts: list[tuple[str, str]]
+    """The operators that cannot be captured, each with the reason."""
+
+    @property
+    def captured(self) -> bool:
+        """Whether it is replayed, wherever that is quicker than launching it."""
+        return not self.cuts
+
+
 class Report:
     """What became of each operator in the graphs compiled inside an `explain` block."""
 
@@ -49,6 +64,8 @@ class Report:
         """All else that ran through PyTorch, a name for each call."""
         self.rewrites: dict[str, int] = {}
         """How often each rule was applied."""
+        self.segments: list[SegmentReport] = []
+        """With capture on, each graph's segments in the order that they run."""
         self.operator_count = 0
         """The operators in the graphs, views included."""
         self._graph_count = 0
@@ -68,6 +85,7 @@ class Report:
         self.fallbacks += [name for name, _ in program.fallbacks()]
         self._reasons.update(program.fallbacks())
         self._count(program.rewrites())
+        self.segments += [SegmentReport(ops, cuts) for ops, cuts in program.segments()]
 
     def _count(self, rewrites: Mapping[str, int]) -> None:
         for rule, count in rewrites.items():
@@ -88,12 +106,19 @@ class Report:
         ]
         rewrites = [(name, count, "") for name, count in self.rewrites.items()]
         declined = [(rule, count, reason) for (rule, reason), count in self._declined.items()]
+        segments = [
+            ("captured", len(segment.ops), _abridged(segment.ops))
+            if segment.captured
+            else ("launched", len(segment.ops), "; ".join(map(": ".join, segment.cuts)))
+            for segment in self.segments
+        ]
         sections = {
             ("kernel", "uses", "operators"): kernels,
             ("library call", "uses", ""): library,
             ("fallback", "uses", "because"): fallbacks,
             ("rewrite", "uses", ""): rewrites,
             ("declined", "times", "because"): declined,
+            ("segment", "ops", "holds, or is cut because"): segments,
         }
         width = max((len(row[0]) for rows in sections.values() for row in rows), default=0)
         tables = [

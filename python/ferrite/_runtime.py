@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ferrite import _torch_private
+from ferrite._capture import recording
 
 # In the order of the core's DType.
 DTYPES = (
@@ -26,6 +27,7 @@ DEVICE_TYPES = ("cpu", "cuda")
 EXCHANGE_TABLE = torch.Tensor.__dlpack_c_exchange_api__
 
 reinterpret = _torch_private.reinterpret
+record = recording.record
 
 logger = logging.getLogger("ferrite")
 

@@ -1,9 +1,11 @@
 """Every use of a private PyTorch name, so that a new release can break only this module."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import importlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, update_wrapper
+from functools import cache, partial, update_wrapper
 from importlib.metadata import EntryPoint
 from typing import Any
 
@@ -15,14 +17,16 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._guards import TracingContext
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Operator = OpOverload
 DispatchMode = TorchDispatchMode
-GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
+GraphCompiler = Callable[[fx.GraphModule], Callable[[list[Any]], Any]]
 
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
@@ -33,6 +37,7 @@ _guards: Any = torch._C._dynamo.guards
 reinterpret = _guards._reinterpret_tensor
 # (sizes, strides, dtype), on the current device of the type.
 FAST_ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+add_to_each: Callable[..., None] = torch._foreach_add_
 EXTENSION_PATH: str = torch._C.__file__
 
 
@@ -41,27 +46,62 @@ def announce_backend(name: str, location: str) -> None:
     registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
 
 
+@dataclass(frozen=True)
+class Stages:
+    decompositions: dict[Operator, Callable[..., Any]]
+    # Sees the joint or the inference graph, and the positions of parameters and buffers in it.
+    traced: Callable[[fx.Graph, frozenset[int]], None]
+    # Sees the forward graph, and how many of its outputs are more than saved for the backward.
+    partitioned: Callable[[fx.Graph, int], None]
+    compile: GraphCompiler
+
+
 def through_autograd(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    compiler: GraphCompiler,
-    decompositions: dict[Operator, Callable[..., Any]],
+    module: fx.GraphModule, inputs: Sequence[Any], stages: Stages
 ) -> Callable[..., Any]:
     """Traces to functional ATen graphs, forward and backward, and compiles each."""
 
-    def boxed_compiler(graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        run: Any = compiler(graph, examples)
+    def announce(graph: fx.GraphModule) -> None:
+        metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+        stages.traced(graph.graph, frozenset(metadata.static_input_indices if metadata else ()))
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        announce(joint)
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        stages.partitioned(forward.graph, kwargs["num_fwd_outputs"])
+        return forward, backward
+
+    def compile_pass(graph: fx.GraphModule, _examples: Sequence[Any]) -> Any:
+        run: Any = stages.compile(graph)
         run._boxed_call = True
         return run
+
+    def compile_inference(graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        announce(graph)
+        return compile_pass(graph, examples)
 
     # FX's "tracing" flag is global: other threads' compiled calls would take it for their own.
     with torch._dynamo.config.patch(force_compile_during_fx_trace=True):
         return aot_autograd(
-            fw_compiler=boxed_compiler,
-            decompositions=decompositions,
-            partition_fn=min_cut_rematerialization_partition,
+            fw_compiler=compile_pass,
+            inference_compiler=compile_inference,
+            decompositions=stages.decompositions,
+            partition_fn=partition,
             keep_inference_input_mutations=True,
         )(module, inputs)
+
+
+def autograd_origin(node: fx.Node) -> tuple[int, bool]:
+    """The number that a forward call shares with its backward, and whether this is the latter."""
+    return node.meta.get("seq_nr", -1), node.meta.get("partitioner_tag") == "is_backward"
+
+
+def is_differentiated(node: fx.Node) -> bool:
+    """Otherwise its number is that of some earlier call."""
+    results = leaves(node.meta.get("val"))
+    return any(
+        isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex()) for x in results
+    )
 
 
 def stock_decompositions(operators: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
@@ -101,6 +141,12 @@ class Signature:
     aliased: tuple[int | None, ...]  # by result: the parameter whose storage it shares
     is_view: bool
     is_random: bool
+    may_draw: bool  # a user's operator need not say so
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """All the arguments in order, defaults included."""
+        rest = (kwargs.get(p.name, p.default) for p in self.parameters[len(args) :])
+        return dict(zip((p.name for p in self.parameters), (*args, *rest), strict=True))
 
 
 @cache
@@ -119,6 +165,7 @@ def signature_of(op: Operator) -> Signature:
         return candidates[0] if candidates else None
 
     sources = tuple(aliased(result) for result in schema.returns)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
     return Signature(
         name=str(op),
         call=_own_functions.get(op) or (op._op if type(op) is OpOverload else op),
@@ -129,8 +176,16 @@ def signature_of(op: Operator) -> Signature:
         keywords=sum(a.kwarg_only for a in schema.arguments),
         aliased=sources,
         is_view=op.namespace == "aten" and sources == (0,) and not schema.is_mutable,
-        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        is_random=is_random,
+        may_draw=is_random or op.namespace not in ("aten", "prims", "ferrite"),
     )
+
+
+def operator_name(op: Any) -> str | None:
+    """As in `aten.add.Tensor`, or `aten.add` for all overloads."""
+    if isinstance(op, CustomOpDef):
+        op = op._opoverload
+    return str(op) if isinstance(op, OpOverload | OpOverloadPacket) else None
 
 
 def is_higher_order(target: Any) -> bool:
@@ -139,6 +194,38 @@ def is_higher_order(target: Any) -> bool:
 
 def storage_identity(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+storage_holders: Callable[[int], int] = torch._C._storage_Use_Count
+
+
+def hold_pool(device: torch.device, pool: Any) -> Callable[[], None]:
+    """Makes the allocator's private pool, and returns what lets it go."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    return partial(torch._C._cuda_releasePool, device.index, pool)
+
+
+@contextmanager
+def allocating_to_pool(device: torch.device, pool: Any) -> Iterator[None]:
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """What a CUDAGraph leaves undone, in some releases, when its capture fails."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
+def cann_version() -> tuple[int, ...]:
+    text = importlib.import_module("torch_npu.npu.utils").get_cann_version("CANN")
+    return tuple(map(int, re.findall(r"\d+", text.partition("RC")[0])[:3]))
 
 
 def expression_of(number: Any) -> Any:

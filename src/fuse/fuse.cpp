@@ -31,6 +31,7 @@ class Fuser {
         graph_(program),
         escapes_(escaping_buffers(program)),
         users_(program.buffers.size()),
+        writers_(program.buffers.size()),
         facts_(program.steps.size()) {
     for (const int step : graph_.order()) study(step);
   }
@@ -68,6 +69,9 @@ class Fuser {
     Facts& facts = facts_[id];
     facts = {footprint_of(program_, step), traffic_by_buffer(program_, step.nest), round_};
     for (const auto& [buffer, bytes] : facts.traffic) users_[buffer].insert(id);
+    for (const BufferId buffer : facts.footprint.writes) {
+      if (!step.call) writers_[buffer].insert(id);
+    }
   }
 
   bool can_fuse(int id) const {
@@ -91,11 +95,24 @@ class Fuser {
     });
   }
 
+  // A buffer may have thousands of readers, of which each reader need meet only its neighbours.
+  std::vector<int> partners_on(BufferId buffer, int id) const {
+    const std::set<int>& users = users_[buffer];
+    if (writes(id, buffer)) return {users.begin(), users.end()};
+    auto first = users.find(id);
+    auto last = std::next(first);
+    for (int i = 0; i < kSiblingsTried; ++i) {
+      if (first != users.begin()) --first;
+      if (last != users.end()) ++last;
+    }
+    return united({first, last}, {writers_[buffer].begin(), writers_[buffer].end()});
+  }
+
   void propose(int id, bool only_later) {
     if (!can_fuse(id)) return;
     std::map<int, double> savings;
     for (const auto& [buffer, bytes] : facts_[id].traffic) {
-      for (const int other : users_[buffer]) {
+      for (const int other : partners_on(buffer, id)) {
         const int distance = graph_.position(other) - graph_.position(id);
         if (other == id || (only_later && distance < 0)) continue;
         const bool forwarded = writes(distance > 0 ? id : other, buffer);
@@ -138,6 +155,7 @@ class Fuser {
   void join(int first, int second, const LoopNest& nest) {
     for (const int step : {first, second}) {
       for (const auto& [buffer, bytes] : facts_[step].traffic) users_[buffer].erase(step);
+      for (const BufferId buffer : facts_[step].footprint.writes) writers_[buffer].erase(step);
     }
     std::vector<BufferId> unused =
         united(facts_[first].footprint.writes, facts_[second].footprint.writes);
@@ -156,7 +174,7 @@ class Fuser {
   // Saves launches, as among an optimiser's updates. Stops at calls, so that layers stay alike.
   void bundle_neighbours() {
     std::vector<int> open;
-    for (const int id : std::vector(graph_.order())) {
+    for (const int id : graph_.order()) {
       if (program_.steps[id].call) open.clear();
       if (!can_fuse(id)) continue;
       if (std::none_of(open.begin(), open.end(),
@@ -182,7 +200,7 @@ class Fuser {
   Program& program_;
   StepGraph graph_;
   std::vector<bool> escapes_;
-  std::vector<std::set<int>> users_;  // by buffer: the nests that touch it
+  std::vector<std::set<int>> users_, writers_;  // by buffer: the nests that touch it
   std::vector<Facts> facts_;
   std::priority_queue<Candidate> queue_;
   std::vector<std::pair<Candidate, std::string>> refused_;

@@ -11,7 +11,8 @@ namespace ferrite {
 inline constexpr int kMostOperations = 400;
 inline constexpr int kMostBuffers = 40;
 // Steps that only share an input merge within this distance; further, they would hold memory.
-inline constexpr int kSiblingDistance = 48;
+inline constexpr int kSiblingDistance = 64;
+inline constexpr int kSiblingsTried = 16;  // on each side
 // Independent maps are bundled up to this many buffers, and if of unequal sizes, this many points.
 inline constexpr int kMostBundledBuffers = 24;
 inline constexpr int64_t kMostPaddedPoints = 1 << 14;

@@ -5,7 +5,20 @@
 
 namespace ferrite {
 
-StepGraph::StepGraph(const Program& program)
+namespace {
+
+constexpr int kGap = -1;
+
+bool has_effects(const Program& program, const Step& step) {
+  const Node& node = step.call->node;
+  return node.has_effects || node.random || node.may_draw ||
+         std::ranges::any_of(footprint_of(program, step).writes,
+                             [&](BufferId id) { return !program.buffers[id].bindings.empty(); });
+}
+
+}  // namespace
+
+StepGraph::StepGraph(const Program& program, Calls calls)
     : before_(program.steps.size()), after_(program.steps.size()), order_(program.steps.size()) {
   std::iota(order_.begin(), order_.end(), 0);
   positions_ = order_;
@@ -23,11 +36,12 @@ StepGraph::StepGraph(const Program& program)
     // Calls keep their order, for effects and random numbers. A size that comes from data is used
     // only after the calls that assert its range.
     const std::vector<int> symbols = symbols_of(program, step);
-    if (step.call || std::any_of(symbols.begin(), symbols.end(),
-                                 [&](int symbol) { return bound_by_call[symbol]; })) {
+    const bool is_ordered = step.call && (calls == Calls::AllInOrder || has_effects(program, step));
+    if (is_ordered || std::any_of(symbols.begin(), symbols.end(),
+                                  [&](int symbol) { return bound_by_call[symbol]; })) {
       depend_on(last_call);
     }
-    if (step.call) last_call = id;
+    if (is_ordered) last_call = id;
     const Footprint footprint = footprint_of(program, step);
     for (const BufferId buffer : footprint.reads) {
       const BufferId storage = program.buffers[buffer].storage;
@@ -45,6 +59,12 @@ StepGraph::StepGraph(const Program& program)
       }
     }
   }
+}
+
+std::vector<int> StepGraph::order() const {
+  std::vector<int> steps = order_;
+  std::erase(steps, kGap);
+  return steps;
 }
 
 std::set<int> StepGraph::needed_since(int earlier, int later) const {
@@ -70,11 +90,15 @@ bool StepGraph::can_join(int earlier, int later) const {
 void StepGraph::join(int earlier, int later) {
   const std::set<int> needed = needed_since(earlier, later);
   const int first = position(earlier);
-  std::stable_partition(order_.begin() + first, order_.begin() + position(later),
-                        [&](int step) { return needed.contains(step); });
-  order_.erase(order_.begin() + position(later));
-  for (int place = first; place < order_.size(); ++place) positions_[order_[place]] = place;
-  positions_[later] = -1;
+  const int last = position(later);
+  order_[last] = positions_[later] = kGap;
+  if (!needed.empty()) {
+    std::stable_partition(order_.begin() + first, order_.begin() + last,
+                          [&](int step) { return needed.contains(step); });
+    for (int place = first; place < last; ++place) {
+      if (order_[place] != kGap) positions_[order_[place]] = place;
+    }
+  }
 
   for (auto [edges, reverse] : {std::pair{&before_, &after_}, std::pair{&after_, &before_}}) {
     for (const int other : (*edges)[later]) {

@@ -10,9 +10,13 @@ namespace ferrite {
 // place in the program at the start, until it is joined into another.
 class StepGraph {
  public:
-  explicit StepGraph(const Program& program);
+  enum class Calls : uint8_t { AllInOrder, EffectsInOrder };
+  explicit StepGraph(const Program& program, Calls calls = Calls::AllInOrder);
 
-  const std::vector<int>& order() const { return order_; }
+  std::vector<int> order() const;
+  const std::set<int>& before(int step) const { return before_[step]; }
+  const std::set<int>& after(int step) const { return after_[step]; }
+  // Rises along the order, with gaps where steps have been joined.
   int position(int step) const { return positions_[step]; }
   bool is_alive(int step) const { return positions_[step] >= 0; }
   bool follows_directly(int earlier, int later) const { return before_[later].contains(earlier); }

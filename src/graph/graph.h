@@ -93,6 +93,8 @@ struct Node {
   std::vector<ValueId> mutated{};
   bool has_effects = false;  // must run even if its results are unused
   bool random = false;
+  bool may_draw = false;      // from its device's generator, with these arguments
+  std::string capture_cut{};  // why it must stay out of device graphs, if a rule says so
 
   // None if the operator has no such argument.
   const Argument& operator[](std::string_view name) const;

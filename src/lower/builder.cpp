@@ -8,6 +8,8 @@
 namespace ferrite {
 namespace {
 
+constexpr const char* kDrawSeed = "ferrite.draw_seed";
+
 template <typename T>
 const T& expect(const Argument& argument, std::string_view name) {
   const T* content = argument.as<T>();
@@ -177,7 +179,8 @@ Tensor Builder::bookkeeping_call(const std::string& op, std::vector<Argument> ar
   program.values.push_back(state_.add_buffer(std::move(result)));
   Node node{.op = op,
             .arguments = std::move(arguments),
-            .results = {static_cast<ValueId>(program.values.size()) - 1}};
+            .results = {static_cast<ValueId>(program.values.size()) - 1},
+            .may_draw = op == kDrawSeed};
   program.steps.push_back({.call = Call{std::move(node), CallKind::Bookkeeping}});
   return program.values.back();
 }
@@ -187,14 +190,19 @@ Formula Builder::uniform_draws(int result) {
                            [&](const Tensor& known) { return known.device == device_; });
   if (seed == state_.seeds.end()) {
     const Buffer buffer{.type = TensorType{DType::I64, device_}};
-    state_.seeds.push_back(bookkeeping_call("ferrite.draw_seed", {{device_}}, buffer));
+    state_.seeds.push_back(bookkeeping_call(kDrawSeed, {{device_}}, buffer));
     seed = state_.seeds.end() - 1;
   }
   TensorType type = result_type(result);
   type.offset = 0;
-  return [type, seed = *seed, stream = state_.random_streams++](Point& p) {
+  Program& program = state_.program;
+  if (streams_ == 0) {
+    program.fixed_symbols.emplace_back(program.symbol_count++, std::ssize(program.fixed_symbols));
+  }
+  const Expr own_key = Expr::symbol(program.fixed_symbols.back().first);
+  return [type, seed = *seed, own_key, stream = streams_++](Point& p) {
     return p.add({.kind = OpKind::Random,
-                  .args = {p(seed).id(), kNoOp, kNoOp},
+                  .args = {(p(seed) + p.value_of(own_key)).id(), kNoOp, kNoOp},
                   .index = {offset_of(type, p.index())},
                   .integer = stream});
   };

@@ -22,7 +22,6 @@ struct LoweringState {
   Program program{};
   std::vector<bool> defined{};  // by buffer: dense, and filled by one map and nothing else
   std::vector<Tensor> seeds{};  // one a device
-  int random_streams = 0;
 
   Tensor add_buffer(Buffer buffer);
 };
@@ -89,6 +88,7 @@ class Builder {
   int origin_;
   Device device_;
   bool relaxed_ = false;
+  int streams_ = 0;  // of random numbers
   std::map<std::pair<BufferId, std::string>, Argument> items_;
 };
 

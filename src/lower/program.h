@@ -47,6 +47,8 @@ struct Program {
   std::vector<Step> steps;
   std::vector<Argument> outputs;
   int symbol_count = 0;
+  // Constants that are passed at run time, so that layers which differ only in them share a kernel.
+  std::vector<std::pair<int, int64_t>> fixed_symbols;
   std::vector<std::string> operators;  // by origin
 
   const TensorType& type_of(BufferId buffer) const;

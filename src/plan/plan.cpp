@@ -10,10 +10,10 @@ namespace {
 
 class Planner {
  public:
-  explicit Planner(Program program)
-      : plan_{std::move(program), {}, {}, {}, {}},
+  Planner(Program program, std::vector<Segment> segments)
+      : plan_{std::move(program), {}, {}, {}, {}, std::move(segments)},
         program_(plan_.program),
-        exists_(program_.buffers.size()),
+        first_use_(program_.buffers.size(), kUnused),
         reusable_(program_.buffers.size(), true),
         last_use_(program_.buffers.size(), kUnused) {
     plan_.layout_matters.resize(program_.buffers.size());
@@ -34,7 +34,14 @@ class Planner {
     for (const BufferId id : program_.inputs) {
       if (last_use_[id] == kUnused) plan_.entry.released.push_back(id);
     }
-    for (int i = 1; i < count; ++i) reuse(plan_.instructions[i - 1], plan_.instructions[i]);
+    std::vector<int> segment_start(count);
+    for (const Segment& segment : plan_.segments) {
+      std::fill(segment_start.begin() + segment.begin, segment_start.begin() + segment.end,
+                segment.begin);
+    }
+    for (int i = 1; i < count; ++i) {
+      reuse(plan_.instructions[i - 1], plan_.instructions[i], segment_start[i]);
+    }
     return std::move(plan_);
   }
 
@@ -42,8 +49,10 @@ class Planner {
   static constexpr int kUnused = -1;
 
   void touch(BufferId id, int step, Instruction& instruction) {
-    if (program_.buffers[id].computed && !exists_[id]) instruction.allocations.push_back({id});
-    exists_[id] = true;
+    if (first_use_[id] == kUnused) {
+      first_use_[id] = step;
+      if (program_.buffers[id].computed) instruction.allocations.push_back({id});
+    }
     last_use_[id] = step;
   }
 
@@ -76,13 +85,14 @@ class Planner {
     return instruction;
   }
 
-  // Only from one step to the next: holding a buffer any longer could raise the peak.
-  void reuse(Instruction& previous, Instruction& next) const {
+  // Only from one step to the next: holding a buffer any longer could raise the peak. Memory
+  // does not pass between segments, as a replay has its own.
+  void reuse(Instruction& previous, Instruction& next, int segment_start) const {
     for (Allocation& allocation : next.allocations) {
       const auto donor =
           std::find_if(previous.released.begin(), previous.released.end(), [&](BufferId id) {
             const Buffer& buffer = program_.buffers[id];
-            return buffer.computed && reusable_[id] &&
+            return buffer.computed && reusable_[id] && first_use_[id] >= segment_start &&
                    buffer.type == program_.buffers[allocation.buffer].type;
           });
       if (donor == previous.released.end()) continue;
@@ -93,13 +103,16 @@ class Planner {
 
   Plan plan_;
   const Program& program_;
-  std::vector<bool> exists_, reusable_;
+  std::vector<int> first_use_;
+  std::vector<bool> reusable_;
   std::vector<int> last_use_;
 };
 
 }  // namespace
 
-Plan make_plan(Program program) { return Planner(std::move(program)).run(); }
+Plan make_plan(Program program, std::vector<Segment> segments) {
+  return Planner(std::move(program), std::move(segments)).run();
+}
 
 bool is_whole(const Program& program, const Tensor& operand) {
   const std::optional<TensorType>& type = program.buffers[operand.buffer].type;

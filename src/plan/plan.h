@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lower/program.h"
+#include "plan/segments.h"
 
 namespace ferrite {
 
@@ -32,10 +32,12 @@ struct Plan {
   Instruction exit;                       // allocates outputs that no step writes
   // By buffer: whether kernels or views rest on its layout, which is then checked on arrival.
   std::vector<bool> layout_matters;
+  std::vector<Segment> segments{};  // none unless capture is on
+  Device captured_device{};
 };
 
 // Decides when each buffer is made, reused and let go.
-Plan make_plan(Program program);
+Plan make_plan(Program program, std::vector<Segment> segments = {});
 
 // Whether the operand is its buffer as it stands, not a view of it.
 bool is_whole(const Program& program, const Tensor& operand);

@@ -122,13 +122,15 @@ void bind_graph(nb::module_& module) {
           "add_node",
           [](Graph& graph, std::string op, NodeKind kind, int callee, const nb::list& arguments,
              std::vector<std::string> names, int keywords, std::vector<ValueId> results,
-             std::vector<ValueId> mutated, bool has_effects, bool random) {
+             std::vector<ValueId> mutated, bool has_effects, bool random, bool may_draw,
+             std::string capture_cut) {
             graph.nodes.push_back({std::move(op), kind, callee, to_arguments(arguments),
                                    std::move(names), keywords, std::move(results),
-                                   std::move(mutated), has_effects, random});
+                                   std::move(mutated), has_effects, random, may_draw,
+                                   std::move(capture_cut)});
           },
           "op"_a, "kind"_a, "callee"_a, "arguments"_a, "names"_a, "keywords"_a, "results"_a,
-          "mutated"_a, "has_effects"_a, "random"_a)
+          "mutated"_a, "has_effects"_a, "random"_a, "may_draw"_a, "capture_cut"_a)
       .def("set_outputs",
            [](Graph& graph, const nb::list& outputs) { graph.outputs = to_arguments(outputs); });
 }

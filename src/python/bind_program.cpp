@@ -1,5 +1,6 @@
 // Compiling a graph, running it, and asking what was done.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -17,7 +18,8 @@ using Names = std::vector<std::string>;
 using Targets = std::vector<std::pair<Device, std::shared_ptr<Target>>>;
 
 void construct(PythonProgram* program, Graph& graph, const Targets& given, const Options& options,
-               nb::list objects, const nb::object& runtime, const nb::object& trace) {
+               const std::optional<CaptureRequest>& capture, nb::list objects,
+               const nb::object& runtime, const nb::object& trace) {
   std::vector<DeviceTarget> targets;
   for (const auto& [device, target] : given) targets.push_back({device, target});
   Tracer tracer;
@@ -30,7 +32,7 @@ void construct(PythonProgram* program, Graph& graph, const Targets& given, const
   Compiled compiled;
   {
     const nb::gil_scoped_release released;
-    compiled = compile(std::move(graph), targets, options, tracer);
+    compiled = compile(std::move(graph), targets, options, capture, tracer);
   }
   new (program) PythonProgram(std::move(compiled), std::move(objects), runtime);
 }
@@ -58,6 +60,23 @@ std::vector<std::pair<std::string, std::string>> calls_of(const PythonProgram& s
   return calls;
 }
 
+// The operators of each, and those that cannot be captured with their reasons.
+using SegmentSummary = std::pair<Names, std::vector<std::pair<std::string, std::string>>>;
+
+std::vector<SegmentSummary> segments_of(const PythonProgram& self) {
+  const Plan& plan = self.compiled().executor->plan();
+  std::vector<SegmentSummary> summaries;
+  for (const Segment& segment : plan.segments) {
+    auto& [ops, cuts] = summaries.emplace_back();
+    for (int step = segment.begin; step < segment.end; ++step) {
+      for (const int origin : plan.program.steps[step].origins)
+        ops.push_back(plan.program.operators[origin]);
+    }
+    for (const Cut& cut : segment.cuts) cuts.emplace_back(cut.op, cut.reason);
+  }
+  return summaries;
+}
+
 }  // namespace
 
 void bind_program(nb::module_& module) {
@@ -74,15 +93,18 @@ void bind_program(nb::module_& module) {
                 upcast, search, tune_ahead, deterministic, {disabled.begin(), disabled.end()}};
           },
           "upcast_to_fp32"_a, "search"_a, "tune_ahead"_a, "deterministic"_a, "disabled"_a);
+  nb::class_<CaptureRequest>(module, "CaptureRequest")
+      .def(nb::init<Device, std::vector<bool>, int>(), "device"_a, "settled"_a, "public_outputs"_a);
   nb::class_<Kernel>(module, "Kernel")
       .def_prop_ro("name", &Kernel::name)
       .def_prop_ro("source", &Kernel::source, nb::call_guard<nb::gil_scoped_release>())
       .def_prop_ro("launches", &Kernel::launches, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<PythonProgram>(module, "Program")
-      .def("__init__", &construct, "graph"_a, "targets"_a, "options"_a, "objects"_a, "runtime"_a,
-           "trace"_a.none(), "Compiles the graph, which is left empty.")
+      .def("__init__", &construct, "graph"_a, "targets"_a, "options"_a, "capture"_a.none(),
+           "objects"_a, "runtime"_a, "trace"_a.none(), "Compiles the graph, which is left empty.")
       .def("run", &PythonProgram::run, "arguments"_a)
       .def("launches", &launches_of)
+      .def("segments", &segments_of)
       .def("library_calls",
            [](const PythonProgram& self) { return calls_of(self, CallKind::Library); })
       .def("fallbacks",

@@ -43,6 +43,8 @@ void bind_runtime(nb::module_& module) {
       .def_ro("cache_hits", &Counters::cache_hits)
       .def_ro("timed_launches", &Counters::timed_launches)
       .def_ro("variants", &Counters::variants)
+      .def_ro("recordings", &Counters::recordings)
+      .def_ro("replays", &Counters::replays)
       .def_ro("seconds_preparing", &Counters::seconds_preparing)
       .def_ro("seconds_timing", &Counters::seconds_timing);
   module.def("counters", &counters, "The work done in this process so far.");

@@ -91,6 +91,33 @@ class PythonProgram::PythonFrame final : public Frame {
     if (!node.results.empty()) keep(node, result);
   }
 
+  std::unique_ptr<Recording> record(const RecordingRequest& request,
+                                    const std::function<void(Frame&)>& launch) override {
+    PythonFrame inner(owner_);
+    nb::list watched;
+    for (const auto& [buffer, passing] : request.segment.inputs) {
+      if (std::ranges::find(request.shared, buffer) == request.shared.end()) continue;
+      inner.set(buffer, slots_[buffer]);
+      const bool lasts =
+          passing == Segment::Passing::Settled || passing == Segment::Passing::Copied;
+      if (lasts) watched.append(slots_[buffer]);
+    }
+    const nb::object launch_and_keep = nb::cpp_function([&] {
+      launch(inner);
+      nb::list kept;
+      for (const BufferId buffer : request.segment.kept) kept.append(inner.slots_[buffer]);
+      return kept;
+    });
+    const bool keeps_memory = std::ranges::any_of(request.segment.kept, [&](BufferId buffer) {
+      return program_.type_of(buffer).device == request.device;
+    });
+    nb::object made = owner_.runtime_.attr("record")(
+        to_python(request.device), launch_and_keep, watched, request.segment.draws,
+        request.segment.calls_libraries, keeps_memory, request.reclaims_memory);
+    if (made.is_none()) return nullptr;
+    return std::make_unique<PythonRecording>(std::move(made), request.segment.kept);
+  }
+
   void* stream(const Device& device) override { return owner_.exchange_.current_stream(device); }
   Host& host(const Device& device) override { return owner_.host(device); }
 
@@ -109,6 +136,24 @@ class PythonProgram::PythonFrame final : public Frame {
   }
 
  private:
+  class PythonRecording final : public Recording {
+   public:
+    PythonRecording(nb::object recording, const std::vector<BufferId>& kept)
+        : recording_(std::move(recording)), kept_(kept) {}
+
+    bool is_ready() const override { return nb::cast<bool>(recording_.attr("is_ready")()); }
+    bool is_gone() const override { return nb::cast<bool>(recording_.attr("is_gone")()); }
+    void replay(Frame& frame) override {
+      const nb::object results = recording_.attr("replay")();
+      for (size_t i = 0; i < kept_.size(); ++i)
+        static_cast<PythonFrame&>(frame).set(kept_[i], results[i]);
+    }
+
+   private:
+    nb::object recording_;
+    const std::vector<BufferId>& kept_;
+  };
+
   static Layout evaluated(const Layout& cached, const TensorType& type,
                           std::span<const int64_t> symbols) {
     return {cached.sizes.is_valid() ? cached.sizes : tuple_of(type.sizes, symbols),
@@ -157,7 +202,7 @@ PythonProgram::PythonProgram(Compiled compiled, nb::list objects, const nb::obje
   }
   for (const Buffer& buffer : program().buffers) {
     buffer_layouts_.push_back(buffer.type ? layout_of(*buffer.type) : Layout{});
-    if (buffer.type && buffer.computed) host(buffer.type->device);
+    if (buffer.type) host(buffer.type->device);
   }
   for (const Tensor& value : program().values) {
     is_whole_.push_back(value.buffer == kNoBuffer || is_whole(program(), value));

@@ -18,9 +18,25 @@ class Executor::Run {
   }
 
   std::vector<int64_t> finish() {
+    for (const auto& [symbol, value] : plan_.program.fixed_symbols) symbols_[symbol] = value;
     receive(plan_.entry, kEntry);
     prepare_kernels();
-    for (int step = 0; step < plan_.instructions.size(); ++step) {
+    if (plan_.segments.empty()) launch_steps(0, static_cast<int>(plan_.instructions.size()));
+    for (size_t i = 0; i < plan_.segments.size(); ++i) {
+      const Segment& segment = plan_.segments[i];
+      Replayer* const replayer = executor_.replayers_[i].get();
+      if (replayer == nullptr || !replay(segment, *replayer))
+        launch_steps(segment.begin, segment.end);
+    }
+    allocate(plan_.exit);
+    return std::move(symbols_);
+  }
+
+ private:
+  static constexpr int kEntry = -1;
+
+  void launch_steps(int begin, int end) {
+    for (int step = begin; step < end; ++step) {
       const Instruction& instruction = plan_.instructions[step];
       allocate(instruction);
       if (instruction.kernel) {
@@ -30,12 +46,24 @@ class Executor::Run {
       }
       receive(instruction, step);
     }
-    allocate(plan_.exit);
-    return std::move(symbols_);
   }
 
- private:
-  static constexpr int kEntry = -1;
+  bool replay(const Segment& segment, Replayer& replayer) {
+    const auto launch_on = [&](Frame& inner) {
+      Run run(executor_, inner);
+      run.symbols_ = symbols_;
+      for (const Segment::Input& input : segment.inputs) run.locate(input.buffer);
+      run.launch_steps(segment.begin, segment.end);
+    };
+    void* const stream = frame_.stream(plan_.captured_device);
+    if (!replayer.replay({frame_, data_, symbols_, stream, std::cref(launch_on)})) return false;
+    for (const BufferId buffer : segment.copied_out) locate(buffer);
+    for (const BufferId buffer : segment.kept) locate(buffer);
+    for (const BufferId buffer : segment.released) frame_.release(buffer);
+    return true;
+  }
+
+  void locate(BufferId buffer) { data_[buffer] = frame_.inspect(buffer).data; }
 
   void allocate(const Instruction& instruction) {
     for (const auto& [buffer, donor] : instruction.allocations) {
@@ -44,7 +72,7 @@ class Executor::Run {
       } else {
         frame_.move(donor, buffer);
       }
-      data_[buffer] = frame_.inspect(buffer).data;
+      locate(buffer);
     }
   }
 
@@ -84,7 +112,7 @@ class Executor::Run {
               join(actual.strides), "], but was traced as ", planned));
     }
     frame_.rearrange(buffer, symbols_);
-    data_[buffer] = frame_.inspect(buffer).data;
+    locate(buffer);
   }
 
   void gather_symbols(const KernelCall& call, std::vector<int64_t>& values) const {
@@ -145,6 +173,18 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
       mutated_(plan_.program.buffers.size()) {
   const Program& program = plan_.program;
   std::vector<bool> from_input(program.symbol_count);
+  for (const auto& [symbol, value] : program.fixed_symbols) from_input[symbol] = true;
+  const auto target_for = [&](const Device& device) {
+    const auto found = std::ranges::find(targets, device, &DeviceTarget::device);
+    FERRITE_ASSERT(found != targets.end());
+    return found->target;
+  };
+  for (const Segment& segment : plan_.segments) {
+    replayers_.push_back(
+        segment.is_captured()
+            ? std::make_unique<Replayer>(plan_, segment, target_for(plan_.captured_device))
+            : nullptr);
+  }
   for (const BufferId input : program.inputs) {
     for (const Binding& binding : program.buffers[input].bindings)
       from_input[binding.symbol] = true;
@@ -157,10 +197,7 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
     const std::optional<KernelCall>& call = plan_.instructions[step].kernel;
     if (!call) continue;
     const Device& device = program.steps[step].device;
-    const auto found = std::find_if(targets.begin(), targets.end(),
-                                    [&](const DeviceTarget& t) { return t.device == device; });
-    FERRITE_ASSERT(found != targets.end());
-    kernels_[step] = Kernel::get(call->name, call->nest, found->target, options);
+    kernels_[step] = Kernel::get(call->name, call->nest, target_for(device), options);
     device_of_[step] =
         static_cast<int>(std::find(devices_.begin(), devices_.end(), device) - devices_.begin());
     if (device_of_[step] == devices_.size()) devices_.push_back(device);

@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "plan/plan.h"
-#include "run/frame.h"
+#include "run/replayer.h"
 
 namespace ferrite {
 
@@ -34,6 +34,7 @@ class Executor {
   std::vector<bool> foreseeable_;  // by step: a launch whose sizes follow from the inputs
   std::vector<bool> mutated_;      // by buffer
 
+  std::vector<std::unique_ptr<Replayer>> replayers_;  // by segment; null where it is launched
   mutable std::mutex mutex_;
   mutable std::optional<std::vector<int64_t>> prepared_for_;
 };

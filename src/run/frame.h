@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lower/program.h"
+#include "plan/segments.h"
 #include "run/kernel.h"
 
 namespace ferrite {
@@ -11,6 +11,28 @@ struct Strided {
   std::optional<DType> dtype;
   bool on_host = true;
   std::span<const int64_t> sizes, strides;
+};
+
+class Frame;
+
+// A segment's launches as a device graph.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+
+  // False while a result that it keeps has another holder, and once it is gone.
+  virtual bool is_ready() const = 0;
+  // It lets its memory go when an input that it reads by address does.
+  virtual bool is_gone() const = 0;
+  // Replays it on the current stream, and gives the frame the results that it keeps.
+  virtual void replay(Frame& frame) = 0;
+};
+
+struct RecordingRequest {
+  const Device& device;
+  const Segment& segment;
+  const std::vector<BufferId>& shared;  // the inputs that are not copied
+  bool reclaims_memory = false;         // of recordings that have just been dropped
 };
 
 // The objects of one run of a plan, a slot for each buffer. The bindings keep PyTorch's tensors in
@@ -30,6 +52,11 @@ class Frame {
 
   // Runs the step's call and keeps its results.
   virtual void call(int step, std::span<const int64_t> symbols) = 0;
+
+  // Records what `launch` does on a new frame, which holds the shared inputs. Null if that fails,
+  // after a warning.
+  virtual std::unique_ptr<Recording> record(const RecordingRequest& request,
+                                            const std::function<void(Frame&)>& launch) = 0;
 
   virtual void* stream(const Device& device) = 0;
   virtual Host& host(const Device& device) = 0;

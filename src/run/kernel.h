@@ -75,6 +75,8 @@ struct Counters {
   int64_t cache_hits = 0;
   int64_t timed_launches = 0;
   int64_t variants = 0;
+  int64_t recordings = 0;
+  int64_t replays = 0;
   double seconds_preparing = 0;
   double seconds_timing = 0;  // a part of those
 };

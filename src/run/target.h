@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <functional>
 #include <memory>
 
@@ -13,6 +14,12 @@ struct Launch {
   int64_t tasks = 0;             // positive
   void* stream = nullptr;
   bool report_faults = true;  // false while tuning on made-up data
+};
+
+struct Copy {
+  void* to = nullptr;
+  const void* from = nullptr;
+  int64_t bytes = 0;
 };
 
 // A kernel loaded on a device. Safe to launch from several threads.
@@ -50,6 +57,11 @@ class Target {
 
   // Whether launches on the stream are being recorded rather than run, which rules out timing.
   virtual bool is_capturing(void* stream) const = 0;
+
+  // Copies within the device's memory, which unless overridden is the host's.
+  virtual void copy(void* /*stream*/, std::span<const Copy> copies) const {
+    for (const Copy& one : copies) std::memcpy(one.to, one.from, one.bytes);
+  }
 };
 
 }  // namespace ferrite

@@ -12,6 +12,7 @@ from ferrite._attention.kernel import (
     Problem,
     aligned,
     aligned_width,
+    sent_to_device,
     with_all_heads,
     with_width,
 )
@@ -166,6 +167,16 @@ class Efficient:
     name = "efficient"
     _LOGSUMEXP_STEP = 32
 
+    def _with_readable_state(self, forward: Forward) -> Forward:
+        """The backward reads it on the device when captured, and on the host when not."""
+        state = forward.random_state
+        if state is None or state.is_cuda == torch.cuda.is_current_stream_capturing():
+            return forward
+        if state.is_cuda:
+            return forward._replace(random_state=state.cpu())
+        moved = sent_to_device(state.tolist(), state.dtype, forward.result.device)
+        return forward._replace(random_state=moved)
+
     def _mask_type(self, problem: Problem) -> int:
         return int(problem.is_causal)
 
@@ -198,7 +209,7 @@ class Efficient:
         *gradients, of_bias = aten._efficient_attention_backward.default(
             *_rows_first(gradient, *problem[:3]),
             *(problem.bias, forward.result.transpose(1, 2).contiguous(), None, None, queries, keys),
-            *(logsumexp, problem.dropout, *_seed_and_offset(forward)),
+            *(logsumexp, problem.dropout, *_seed_and_offset(self._with_readable_state(forward))),
             *(self._mask_type(problem), bias_gradient),
             scale=problem.scale,
         )

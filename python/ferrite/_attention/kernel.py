@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ferrite import _torch_private
+
 # CUDA's kernels read 16 bytes at a time.
 _ALIGNMENT = 8
 
@@ -74,6 +76,15 @@ class Kernel(Protocol):
     def backward(
         self, problem: Problem, forward: Forward, gradient: Tensor, bias_gradient: bool
     ) -> tuple[Tensor, ...]: ...
+
+
+def sent_to_device(numbers: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if not torch.cuda.is_current_stream_capturing():
+        return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    # A graph cannot copy from the host's pageable memory, but it keeps its kernels' arguments.
+    tensor = torch.zeros(len(numbers), dtype=dtype, device=device)
+    _torch_private.add_to_each(tensor.unbind(), numbers)
+    return tensor
 
 
 def aligned_width(*widths: int) -> int:

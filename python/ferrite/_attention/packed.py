@@ -10,11 +10,19 @@ from torch import Tensor
 from ferrite._attention import dense
 from ferrite._attention.choice import KERNELS, Policy
 from ferrite._attention.cuda_kernels import flash_serves_width, flash_state
-from ferrite._attention.kernel import Forward, Problem, Saved, aligned, aligned_width
+from ferrite._attention.kernel import (
+    Forward,
+    Problem,
+    Saved,
+    aligned,
+    aligned_width,
+    sent_to_device,
+)
 from ferrite._attention.request import (
     BAND,
     CAUSAL_TOP_LEFT,
     MASK_ALONE,
+    PACKED,
     Request,
     as_4d,
     refuse,
@@ -40,6 +48,41 @@ def _boundaries(name: str, ends: Tensor, tokens: int) -> list[int]:
     return boundaries + boundaries[-1:] * (len(given) - used)
 
 
+def _width(request: Request) -> int:
+    return aligned_width(request.key.shape[2], request.value.shape[2])
+
+
+def _fits_one_launch(request: Request, has_equal_sides: bool) -> bool:
+    """The flash kernel takes no bias, and aligns its window to the bottom right."""
+    query, ends = request.query, request.actual_seq_qlen
+    if not query.is_cuda or query.element_size() > 2 or not request.scale > 0:
+        return False
+    if request.pse is not None or request.mask is not None:
+        return False
+    if request.mode == BAND and min(request.pre_tockens, request.next_tockens) < 0:
+        return False
+    if request.mode == CAUSAL_TOP_LEFT and not has_equal_sides:
+        return False
+    return (
+        ends is not None
+        and 0 not in (query.shape[0], request.key.shape[0])
+        and 0 < ends.shape[0] <= _MOST_SEQUENCES_IN_A_LAUNCH
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and flash_serves_width(_width(request), query.device)
+    )
+
+
+def waits_for_device(request: Request) -> bool:
+    """Whether it reads ends back from the device. The request may hold traced tensors."""
+    first, second = request.actual_seq_qlen, request.actual_seq_kvlen
+    if request.layout != PACKED or first is None or second is None:
+        return False
+    if first.is_cpu and second.is_cpu:
+        return False
+    has_equal_sides = first is second and request.query.shape[0] == request.key.shape[0]
+    return not _fits_one_launch(request, has_equal_sides)
+
+
 class Packed:
     """Tokens after the last end belong to no sequence, and get zeros."""
 
@@ -62,7 +105,7 @@ class Packed:
         _, logsumexp, *states = dense.empty_saved(query, value, True)
         count = max(len(self._ends[0]), 1)
         device_state, host_state = (state.new_zeros(count, len(state)) for state in states)
-        if self._fits_one_launch():
+        if _fits_one_launch(request, self._has_equal_sides()):
             made = self._forward_at_once()
             device_state[0], host_state[0] = dense.saved_states(_IN_ONE_LAUNCH, made)
             return Saved(
@@ -127,26 +170,6 @@ class Packed:
         first = number if tensor.shape[0] > 1 else 0
         return tensor[first : first + 1, :, : needed[2], : needed[3]]
 
-    def _width(self) -> int:
-        return aligned_width(self._request.key.shape[2], self._request.value.shape[2])
-
-    def _fits_one_launch(self) -> bool:
-        """The flash kernel takes no bias, and aligns its window to the bottom right."""
-        request, query = self._request, self._request.query
-        if not query.is_cuda or query.element_size() > 2 or not request.scale > 0:
-            return False
-        if request.pse is not None or request.mask is not None or 0 in self._tokens:
-            return False
-        if request.mode == BAND and min(request.pre_tockens, request.next_tockens) < 0:
-            return False
-        if request.mode == CAUSAL_TOP_LEFT and not self._has_equal_sides():
-            return False
-        return (
-            0 < len(self._ends[0]) <= _MOST_SEQUENCES_IN_A_LAUNCH
-            and torch.cuda.get_device_capability(query.device) >= (8, 0)
-            and flash_serves_width(self._width(), query.device)
-        )
-
     def _has_equal_sides(self) -> bool:
         if None not in self._known:
             return self._known[0] == self._known[1]
@@ -155,8 +178,7 @@ class Packed:
 
     def _on_device(self, side: int) -> Tensor:
         if (known := self._known[side]) is not None:
-            boundaries = torch.tensor(known, dtype=torch.int32, device="cpu")
-            return boundaries.to(self._request.query.device, non_blocking=True)
+            return sent_to_device(known, torch.int32, self._request.query.device)
         # They cannot be checked without waiting, so they are made safe.
         ends = self._ends[side].cummax(0).values.clamp(0, self._tokens[side])
         return F.pad(ends, (1, 0)).int()
@@ -192,7 +214,7 @@ class Packed:
         dropout = 1 - request.keep_prob
         operands = (request.query, request.key, request.value)
         result, logsumexp, state, *_ = aten._flash_attention_forward.default(
-            *(aligned(x, self._width()) for x in operands),
+            *(aligned(x, _width(request)) for x in operands),
             *(*boundaries, longest, longest, dropout, False, False),
             **keywords,
         )
@@ -206,7 +228,7 @@ class Packed:
         operands = (request.query, request.key, request.value)
         tensors = (request.in_layout(gradient), *operands, request.in_layout(saved.result))
         gradients = aten._flash_attention_backward.default(
-            *(aligned(x, self._width()) for x in tensors),
+            *(aligned(x, _width(request)) for x in tensors),
             *(saved.logsumexp[0], *boundaries, longest, longest, 1 - request.keep_prob, False),
             *flash_state(Forward(saved.result, saved.logsumexp, saved.device_state[0])),
             **keywords,

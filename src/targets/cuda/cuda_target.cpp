@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "support/error.h"
+#include "targets/cuda/copies.h"
 #include "targets/cuda/emit/emit.h"
 #include "targets/cuda/executable.h"
 #include "targets/cuda/nvrtc.h"
@@ -53,7 +54,7 @@ class CudaTarget final : public Target {
 
   std::vector<double> time(void* stream,
                            std::span<const std::function<void()>> jobs) const override {
-    const Executable& waiting = delay();
+    const Executable& waiting = loaded(delay_, delay_source);
     return time_jobs(*gpu_, waiting, stream, jobs);
   }
 
@@ -65,18 +66,22 @@ class CudaTarget final : public Target {
     return gpu_->driver().capture_status(stream, &status) != 0 || status != 0;
   }
 
+  void copy(void* stream, std::span<const Copy> copies) const override {
+    if (!copies.empty()) launch_copies(loaded(copier_, copier_source), stream, copies);
+  }
+
  private:
-  const Executable& delay() const {
-    const std::lock_guard lock(making_delay_);
-    if (!delay_) delay_ = load(delay_source(), build(delay_source().text));
-    return *delay_;
+  const Executable& loaded(std::unique_ptr<Executable>& slot, KernelSource (*source)()) const {
+    const std::lock_guard lock(loading_);
+    if (!slot) slot = load(source(), build(source().text));
+    return *slot;
   }
 
   Hardware hardware_;
   std::shared_ptr<const Gpu> gpu_;
   Nvrtc nvrtc_;
-  mutable std::mutex making_delay_;
-  mutable std::unique_ptr<Executable> delay_;
+  mutable std::mutex loading_;
+  mutable std::unique_ptr<Executable> delay_, copier_;
 };
 
 }  // namespace

@@ -75,6 +75,8 @@ KernelSource emit_kernel(const Phase& phase, const Assumptions& assumptions,
   return source;
 }
 
+std::string with_helpers(const std::string& code) { return prelude().needed_by(code) + code; }
+
 KernelSource delay_source() {
   KernelSource source;
   source.name = "ferrite_delay";
@@ -83,7 +85,7 @@ KernelSource delay_source() {
   for (const long long start = clock64(); clock64() - start < cycles;) {
   }
 })";
-  source.text = prelude().needed_by(function) + function;
+  source.text = with_helpers(function);
   return source;
 }
 

@@ -10,6 +10,9 @@ namespace ferrite::cuda {
 KernelSource emit_kernel(const Phase& phase, const Assumptions& assumptions,
                          const std::string& name);
 
+// The code, after the helpers that it uses.
+std::string with_helpers(const std::string& code);
+
 // A kernel of one thread that waits for as many clock cycles as its argument says.
 KernelSource delay_source();
 

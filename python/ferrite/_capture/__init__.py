@@ -1,0 +1,1 @@
+"""Replaying graphs as device graphs: what to leave out, and how to record the rest."""

@@ -1,0 +1,78 @@
+"""Notes on a graph's nodes what capture needs to know of them.
+
+A joint graph is marked before it is partitioned, and its nodes take their marks along.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import fx
+
+from ferrite import _core, _torch_private
+from ferrite._capture import recording, rules
+from ferrite._torch_private import Operator
+from ferrite._values import core_device, has_strides
+
+CUT = "ferrite_capture_cut"
+_SETTLED = "ferrite_settled"
+_PUBLIC_OUTPUTS = "ferrite_public_outputs"
+
+
+def _examples(graph: fx.Graph) -> list[Any]:
+    return _torch_private.leaves([node.meta.get("val") for node in graph.nodes])
+
+
+def _recordable_device(graph: fx.Graph) -> Any:
+    devices = (example.device for example in _examples(graph) if has_strides(example))
+    return next((device for device in devices if device.type in recording.RECORDERS), None)
+
+
+def mark(graph: fx.Graph, settled_inputs: Collection[int]) -> None:
+    """`settled_inputs` keep their addresses between calls, as parameters do."""
+    if (device := _recordable_device(graph)) is None:
+        return
+    _mark_cuts(graph, rules.rules_for(device.type))
+    inputs = graph.find_nodes(op="placeholder")
+    settled = {_storage_of(node) for i, node in enumerate(inputs) if i in settled_inputs}
+    for node in graph.nodes:
+        if (storage := _storage_of(node)) is not None and storage in settled:
+            node.meta[_SETTLED] = True
+
+
+def _storage_of(node: fx.Node) -> int | None:
+    example: Any = node.meta.get("val")
+    return _torch_private.storage_identity(example) if has_strides(example) else None
+
+
+def _mark_cuts(graph: fx.Graph, table: list[rules.Rule]) -> None:
+    forward_cuts: dict[int, str] = {}  # by the number that autograd gave the call
+    for node in graph.nodes:
+        if not isinstance(op := node.target, Operator):
+            continue
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+        reason = rules.objection(table, op, _torch_private.signature_of(op).bind(args, kwargs))
+        number, is_backward = _torch_private.autograd_origin(node)
+        if reason is None and is_backward:
+            reason = forward_cuts.get(number)
+        if reason is not None:
+            node.meta[CUT] = reason
+            if not is_backward and _torch_private.is_differentiated(node):
+                forward_cuts[number] = f"it is the backward of {op}: {reason}"
+
+
+def mark_public_outputs(forward: fx.Graph, count: int) -> None:
+    """The other outputs are only saved for the backward."""
+    forward.output_node().meta[_PUBLIC_OUTPUTS] = count
+
+
+def request_for(graph: fx.Graph, constants: Sequence[Any]) -> _core.CaptureRequest | None:
+    if (device := _recordable_device(graph)) is None:
+        return None
+    settled = [_SETTLED in node.meta for node in graph.find_nodes(op="placeholder")]
+    output = graph.output_node()
+    outputs: Any = output.args[0]
+    return _core.CaptureRequest(
+        core_device(device),
+        settled=[*settled, *(True for _ in constants)],
+        public_outputs=output.meta.get(_PUBLIC_OUTPUTS, len(outputs)),
+    )

@@ -1,0 +1,74 @@
+#include "plan/boundaries.h"
+
+#include <map>
+#include <set>
+
+namespace ferrite {
+namespace {
+
+// By buffer: whether the backward is its only holder outside the program.
+std::vector<bool> saved_only(const Program& program, int public_outputs) {
+  std::vector<bool> saved(program.buffers.size());
+  for (int output = static_cast<int>(program.outputs.size()); output-- > 0;) {
+    for (const ValueId id : references_in({program.outputs[output]})) {
+      saved[program.values[id].buffer] = output >= public_outputs;
+    }
+  }
+  // A call outside the segments may keep its operand, or return a view of it.
+  for (const Step& step : program.steps) {
+    if (!step.call || step.call->kind == CallKind::Library) continue;
+    for (const BufferId id : footprint_of(program, step).reads) saved[id] = false;
+  }
+  return saved;
+}
+
+}  // namespace
+
+void find_boundaries(Plan& plan, const CaptureRequest& request) {
+  using Passing = Segment::Passing;
+  const Program& program = plan.program;
+  plan.captured_device = request.device;
+  const std::vector<bool> saved = saved_only(program, request.public_outputs);
+  std::vector<bool> settled(program.buffers.size());
+  for (size_t i = 0; i < request.settled.size(); ++i)
+    settled[program.inputs[i]] = request.settled[i];
+  const auto on_host = [&](BufferId id) { return program.type_of(id).device != request.device; };
+
+  for (Segment& segment : plan.segments) {
+    if (!segment.is_captured()) continue;
+    std::set<BufferId> alive;  // made here
+    std::map<BufferId, Passing> inputs;
+    std::set<int> symbols;
+    for (int step = segment.begin; step < segment.end; ++step) {
+      const Instruction& instruction = plan.instructions[step];
+      for (const auto& [buffer, donor] : instruction.allocations) {
+        alive.erase(donor);
+        alive.insert(buffer);
+      }
+      alive.insert(instruction.received.begin(), instruction.received.end());
+      const Footprint footprint = footprint_of(program, program.steps[step]);
+      for (const BufferId id : footprint.reads) {
+        const Passing passing = settled[id] ? Passing::Settled : Passing::Copied;
+        if (!alive.contains(id)) inputs.emplace(id, on_host(id) ? Passing::HostValue : passing);
+      }
+      for (const BufferId id : footprint.writes) {
+        if (!alive.contains(id)) inputs[id] = settled[id] ? Passing::Settled : Passing::Mutated;
+      }
+      for (const BufferId id : instruction.released) {
+        if (alive.erase(id) == 0) segment.released.push_back(id);
+      }
+      for (const int symbol : symbols_of(program, program.steps[step])) symbols.insert(symbol);
+    }
+    for (const auto& [buffer, passing] : inputs) {
+      segment.inputs.push_back({buffer, passing});
+      plan.layout_matters[buffer] = true;
+    }
+    for (const BufferId id : alive) {
+      (saved[id] || on_host(id) ? segment.kept : segment.copied_out).push_back(id);
+      plan.layout_matters[id] = true;
+    }
+    segment.symbols.assign(symbols.begin(), symbols.end());
+  }
+}
+
+}  // namespace ferrite

@@ -1,0 +1,136 @@
+#include "plan/segments.h"
+
+#include <algorithm>
+#include <array>
+
+#include "fuse/step_graph.h"
+#include "support/text.h"
+
+namespace ferrite {
+namespace {
+
+class Judge {
+ public:
+  Judge(const Program& program, const Graph& graph, const Device& device)
+      : program_(program), graph_(graph), device_(device), from_data_(program.symbol_count) {
+    for (const Step& step : program.steps) {
+      if (!step.call || step.call->kind == CallKind::Bookkeeping) continue;
+      for (const BufferId id : footprint_of(program, step).writes) {
+        for (const Binding& binding : program.buffers[id].bindings)
+          from_data_[binding.symbol] = true;
+      }
+    }
+  }
+
+  std::optional<Cut> cut_of(const Step& step) const {
+    for (const int origin : step.origins) {
+      const Node& node = graph_.nodes[origin];
+      if (!node.capture_cut.empty()) return Cut{node.op, node.capture_cut};
+    }
+    const std::string reason = step.call ? objection_to_call(step) : objection_to_kernel(step);
+    if (reason.empty()) return std::nullopt;
+    return Cut{step.call ? step.call->node.op : graph_.nodes[step.origins.back()].op, reason};
+  }
+
+ private:
+  std::string objection_to_kernel(const Step& step) const {
+    if (step.device != device_) return cat("it runs on ", Argument{step.device});
+    const bool varies = std::ranges::any_of(symbols_of(program_, step),
+                                            [&](int symbol) { return from_data_[symbol]; });
+    return varies ? "its sizes or numbers depend on data" : "";
+  }
+
+  std::string objection_to_call(const Step& step) const {
+    const Node& node = step.call->node;
+    const Footprint footprint = footprint_of(program_, step);
+    for (const BufferId id : footprint.writes) {
+      const Buffer& buffer = program_.buffers[id];
+      if (!buffer.bindings.empty()) return "the host waits for its result";
+      if (buffer.storage != id || step.mutates) return "it changes or returns its operand";
+    }
+    if (footprint.writes.empty()) return "it runs for its effects";
+    // Ferrite's operators use host tensors only to choose what they launch.
+    const bool may_use_host =
+        step.call->kind == CallKind::Library && node.op.starts_with("ferrite.");
+    bool on_device = false;
+    for (const BufferId id : united(footprint.reads, footprint.writes)) {
+      const std::optional<TensorType>& type = program_.buffers[id].type;
+      if (!type) return "it takes or gives something other than a plain tensor";
+      on_device |= type->device == device_;
+      if (type->device != device_ && !(may_use_host && type->device.is_host())) {
+        return cat("it uses a tensor on ", Argument{type->device});
+      }
+    }
+    if (!on_device) return "it runs on the host";
+    return objection_to_kernel({.call = step.call, .device = device_});
+  }
+
+  const Program& program_;
+  const Graph& graph_;
+  const Device& device_;
+  std::vector<bool> from_data_;  // by symbol
+};
+
+using Runs = std::vector<std::vector<int>>;
+
+// Takes all the steps of one kind that can run, the earliest first, then all of the other kind.
+Runs alternating_runs(const StepGraph& graph, const std::vector<bool>& captured, bool first_kind) {
+  std::array<std::set<int>, 2> ready;
+  std::vector<size_t> awaited(captured.size());
+  for (const int step : graph.order()) {
+    awaited[step] = graph.before(step).size();
+    if (awaited[step] == 0) ready[captured[step] ? 1 : 0].insert(step);
+  }
+  Runs runs;
+  for (int kind = first_kind ? 1 : 0; !ready[0].empty() || !ready[1].empty(); kind = 1 - kind) {
+    if (!ready[kind].empty()) runs.emplace_back();
+    while (!ready[kind].empty()) {
+      const int step = ready[kind].extract(ready[kind].begin()).value();
+      runs.back().push_back(step);
+      for (const int next : graph.after(step)) {
+        if (--awaited[next] == 0) ready[captured[next] ? 1 : 0].insert(next);
+      }
+    }
+  }
+  return runs;
+}
+
+}  // namespace
+
+std::vector<Segment> partition(Program& program, const Graph& graph, const Device& device) {
+  const Judge judge(program, graph, device);
+  std::vector<std::optional<Cut>> cuts;
+  std::vector<bool> captured;
+  for (const Step& step : program.steps) {
+    cuts.push_back(judge.cut_of(step));
+    captured.push_back(!cuts.back());
+  }
+  const StepGraph dependencies(program, StepGraph::Calls::EffectsInOrder);
+  // On a tie the device gets work first, and the host's can overlap with it.
+  const Runs runs = std::ranges::min(
+      {alternating_runs(dependencies, captured, true),
+       alternating_runs(dependencies, captured, false)},
+      {}, [&](const Runs& candidate) {
+        return std::ranges::count_if(candidate, [&](const auto& run) { return captured[run[0]]; });
+      });
+
+  std::vector<Step> steps;
+  std::vector<Segment> segments;
+  for (const std::vector<int>& run : runs) {
+    Segment& segment = segments.emplace_back(Segment{.begin = static_cast<int>(steps.size())});
+    for (const int id : run) {
+      const std::optional<Cut>& cut = cuts[id];
+      if (cut && std::ranges::find(segment.cuts, *cut) == segment.cuts.end()) {
+        segment.cuts.push_back(*cut);
+      }
+      const Step& step = steps.emplace_back(std::move(program.steps[id]));
+      segment.calls_libraries |= step.call && step.call->kind != CallKind::Bookkeeping;
+      segment.draws |= step.call && step.call->node.may_draw;
+    }
+    segment.end = static_cast<int>(steps.size());
+  }
+  program.steps = std::move(steps);
+  return segments;
+}
+
+}  // namespace ferrite

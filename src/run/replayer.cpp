@@ -1,0 +1,254 @@
+#include "run/replayer.h"
+
+#include <bit>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "run/counters.h"
+#include "support/hash.h"
+
+namespace ferrite {
+namespace {
+
+using Passing = Segment::Passing;
+
+// The host's time in microseconds.
+constexpr double kPerKernel = 4, kPerCall = 15, kPerAllocation = 2.5, kPerReplay = 18;
+constexpr double kCopiedBytesPerMicrosecond = 1.2e6;
+// Where the device sets the pace, copies are pure loss: at most this share of the launches' time.
+constexpr double kMostCopyingShare = 0.15;
+
+// Recording is paid for from credit, counted in launches of the whole segment. Shapes that seldom
+// come back therefore cost little more than with capture off.
+constexpr double kRecordingCost = 6, kReplayEarns = 0.5, kLaunchEarns = 0.02;
+constexpr double kFirstCredit = 4 * kRecordingCost, kMostCredit = 64 * kRecordingCost;
+
+constexpr size_t kMostRecordings = 64, kMostShapesRemembered = 4096;
+constexpr int64_t kMostHostBytes = 16 << 10;
+// Memory below this is not worth a recording to reclaim.
+constexpr int64_t kSmallMemory = 32 << 20;
+constexpr double kMuchLarger = 1.1, kShareForOtherShapes = 0.2;
+
+// Recordings share memory, so one's copies and replay must not interleave with another's.
+std::recursive_mutex& replay_mutex() {
+  static auto* const mutex = new std::recursive_mutex;
+  return *mutex;
+}
+
+// The memory in which recordings keep results: its start and its size. It has a lock of its own
+// because a recording may be dropped by a thread that cannot wait for a replay.
+class KeptMemory {
+ public:
+  static KeptMemory& instance() {
+    static auto* const memory = new KeptMemory;
+    return *memory;
+  }
+
+  std::shared_ptr<void> note(void* start, int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    const auto entry = spans_.emplace(std::bit_cast<int64_t>(start), bytes);
+    return {nullptr, [this, entry](void* /*nothing*/) {
+              const std::scoped_lock lock(mutex_);
+              spans_.erase(entry);
+            }};
+  }
+
+  bool holds(void* pointer) {
+    const std::scoped_lock lock(mutex_);
+    const auto address = std::bit_cast<int64_t>(pointer);
+    auto entry = spans_.upper_bound(address);
+    if (entry == spans_.begin()) return false;
+    --entry;
+    return address < entry->first + entry->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<int64_t, int64_t> spans_;
+};
+
+Expr span_of(const TensorType& type) {
+  Expr last;
+  for (int dim = 0; dim < type.rank(); ++dim)
+    last = last + (type.sizes[dim] - 1) * type.strides[dim];
+  return min(type.elements(), 1) * (last + 1) * byte_size(type.dtype);
+}
+
+template <typename T>
+void append_bytes(std::string& key, const T& value) {
+  key.append(std::bit_cast<std::array<char, sizeof(T)>>(value).data(), sizeof(T));
+}
+
+}  // namespace
+
+struct Replayer::Call {
+  std::string shape;      // the stream and the symbols
+  std::string contents;   // host values and mutated addresses, which need not come back
+  std::string addresses;  // of the other inputs that are not copied
+  std::vector<BufferId> shared, copied_in;
+  int64_t copied_bytes = 0;
+};
+
+struct Replayer::Recorded {
+  Call call;
+  std::unique_ptr<Recording> recording{};
+  std::vector<Copy> in{}, out{};  // with only the graph's side filled in
+  std::vector<std::shared_ptr<void>> kept{};
+  int64_t kept_bytes = 0;
+};
+
+Replayer::Replayer(const Plan& plan, const Segment& segment, std::shared_ptr<Target> target)
+    : plan_(plan),
+      segment_(segment),
+      device_(plan.captured_device),
+      target_(std::move(target)),
+      credit_(kFirstCredit) {
+  const auto note = [&](BufferId id) { spans_.emplace(id, span_of(plan.program.type_of(id))); };
+  for (const Segment::Input& input : segment.inputs) note(input.buffer);
+  for (const BufferId id : united(segment.copied_out, segment.kept)) note(id);
+  for (int step = segment.begin; step < segment.end; ++step) {
+    const Instruction& instruction = plan.instructions[step];
+    launch_microseconds_ += instruction.kernel ? kPerKernel : kPerCall;
+    launch_microseconds_ += kPerAllocation * static_cast<double>(instruction.allocations.size());
+  }
+}
+
+Replayer::~Replayer() = default;
+
+int64_t Replayer::bytes_of(BufferId buffer, std::span<const int64_t> symbols) const {
+  return evaluate(spans_.at(buffer), symbols);
+}
+
+std::optional<Replayer::Call> Replayer::describe(const Arrival& arrival) const {
+  Call call;
+  append_bytes(call.shape, arrival.stream);
+  for (const int symbol : segment_.symbols) append_bytes(call.shape, arrival.symbols[symbol]);
+  for (const auto& [buffer, passing] : segment_.inputs) {
+    void* const data = arrival.data[buffer];
+    const bool is_copied = passing == Passing::Copied && !KeptMemory::instance().holds(data);
+    (is_copied ? call.copied_in : call.shared).push_back(buffer);
+    if (is_copied) call.copied_bytes += bytes_of(buffer, arrival.symbols);
+    if (passing == Passing::HostValue) {
+      const int64_t bytes = bytes_of(buffer, arrival.symbols);
+      if (bytes > kMostHostBytes) return std::nullopt;
+      call.contents.append(static_cast<const char*>(data), bytes);
+    } else {
+      append_bytes(passing == Passing::Mutated ? call.contents : call.addresses,
+                   is_copied ? nullptr : data);
+    }
+  }
+  for (const BufferId id : segment_.copied_out) call.copied_bytes += bytes_of(id, arrival.symbols);
+  return call;
+}
+
+bool Replayer::is_worth_replaying(const Call& call) const {
+  const auto results = static_cast<double>(segment_.copied_out.size() + segment_.kept.size());
+  const double copying = static_cast<double>(call.copied_bytes) / kCopiedBytesPerMicrosecond;
+  return kPerReplay + kPerAllocation * results < launch_microseconds_ &&
+         copying < kMostCopyingShare * launch_microseconds_;
+}
+
+Replayer::Recorded* Replayer::find(const Call& call) {
+  for (auto entry = recordings_.begin(); entry != recordings_.end(); ++entry) {
+    if (entry->call.shape == call.shape && entry->call.contents == call.contents &&
+        entry->call.addresses == call.addresses && entry->recording->is_ready()) {
+      recordings_.splice(recordings_.begin(), recordings_, entry);
+      return &*entry;
+    }
+  }
+  return nullptr;
+}
+
+// A thread's first call at a shape is launched: it builds and tunes, and libraries set themselves
+// up.
+bool Replayer::has_earned_recording(const Call& call) {
+  if (seen_.size() > kMostShapesRemembered) seen_.clear();
+  std::string key = call.shape + call.contents;
+  append_bytes(key, std::hash<std::thread::id>{}(std::this_thread::get_id()));
+  const bool is_new = seen_.insert(hash_bytes(key)).second;
+  if (is_new || credit_ < kRecordingCost) return false;
+  credit_ -= kRecordingCost;
+  return true;
+}
+
+// Returns whether memory that is too small for this shape has been let go.
+bool Replayer::make_room(const Call& call, int64_t bytes) {
+  const bool has_outgrown =
+      !recordings_.empty() && bytes > kSmallMemory &&
+      static_cast<double>(bytes) > kMuchLarger * static_cast<double>(most_bytes_);
+  if (has_outgrown || recordings_.empty()) most_bytes_ = std::max(most_bytes_, bytes);
+  const double allowance =
+      std::max<double>(kSmallMemory, kShareForOtherShapes * static_cast<double>(most_bytes_));
+  size_t count = 0;
+  int64_t for_others = 0, freed = 0;
+  recordings_.remove_if([&](const Recorded& old) {
+    if (old.call.shape != call.shape) for_others += old.kept_bytes;
+    const bool crowds = old.call.shape != call.shape && static_cast<double>(for_others) > allowance;
+    const bool goes =
+        has_outgrown || crowds || old.recording->is_gone() || ++count >= kMostRecordings;
+    if (goes) freed += old.kept_bytes;
+    return goes;
+  });
+  return has_outgrown || freed > kSmallMemory;
+}
+
+Replayer::Recorded* Replayer::record(const Arrival& arrival, const Call& call) {
+  int64_t bytes = 0;
+  for (int step = segment_.begin; step < segment_.end; ++step) {
+    for (const BufferId id : footprint_of(plan_.program, plan_.program.steps[step]).writes) {
+      bytes += evaluate(span_of(plan_.program.type_of(id)), arrival.symbols);
+    }
+  }
+  const RecordingRequest request{device_, segment_, call.shared, make_room(call, bytes)};
+  Recorded made{call};
+  made.recording = arrival.frame.record(request, [&](Frame& inner) {
+    for (const BufferId id : call.copied_in) {
+      inner.allocate(id, arrival.symbols);
+      made.in.push_back({inner.inspect(id).data, nullptr, bytes_of(id, arrival.symbols)});
+    }
+    arrival.launch_on(inner);
+    for (const BufferId id : segment_.copied_out) {
+      made.out.push_back({nullptr, inner.inspect(id).data, bytes_of(id, arrival.symbols)});
+    }
+    for (const BufferId id : segment_.kept) {
+      if (plan_.program.type_of(id).device != device_) continue;
+      const int64_t own = bytes_of(id, arrival.symbols);
+      made.kept.push_back(KeptMemory::instance().note(inner.inspect(id).data, own));
+      made.kept_bytes += own;
+    }
+  });
+  has_failed_ = !made.recording;
+  if (has_failed_) return nullptr;
+  count(&Counters::recordings, 1);
+  return &recordings_.emplace_front(std::move(made));
+}
+
+bool Replayer::replay(const Arrival& arrival) {
+  if (launch_microseconds_ <= kPerReplay || target_->is_capturing(arrival.stream)) return false;
+  const std::optional<Call> call = describe(arrival);
+  if (!call || !is_worth_replaying(*call)) return false;
+
+  std::unique_lock lock(replay_mutex(), std::try_to_lock);
+  if (!lock) arrival.frame.host(device_).unblocked([&] { lock.lock(); });
+  Recorded* found = find(*call);
+  credit_ = std::min(credit_ + (found != nullptr ? kReplayEarns : kLaunchEarns), kMostCredit);
+  if (found == nullptr && !has_failed_ && has_earned_recording(*call))
+    found = record(arrival, *call);
+  if (found == nullptr) return false;
+
+  for (size_t i = 0; i < found->in.size(); ++i)
+    found->in[i].from = arrival.data[call->copied_in[i]];
+  target_->copy(arrival.stream, found->in);
+  found->recording->replay(arrival.frame);
+  for (size_t i = 0; i < found->out.size(); ++i) {
+    arrival.frame.allocate(segment_.copied_out[i], arrival.symbols);
+    found->out[i].to = arrival.frame.inspect(segment_.copied_out[i]).data;
+  }
+  target_->copy(arrival.stream, found->out);
+  count(&Counters::replays, 1);
+  return true;
+}
+
+}  // namespace ferrite

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <unordered_set>
+
+#include "plan/plan.h"
+#include "run/frame.h"
+
+namespace ferrite {
+
+// One run that has come to a segment.
+struct Arrival {
+  Frame& frame;
+  std::span<void* const> data;  // by buffer
+  std::span<const int64_t> symbols;
+  void* stream;
+  // Launches the segment's steps on another frame, which holds its inputs.
+  std::function<void(Frame&)> launch_on;
+};
+
+// Keeps a captured segment's recordings, and decides when to make one and when to replay one.
+//
+// A recording serves one stream, one set of sizes and one set of addresses for the inputs that are
+// passed by address. Other inputs are copied in, and results are copied out, so that recordings can
+// share memory and the caller owns what it gets. Only what is saved for the backward stays in the
+// recording, which is not replayed until the last holder lets go.
+class Replayer {
+ public:
+  Replayer(const Plan& plan, const Segment& segment, std::shared_ptr<Target> target);
+  Replayer(const Replayer&) = delete;
+  Replayer& operator=(const Replayer&) = delete;
+  ~Replayer();
+
+  // False if the steps have to be launched. Else the frame now holds the segment's results.
+  bool replay(const Arrival& arrival);
+
+ private:
+  struct Call;
+  struct Recorded;
+
+  int64_t bytes_of(BufferId buffer, std::span<const int64_t> symbols) const;
+  std::optional<Call> describe(const Arrival& arrival) const;
+  bool is_worth_replaying(const Call& call) const;
+  Recorded* find(const Call& call);
+  bool has_earned_recording(const Call& call);
+  bool make_room(const Call& call, int64_t bytes);
+  Recorded* record(const Arrival& arrival, const Call& call);
+
+  const Plan& plan_;
+  const Segment& segment_;
+  Device device_;
+  std::shared_ptr<Target> target_;
+  std::map<BufferId, Expr> spans_;  // of what crosses the boundary: bytes from first to last
+  double launch_microseconds_ = 0;
+
+  std::list<Recorded> recordings_;  // the most recently used first
+  std::unordered_set<uint64_t> seen_;
+  double credit_;
+  int64_t most_bytes_ = 0;
+  bool has_failed_ = false;
+};
+
+}  // namespace ferrite
