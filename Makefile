@@ -41,7 +41,7 @@ test-gpu: PYTEST_FLAGS += --require-cuda
 test-gpu: test
 
 test-long: build
-	FERRITE_TEST_EVERY_TILING=1 build/ferrite_tests --gtest_brief=1 --gtest_filter='*OnTheEmulator*'
+	FERRITE_TEST_EVERY_TILING=1 build/ferrite_tests --gtest_brief=1 --gtest_filter='*OnTheEmulator*:*OnAGpu*'
 	$(PY) tests/random_programs.py --seeds $(SEEDS)
 
 test-sanitize: build

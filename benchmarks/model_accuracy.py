@@ -41,9 +41,9 @@ def without_dropout(model: nn.Module) -> nn.Module:
     return model
 
 
-def run(model: nn.Module, example: Tensor) -> Results:
+def run(model: nn.Module, example: Tensor, backend: str = "eager") -> Results:
     with torch.set_grad_enabled(model.training):
-        output = tree_leaves(model(example))[0]
+        output = tree_leaves(compiled(model, backend, dynamic=False)(example))[0]
     if not model.training:
         return {"output": [output]}
     # Drawn in bf16, so that every precision differentiates the same function.
@@ -56,7 +56,7 @@ def run(model: nn.Module, example: Tensor) -> Results:
 def run_compiled(model: nn.Module, example: Tensor) -> tuple[Results, Row]:
     start = time.perf_counter()
     with ferrite.explain() as report:
-        results = run(compiled(model, "ferrite", dynamic=False), example)
+        results = run(model, example, "ferrite")
     finite = all(tensor.isfinite().all() for tensor in tree_leaves(results))
     return results, {
         "first_call_s": round(time.perf_counter() - start, 1),
@@ -93,7 +93,8 @@ def accuracy_row(model: nn.Module, example: Tensor) -> Row:
 def rows(name: str, batch: int | None, dtype: torch.dtype) -> Iterator[Row]:
     torch.manual_seed(0)
     spec = MODELS[name]
-    model = spec.build().to(DEVICE, dtype)
+    with torch.device(DEVICE):
+        model = spec.build().to(dtype)
     example = spec.example(batch or spec.batch).to(DEVICE)
     example = example.to(dtype) if example.is_floating_point() else example
     yield {"task": "infer"} | accuracy_row(model.eval(), example)

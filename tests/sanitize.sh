@@ -1,5 +1,6 @@
 #!/bin/sh
-# Runs every CUDA tiling of every sample on the GPU, under compute-sanitizer.
+# Runs every kind of CUDA tiling of every sample on the GPU, under compute-sanitizer.
+# With FERRITE_TEST_EVERY_TILING set it runs all sizes of each kind too, which takes far longer.
 #   tests/sanitize.sh TEST_PROGRAM PROCESSES [TOOL...]
 set -eu
 program=$1
@@ -14,5 +15,5 @@ for tool; do
   seq 0 $((processes - 1)) | xargs -P "$processes" -I SHARD \
     env GTEST_TOTAL_SHARDS="$processes" GTEST_SHARD_INDEX=SHARD \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --require-cuda-init yes \
-    "$program" --gtest_filter='*MatchesOnAGpu*' --gtest_brief=1
+    "$program" --gtest_filter='*MatchesOnAGpu*'
 done

@@ -25,18 +25,21 @@ std::string kind_of(const Tiling& tiling) {
              flag(tiling.scan_chunk > 0, " chunked"));
 }
 
+Coverage coverage_with(Launcher launcher) {
+  Coverage coverage{.most_threads = kMostThreads, .launcher = std::move(launcher)};
+  if (std::getenv("FERRITE_TEST_EVERY_TILING") == nullptr) coverage.kind_of = kind_of;
+  return coverage;
+}
+
 class CudaSample : public ::testing::TestWithParam<Sample> {};
 
 TEST_P(CudaSample, MatchesOnTheEmulator) {
-  Coverage coverage{.most_threads = kMostThreads};
-  if (std::getenv("FERRITE_TEST_EVERY_TILING") == nullptr) coverage.kind_of = kind_of;
-  EXPECT_EQ(check_target(*emulated_gpu(), GetParam(), coverage), "");
+  EXPECT_EQ(check_target(*emulated_gpu(), GetParam(), coverage_with(nullptr)), "");
 }
 
 TEST_P(CudaSample, MatchesOnAGpu) {
   if (!real_gpu()) GTEST_SKIP() << "there is no GPU";
-  const Coverage coverage{.most_threads = kMostThreads, .launcher = launch_on_gpu};
-  EXPECT_EQ(check_target(*real_gpu(), GetParam(), coverage), "");
+  EXPECT_EQ(check_target(*real_gpu(), GetParam(), coverage_with(launch_on_gpu)), "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, CudaSample, ::testing::ValuesIn(samples()),
