@@ -33,7 +33,7 @@ demo: build/build.ninja
 	$(PY) examples/demo.py
 
 test: build
-	seq 0 $$(( $(WORKERS) - 1 )) | xargs -P $(WORKERS) -I SHARD env GTEST_SHARD_INDEX=SHARD \
+	seq 0 $$(( $(WORKERS) - 1 )) | xargs -P $(WORKERS) -I {} env GTEST_SHARD_INDEX={} \
 		GTEST_TOTAL_SHARDS=$(WORKERS) build/ferrite_tests --gtest_brief=1
 	$(PY) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
 

@@ -12,8 +12,8 @@ command -v compute-sanitizer >/dev/null || {
   exit 1
 }
 for tool; do
-  seq 0 $((processes - 1)) | xargs -P "$processes" -I SHARD \
-    env GTEST_TOTAL_SHARDS="$processes" GTEST_SHARD_INDEX=SHARD \
+  seq 0 $((processes - 1)) | xargs -P "$processes" -I {} \
+    env GTEST_TOTAL_SHARDS="$processes" GTEST_SHARD_INDEX={} \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --require-cuda-init yes \
     "$program" --gtest_filter='*MatchesOnAGpu*'
 done

@@ -168,3 +168,13 @@ def test_beta_of_zero_ignores_a_nan_bias(check):
 def test_identical_random_operators_are_not_merged(device):
     compiled = compile_whole(lambda x: torch.rand_like(x) - torch.rand_like(x))
     assert compiled(torch.zeros(100, device=device)).count_nonzero() > 90
+
+
+def test_fresh_batch_norms_do_not_bias_a_residual_stream(device):
+    def block(x, branch):
+        mean, variance = x.new_zeros(8), x.new_ones(8)
+        return x + torch.nn.functional.batch_norm(branch, mean, variance)
+
+    x, branch = ((torch.rand(4096, 8, device=device) + 1).bfloat16() for _ in range(2))
+    drift = compile_whole(block)(x, branch).double() - block(x.double(), branch.double())
+    assert abs(drift.mean()) < 2e-4

@@ -19,6 +19,7 @@ class _Pool:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.handle = torch.cuda.graph_pool_handle()
+        self.is_usable = True
         self._anchors: list[Any] = []
         release = _torch_private.hold_pool(device, self.handle)
         weakref.finalize(self, _quietly, self._anchors.clear).atexit = False
@@ -28,6 +29,11 @@ class _Pool:
         """PyTorch refuses a pool once the last CUDAGraph in it has gone."""
         if not self._anchors:
             self._anchors.append(_idle_graph(self))
+
+    def abandon(self) -> None:
+        """After a CUDAGraph fails, the allocator of pinned memory thinks that it still records."""
+        self.is_usable = False
+        _torch_private.abandon_capture(self.device, self.handle)
 
 
 class _Lane:
@@ -40,8 +46,10 @@ class _Lane:
         self._arena: Callable[[], _Pool | None] = lambda: None
 
     def arena(self) -> _Pool:
-        pool = self._arena() or _Pool(self.device)
-        self._arena = weakref.ref(pool)
+        pool = self._arena()
+        if pool is None or not pool.is_usable:
+            pool = _Pool(self.device)
+            self._arena = weakref.ref(pool)
         return pool
 
     def claim_workspaces(self) -> None:
@@ -83,25 +91,25 @@ class _DrawingGraph:
         self._take_turn()
         side.wait_stream(user)
         try:
-            pool.anchor()
-            graph = _begun(pool)
-            try:
-                launch()
-            finally:
-                self._end(graph)
+            self._graph = self._captured(launch)
         finally:
             user.wait_stream(side)
-        self._graph = graph
-        weakref.finalize(self, _quietly, graph.reset).atexit = False
+        weakref.finalize(self, _quietly, self._graph.reset).atexit = False
 
-    def _end(self, graph: Any) -> None:
+    def _captured(self, launch: Callable[[], None]) -> Any:
+        self._pool.anchor()
+        graph = _begun(self._pool)
         try:
-            graph.capture_end()
-        except RuntimeError:
-            self._failed.append(graph)
-            _torch_private.abandon_capture(self._pool.device, self._pool.handle)
-            _idle_graph(_Pool(self._pool.device))  # a capture that ends well frees the generator
-            raise
+            launch()
+        finally:
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                self._failed.append(graph)
+                self._pool.abandon()
+                _idle_graph(_Pool(self._pool.device))  # ending well gives the generator back
+                raise
+        return graph
 
     def _take_turn(self) -> None:
         """All graphs read their seed from one place on the device."""

@@ -173,11 +173,14 @@ void batch_norm(Builder& b) {
   const Moments moments = moments_of(b, x, dims);
   const Statistics statistics =
       b.flag("training") ? statistics_of(b, x, dims, moments) : running_statistics(b, x, dims);
-  b.define([&](Point& p) {
+  const Tensor result = b.define([&](Point& p) {
     const Scalar scale =
         p(statistics.inverse_deviation) * parameter(b, p, "weight", x.dtype, x.rank() - 2, 1);
     return scaled_and_shifted(b, p, p(x) - p(statistics.mean).to(x.dtype), scale, x.rank() - 2);
   });
+  // Fresh statistics scale by just under 1. Unrounded, that would break every tie of the next
+  // addition downwards, and the bias would grow from block to block.
+  if (!b.flag("training")) b.keep_rounding(result);
   define_from(b, 1, squeezed(statistics.mean, dims));
   define_from(b, 2, squeezed(statistics.inverse_deviation, dims));
   define_running(b, 3, "running_mean", [&](Point& p) { return p(squeezed(moments.mean, dims)); });
