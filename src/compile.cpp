@@ -1,9 +1,28 @@
 #include "compile.h"
 
+#include <algorithm>
+
 #include "lower/lower.h"
+#include "lower/registry.h"
 #include "plan/boundaries.h"
 
 namespace ferrite {
+namespace {
+
+Outlook outlook_for(const std::vector<DeviceTarget>& targets, const Options& options) {
+  return {.is_lowered =
+              [&](const Node& node) {
+                return Registry::instance().find(node.op) != nullptr &&
+                       options.allows(node.short_name());
+              },
+          .has_tensor_cores =
+              [&](const Device& device) {
+                const auto found = std::ranges::find(targets, device, &DeviceTarget::device);
+                return found != targets.end() && found->target->matrix_library() != nullptr;
+              }};
+}
+
+}  // namespace
 
 Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Options& options,
                  const std::optional<CaptureRequest>& capture, const Tracer& tracer) {
@@ -16,7 +35,8 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
 
   Compiled compiled;
   trace("graph", graph);
-  compiled.rewrites = rewrite(graph, options);
+  compiled.rewrites = rewrite(graph, options, outlook_for(targets, options));
+  compiled.output_orders = graph.output_orders;
   trace("rewrite", graph);
   auto [program, reasons] = lower(graph, options, devices);
   compiled.fallback_reasons = std::move(reasons);
@@ -26,9 +46,11 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   std::vector<Segment> segments;
   if (capture) segments = partition(program, graph, capture->device);
   Plan plan = make_plan(std::move(program), std::move(segments));
-  if (capture) find_boundaries(plan, *capture);
+  if (capture) find_boundaries(plan, *capture, graph.public_outputs);
   trace("plan", plan);
   compiled.executor = std::make_unique<Executor>(std::move(plan), targets, options);
+  if (const int count = compiled.executor->direct_matmuls())
+    compiled.rewrites[kDirectMatmul] = count;
   return compiled;
 }
 

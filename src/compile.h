@@ -9,6 +9,7 @@ namespace ferrite {
 struct Compiled {
   std::unique_ptr<Executor> executor;
   RewriteCounts rewrites;
+  std::map<int, DimOrder> output_orders;
   std::vector<std::string> fallback_reasons;  // by origin
   std::vector<Refusal> refusals;
 };

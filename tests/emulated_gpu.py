@@ -10,7 +10,7 @@ LIBRARY = str(Path(__file__).parents[1] / "build" / "libcuda_emulator.so")
 
 @cache
 def _target():
-    return _core.cuda_target(LIBRARY, LIBRARY, 0)
+    return _core.cuda_target(LIBRARY, LIBRARY, 0, LIBRARY)
 
 
 def emulated_gpu():

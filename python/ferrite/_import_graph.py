@@ -55,6 +55,7 @@ class ImportedGraph:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = _core.Graph()
         self.objects: list[Any] = []
+        self.operator_names: dict[int, str] = {}  # of the objects that call an operator
         self.constants: list[torch.Tensor] = []
         self.operator_count = 0
         self._values = Values(self.graph)
@@ -281,6 +282,8 @@ class ImportedGraph:
     ) -> None:
         parameters = signature.parameters if signature else ()
         written = [a for a, p in zip(arguments, parameters, strict=False) if p.written]
+        if signature is not None:
+            self.operator_names[self._handle(callee)] = name
         self.graph.add_node(
             op=name,
             kind=kind,

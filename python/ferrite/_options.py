@@ -2,13 +2,13 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any
 
 import torch
 
-from ferrite import _core, _decompositions
+from ferrite import _core, _decompositions, _torch_private
 
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -32,6 +32,8 @@ class Options:
     disable: frozenset[str]
     target: str | None
     chip: str | None
+    # PyTorch's flags, as they stood when Dynamo guarded them.
+    matmul_flags: _torch_private.MatmulFlags = field(default_factory=_torch_private.matmul_flags)
 
     def for_core(self) -> _core.Options:
         return _core.Options(
@@ -39,14 +41,17 @@ class Options:
             search=_SEARCHES[self.search],
             tune_ahead=self.tune_ahead,
             deterministic=self.deterministic,
-            disabled=sorted(self.disable),
+            allows_tf32=self.matmul_flags.allows_tf32,
+            disabled=sorted(
+                self.disable | ({"direct_matmul"} if self.matmul_flags.unusual else set())
+            ),
         )
 
 
 def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     given = {**MODES[_choice("mode", mode or "default", MODES)], **(options or {})}
     for name in given:
-        _choice("option", name, [field.name for field in fields(Options)])
+        _choice("option", name, [x.name for x in fields(Options) if x.name != "matmul_flags"])
     given = {name: value for name, value in given.items() if value is not None}
 
     def flag(name: str, default: bool = False) -> bool:
@@ -87,6 +92,7 @@ def _switches() -> frozenset[str]:
     return frozenset(
         (
             "screening",
+            "trace_cache",
             "attention",
             "attention_call",
             *_core.rewrite_names(),

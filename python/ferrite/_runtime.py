@@ -1,6 +1,7 @@
 """What the executor asks of PyTorch and of the process. The core looks these up by name."""
 
 import logging
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,7 +66,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def operator_named(name: str) -> Callable[..., Any]:
-    return _OPERATORS[name]
+    return _OPERATORS.get(name) or operator.attrgetter(name)(torch.ops)
 
 
 def log(is_warning: bool, message: bytes) -> None:

@@ -84,4 +84,14 @@ def _cpu_target(compiler: str, _threads: int) -> _core.Target:
 
 @cache
 def _cuda_target(nvrtc: str, index: int) -> _core.Target:
-    return _core.cuda_target("libcuda.so.1", nvrtc, index)
+    return _core.cuda_target("libcuda.so.1", nvrtc, index, _loaded_cublas())
+
+
+def _loaded_cublas() -> str:
+    """The cuBLASLt that PyTorch has loaded; empty for a build that has it linked in."""
+    name = f"libcublasLt.so.{(torch.version.cuda or '').partition('.')[0]}"
+    try:
+        ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError:
+        return ""
+    return name

@@ -1,6 +1,8 @@
 """Every use of a private PyTorch name, so that a new release can break only this module."""
 
+import hashlib
 import importlib
+import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,8 +18,11 @@ from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch._inductor.output_code import OutputCode
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
@@ -26,7 +31,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 Operator = OpOverload
 DispatchMode = TorchDispatchMode
-GraphCompiler = Callable[[fx.GraphModule], Callable[[list[Any]], Any]]
 
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
@@ -51,15 +55,44 @@ class Stages:
     decompositions: dict[Operator, Callable[..., Any]]
     # Sees the joint or the inference graph, and the positions of parameters and buffers in it.
     traced: Callable[[fx.Graph, frozenset[int]], None]
-    # Sees the forward graph, and how many of its outputs are more than saved for the backward.
-    partitioned: Callable[[fx.Graph, int], None]
-    compile: GraphCompiler
+    # Takes how many outputs are more than saved for the backward; None if there is no backward.
+    forward: Callable[[fx.Graph, int | None], Any]
+    backward: Callable[[fx.Graph], Any]
+    cache_tag: str | None  # added to the key of AOTAutograd's cache; None to stay out of it
+
+
+class _Cacheable(OutputCode):
+    """What a stage made, which has the methods of `Pass`, as AOTAutograd's cache wants it."""
+
+    def __init__(self, made: Any) -> None:
+        self.made = made
+        self._boxed_call = True  # wrappers copy it from the instance
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        return self.made(inputs)
+
+    def prepare_for_serialization(self) -> None:
+        if (stored := self.made.dumps()) is None:
+            raise BypassAOTAutogradCache("the graph calls something other than operators")
+        self.made = stored, hashlib.sha256(stored).digest()
+
+    def post_compile(self, _inputs: Any, _constants: Any, graph_kwargs: Any) -> None:
+        stored, seal = self.made
+        if hashlib.sha256(stored).digest() != seal:
+            raise BypassAOTAutogradCache("the entry is damaged")
+        self.made = pickle.loads(stored)
+        if not graph_kwargs.get("is_backward"):
+            self.made.program()
+
+    def set_triton_bundle(self, triton_bundle: Any) -> None:
+        pass
 
 
 def through_autograd(
     module: fx.GraphModule, inputs: Sequence[Any], stages: Stages
 ) -> Callable[..., Any]:
     """Traces to functional ATen graphs, forward and backward, and compiles each."""
+    public_outputs: list[int] = []
 
     def announce(graph: fx.GraphModule) -> None:
         metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
@@ -67,24 +100,33 @@ def through_autograd(
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         announce(joint)
-        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-        stages.partitioned(forward.graph, kwargs["num_fwd_outputs"])
-        return forward, backward
+        public_outputs.append(kwargs["num_fwd_outputs"])
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
-    def compile_pass(graph: fx.GraphModule, _examples: Sequence[Any]) -> Any:
-        run: Any = stages.compile(graph)
-        run._boxed_call = True
-        return run
-
-    def compile_inference(graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
+    def inference(graph: fx.GraphModule) -> Any:
         announce(graph)
-        return compile_pass(graph, examples)
+        return stages.forward(graph.graph, None)
 
-    # FX's "tracing" flag is global: other threads' compiled calls would take it for their own.
-    with torch._dynamo.config.patch(force_compile_during_fx_trace=True):
+    def compiler(stage: Callable[[fx.GraphModule], Any]) -> Any:
+        def plain(graph: fx.GraphModule, _examples: Any) -> Any:
+            return _Cacheable(stage(graph))
+
+        return SerializableAOTDispatchCompiler(_Cacheable, plain) if stages.cache_tag else plain
+
+    tag = f"{torch.compiler.config.cache_key_tag} {stages.cache_tag}"
+    with (
+        # FX's "tracing" flag is global: other threads' compiled calls would take it for their own.
+        torch._dynamo.config.patch(force_compile_during_fx_trace=True),
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        # An entry is saved only once it has its backward, and only while these hold.
+        torch._functorch.config.patch(
+            bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=False
+        ),
+    ):
         return aot_autograd(
-            fw_compiler=compile_pass,
-            inference_compiler=compile_inference,
+            fw_compiler=compiler(lambda graph: stages.forward(graph.graph, public_outputs[-1])),
+            bw_compiler=compiler(lambda graph: stages.backward(graph.graph)),
+            inference_compiler=compiler(inference),
             decompositions=stages.decompositions,
             partition_fn=partition,
             keep_inference_input_mutations=True,
@@ -221,6 +263,27 @@ def abandon_capture(device: torch.device, pool: Any) -> None:
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
         torch._C._cuda_releasePool(device.index, pool)
+
+
+@dataclass(frozen=True)
+class MatmulFlags:
+    allows_tf32: bool
+    unusual: bool  # they ask for something that only PyTorch's own call does
+
+
+def matmul_flags() -> MatmulFlags:
+    flags = torch.backends.cuda.matmul
+    splits = (
+        getattr(flags, f"allow_{x}_reduced_precision_reduction_split_k", True)
+        for x in ("fp16", "bf16")
+    )
+    precision = flags.fp32_precision
+    return MatmulFlags(
+        allows_tf32=precision == "tf32",
+        unusual=flags.allow_fp16_accumulation
+        or not all(splits)
+        or precision not in ("none", "ieee", "tf32"),
+    )
 
 
 def cann_version() -> tuple[int, ...]:

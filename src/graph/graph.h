@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -15,6 +16,7 @@ using ValueId = int;
 inline constexpr ValueId kNoValue = -1;
 
 using Shape = std::vector<Expr>;
+using DimOrder = std::vector<int>;  // outermost in memory first
 
 // Strides and offsets count elements.
 struct TensorType {
@@ -109,6 +111,11 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<Argument> outputs;
   int symbol_count = 0;
+
+  // Outputs after these are only saved for the backward, which takes them in any dense layout.
+  int public_outputs = std::numeric_limits<int>::max();
+  // By position, where such a value does not lie as it was traced.
+  std::map<int, DimOrder> output_orders{}, input_orders{};
 
   // The value that owns this one's storage.
   ValueId root_of(ValueId id) const;

@@ -16,7 +16,7 @@ Shape contiguous_strides(const Shape& sizes) {
   return strides;
 }
 
-std::vector<int> memory_order(const TensorType& type) {
+DimOrder memory_order(const TensorType& type) {
   std::vector<int> order;
   for (int dim = 0; dim < type.rank(); ++dim) {
     if (type.sizes[dim] != 1) order.push_back(dim);

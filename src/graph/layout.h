@@ -8,7 +8,7 @@ namespace ferrite {
 Shape contiguous_strides(const Shape& sizes);
 
 // The dimensions of size other than 1, outermost in memory first.
-std::vector<int> memory_order(const TensorType& type);
+DimOrder memory_order(const TensorType& type);
 
 // Whether the elements provably fill their span of memory, each at a place of its own.
 bool is_dense(const TensorType& type);

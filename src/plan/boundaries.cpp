@@ -24,11 +24,11 @@ std::vector<bool> saved_only(const Program& program, int public_outputs) {
 
 }  // namespace
 
-void find_boundaries(Plan& plan, const CaptureRequest& request) {
+void find_boundaries(Plan& plan, const CaptureRequest& request, int public_outputs) {
   using Passing = Segment::Passing;
   const Program& program = plan.program;
   plan.captured_device = request.device;
-  const std::vector<bool> saved = saved_only(program, request.public_outputs);
+  const std::vector<bool> saved = saved_only(program, public_outputs);
   std::vector<bool> settled(program.buffers.size());
   for (size_t i = 0; i < request.settled.size(); ++i)
     settled[program.inputs[i]] = request.settled[i];

@@ -8,7 +8,6 @@ namespace ferrite {
 struct CaptureRequest {
   Device device;
   std::vector<bool> settled;  // by input: it keeps its address between calls, as a parameter does
-  int public_outputs = 0;     // those after these are only saved for the backward
 };
 
 struct Cut {

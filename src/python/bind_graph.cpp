@@ -1,9 +1,10 @@
 // What the front end builds a graph with.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "graph/graph.h"
+#include "graph/serialize.h"
 #include "python/bindings.h"
 #include "support/text.h"
 #include "sym/bounds.h"
@@ -108,7 +109,17 @@ void bind_graph(nb::module_& module) {
       .value("ARITHMETIC", NodeKind::Arithmetic);
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
+      .def("to_bytes",
+           [](const Graph& graph) {
+             const std::string bytes = to_bytes(graph);
+             return nb::bytes(bytes.data(), bytes.size());
+           })
+      .def_static(
+          "from_bytes",
+          [](const nb::bytes& bytes) { return graph_from_bytes({bytes.c_str(), bytes.size()}); })
       .def_rw("symbol_count", &Graph::symbol_count)
+      .def_rw("public_outputs", &Graph::public_outputs)
+      .def_rw("input_orders", &Graph::input_orders)
       .def(
           "add_value",
           [](Graph& graph, std::optional<TensorType> type, ValueId aliased,

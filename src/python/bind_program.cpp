@@ -88,13 +88,14 @@ void bind_program(nb::module_& module) {
       .def(
           "__init__",
           [](Options* options, bool upcast, Search search, bool tune_ahead, bool deterministic,
-             const Names& disabled) {
-            new (options) Options{
-                upcast, search, tune_ahead, deterministic, {disabled.begin(), disabled.end()}};
+             bool allows_tf32, const Names& disabled) {
+            new (options) Options{upcast,        search,      tune_ahead,
+                                  deterministic, allows_tf32, {disabled.begin(), disabled.end()}};
           },
-          "upcast_to_fp32"_a, "search"_a, "tune_ahead"_a, "deterministic"_a, "disabled"_a);
+          "upcast_to_fp32"_a, "search"_a, "tune_ahead"_a, "deterministic"_a, "allows_tf32"_a,
+          "disabled"_a);
   nb::class_<CaptureRequest>(module, "CaptureRequest")
-      .def(nb::init<Device, std::vector<bool>, int>(), "device"_a, "settled"_a, "public_outputs"_a);
+      .def(nb::init<Device, std::vector<bool>>(), "device"_a, "settled"_a);
   nb::class_<Kernel>(module, "Kernel")
       .def_prop_ro("name", &Kernel::name)
       .def_prop_ro("source", &Kernel::source, nb::call_guard<nb::gil_scoped_release>())
@@ -105,6 +106,7 @@ void bind_program(nb::module_& module) {
       .def("run", &PythonProgram::run, "arguments"_a)
       .def("launches", &launches_of)
       .def("segments", &segments_of)
+      .def("output_orders", [](const PythonProgram& self) { return self.compiled().output_orders; })
       .def("library_calls",
            [](const PythonProgram& self) { return calls_of(self, CallKind::Library); })
       .def("fallbacks",

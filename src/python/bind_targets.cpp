@@ -30,10 +30,10 @@ void bind_targets(nb::module_& module) {
       "compiler"_a, "parallel_for"_a, "thread_count"_a, "The last two are functions' addresses.");
   module.def(
       "cuda_target",
-      [](std::string driver, std::string nvrtc, int device) {
-        return make_cuda_target({std::move(driver), std::move(nvrtc)}, device);
+      [](std::string driver, std::string nvrtc, int device, std::string cublas) {
+        return make_cuda_target({std::move(driver), std::move(nvrtc), std::move(cublas)}, device);
       },
-      "driver"_a, "nvrtc"_a, "device"_a);
+      "driver"_a, "nvrtc"_a, "device"_a, "cublas"_a = "");
   module.def("offline_cuda_target", &make_offline_cuda_target, "nvrtc"_a);
 }
 

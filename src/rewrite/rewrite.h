@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "graph/graph.h"
@@ -9,9 +10,16 @@ namespace ferrite {
 
 using RewriteCounts = std::map<std::string, int>;
 
-// Applies the rules and shares repeated work. A value is replaced only where no one could tell:
-// by one of the same layout, and never if it is returned or either is mutated.
-RewriteCounts rewrite(Graph& graph, const Options& options);
+// What rewrites need to know of the later stages.
+struct Outlook {
+  // Whether the operator becomes generated code, which reads and writes any layout.
+  std::function<bool(const Node&)> is_lowered;
+  // Whether the device's matmuls and convolutions run on tensor cores, through cuBLAS and cuDNN.
+  std::function<bool(const Device&)> has_tensor_cores;
+};
+
+// Removes work, and then arranges the rest as the libraries want it.
+RewriteCounts rewrite(Graph& graph, const Options& options, const Outlook& outlook);
 
 // What `disable` accepts.
 std::vector<std::string> rewrite_names();

@@ -41,7 +41,8 @@ class Executor::Run {
       allocate(instruction);
       if (instruction.kernel) {
         launch(step, *instruction.kernel);
-      } else {
+      } else if (const Matmul* matmul = executor_.matmuls_[step].get();
+                 matmul == nullptr || !matmul->launch(frame_, data_, symbols_)) {
         frame_.call(step, symbols_);
       }
       receive(instruction, step);
@@ -194,6 +195,10 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
       for (const BufferId id : footprint_of(program, program.steps[step]).writes)
         mutated_[id] = true;
     }
+    if (matmuls_.emplace_back(Matmul::of(program, program.steps[step], target_for, options))) {
+      for (const BufferId id : footprint_of(program, program.steps[step]).reads)
+        plan_.layout_matters[id] = true;
+    }
     const std::optional<KernelCall>& call = plan_.instructions[step].kernel;
     if (!call) continue;
     const Device& device = program.steps[step].device;
@@ -204,6 +209,11 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
     foreseeable_[step] = std::all_of(call->symbols.begin(), call->symbols.end(),
                                      [&](int symbol) { return from_input[symbol]; });
   }
+}
+
+int Executor::direct_matmuls() const {
+  return static_cast<int>(
+      std::ranges::count_if(matmuls_, [](const auto& x) { return x != nullptr; }));
 }
 
 std::vector<int64_t> Executor::run(Frame& frame) const { return Run(*this, frame).finish(); }

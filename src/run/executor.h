@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "plan/plan.h"
+#include "run/matmul.h"
 #include "run/replayer.h"
 
 namespace ferrite {
@@ -24,6 +25,8 @@ class Executor {
   // The frame holds the inputs, and afterwards the outputs' buffers. Returns the symbols' values.
   std::vector<int64_t> run(Frame& frame) const;
 
+  int direct_matmuls() const;
+
  private:
   class Run;
 
@@ -34,6 +37,7 @@ class Executor {
   std::vector<bool> foreseeable_;  // by step: a launch whose sizes follow from the inputs
   std::vector<bool> mutated_;      // by buffer
 
+  std::vector<std::unique_ptr<Matmul>> matmuls_;      // by step; mostly null
   std::vector<std::unique_ptr<Replayer>> replayers_;  // by segment; null where it is launched
   mutable std::mutex mutex_;
   mutable std::optional<std::vector<int64_t>> prepared_for_;

@@ -15,7 +15,7 @@ namespace {
 using Passing = Segment::Passing;
 
 // The host's time in microseconds.
-constexpr double kPerKernel = 4, kPerCall = 15, kPerAllocation = 2.5, kPerReplay = 18;
+constexpr double kPerKernel = 4, kPerCall = 12, kPerAllocation = 2.5, kPerReplay = 18;
 constexpr double kCopiedBytesPerMicrosecond = 1.2e6;
 // Where the device sets the pace, copies are pure loss: at most this share of the launches' time.
 constexpr double kMostCopyingShare = 0.15;

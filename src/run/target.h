@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "emit/source.h"
+#include "run/matrix_library.h"
 #include "schedule/split.h"
 
 namespace ferrite {
@@ -57,6 +58,9 @@ class Target {
 
   // Whether launches on the stream are being recorded rather than run, which rules out timing.
   virtual bool is_capturing(void* stream) const = 0;
+
+  // Null if matmuls are left to PyTorch.
+  virtual const MatrixLibrary* matrix_library() const { return nullptr; }
 
   // Copies within the device's memory, which unless overridden is the host's.
   virtual void copy(void* /*stream*/, std::span<const Copy> copies) const {

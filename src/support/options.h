@@ -8,12 +8,15 @@ namespace ferrite {
 
 enum class Search : uint8_t { None, Quick, Wide };
 
+inline constexpr const char* kDirectMatmul = "direct_matmul";
+
 // The user's options that the core acts on, already validated.
 struct Options {
   bool upcast_to_fp32 = true;
   Search search = Search::Quick;
   bool tune_ahead = false;
   bool deterministic = false;
+  bool allows_tf32 = false;  // in matmuls
   std::set<std::string, std::less<>> disabled{};
 
   bool allows(std::string_view name) const { return !disabled.contains(name); }

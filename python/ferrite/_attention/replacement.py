@@ -39,7 +39,8 @@ class Replacement:
         with self._graph.inserting_before(old):
             new = self._result(site, self._fused_call(site)).node
         while (last := last.next) is not old:
-            last.meta = {key: value for key, value in old.meta.items() if key != "example_value"}
+            # AOTAutograd caches a method call only if its receiver has the key.
+            last.meta = old.meta | {"example_value": None}
         self._replace(old, new)
         # Unused random numbers would still be drawn.
         if dropout := site.names.get(site.found.after_dropout):

@@ -3,19 +3,19 @@
 A joint graph is marked before it is partitioned, and its nodes take their marks along.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import fx
 
-from ferrite import _core, _torch_private
+from ferrite import _torch_private
 from ferrite._capture import recording, rules
 from ferrite._torch_private import Operator
-from ferrite._values import core_device, has_strides
+from ferrite._values import has_strides
 
 CUT = "ferrite_capture_cut"
 _SETTLED = "ferrite_settled"
-_PUBLIC_OUTPUTS = "ferrite_public_outputs"
 
 
 def _examples(graph: fx.Graph) -> list[Any]:
@@ -60,19 +60,9 @@ def _mark_cuts(graph: fx.Graph, table: list[rules.Rule]) -> None:
                 forward_cuts[number] = f"it is the backward of {op}: {reason}"
 
 
-def mark_public_outputs(forward: fx.Graph, count: int) -> None:
-    """The other outputs are only saved for the backward."""
-    forward.output_node().meta[_PUBLIC_OUTPUTS] = count
-
-
-def request_for(graph: fx.Graph, constants: Sequence[Any]) -> _core.CaptureRequest | None:
+def capture_of(graph: fx.Graph, constants: int) -> tuple[torch.device, list[bool]] | None:
+    """The device to record on, and whether each input is settled. Constants follow the inputs."""
     if (device := _recordable_device(graph)) is None:
         return None
     settled = [_SETTLED in node.meta for node in graph.find_nodes(op="placeholder")]
-    output = graph.output_node()
-    outputs: Any = output.args[0]
-    return _core.CaptureRequest(
-        core_device(device),
-        settled=[*settled, *(True for _ in constants)],
-        public_outputs=output.meta.get(_PUBLIC_OUTPUTS, len(outputs)),
-    )
+    return device, settled + [True] * constants

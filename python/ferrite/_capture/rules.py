@@ -51,6 +51,10 @@ def register(rule: Rule) -> None:
     _users_rules[rule] = None
 
 
+def has_users_rules() -> bool:
+    return bool(_users_rules)
+
+
 def is_named_by_user(op: Operator) -> bool:
     return any(rule.covers(op) for rule in _users_rules)
 

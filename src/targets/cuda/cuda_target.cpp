@@ -4,6 +4,7 @@
 
 #include "support/error.h"
 #include "targets/cuda/copies.h"
+#include "targets/cuda/cublas.h"
 #include "targets/cuda/emit/emit.h"
 #include "targets/cuda/executable.h"
 #include "targets/cuda/nvrtc.h"
@@ -24,10 +25,11 @@ Hardware describe(const Gpu& gpu) {
 class CudaTarget final : public Target {
  public:
   // `gpu` is null for a target that only builds.
-  CudaTarget(Hardware hardware, std::shared_ptr<const Gpu> gpu, const std::string& nvrtc)
+  CudaTarget(Hardware hardware, std::shared_ptr<const Gpu> gpu, const CudaLibraries& libraries)
       : hardware_(std::move(hardware)),
         gpu_(std::move(gpu)),
-        nvrtc_(nvrtc, hardware_.architecture) {}
+        nvrtc_(libraries.nvrtc, hardware_.architecture),
+        cublas_path_(libraries.cublas) {}
 
   const Chip& chip() const override { return hardware_.chip; }
 
@@ -66,6 +68,12 @@ class CudaTarget final : public Target {
     return gpu_->driver().capture_status(stream, &status) != 0 || status != 0;
   }
 
+  const MatrixLibrary* matrix_library() const override {
+    const std::lock_guard lock(loading_);
+    if (!cublas_ && !cublas_path_.empty()) cublas_ = load_cublas(cublas_path_, gpu_);
+    return cublas_.get();
+  }
+
   void copy(void* stream, std::span<const Copy> copies) const override {
     if (!copies.empty()) launch_copies(loaded(copier_, copier_source), stream, copies);
   }
@@ -80,8 +88,10 @@ class CudaTarget final : public Target {
   Hardware hardware_;
   std::shared_ptr<const Gpu> gpu_;
   Nvrtc nvrtc_;
+  std::string cublas_path_;
   mutable std::mutex loading_;
   mutable std::unique_ptr<Executable> delay_, copier_;
+  mutable std::unique_ptr<MatrixLibrary> cublas_;
 };
 
 }  // namespace
@@ -91,12 +101,12 @@ namespace ferrite {
 
 std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device) {
   const auto gpu = std::make_shared<const cuda::Gpu>(libraries.driver, device);
-  return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu), gpu, libraries.nvrtc);
+  return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu), gpu, libraries);
 }
 
 std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc) {
   const cuda::Hardware h100{.chip = {"NVIDIA H100", 132, 256 << 10}, .architecture = 90};
-  return std::make_shared<cuda::CudaTarget>(h100, nullptr, nvrtc);
+  return std::make_shared<cuda::CudaTarget>(h100, nullptr, CudaLibraries{"", nvrtc});
 }
 
 }  // namespace ferrite

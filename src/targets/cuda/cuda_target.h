@@ -8,6 +8,7 @@ namespace ferrite {
 struct CudaLibraries {
   std::string driver;
   std::string nvrtc;
+  std::string cublas{};  // cuBLASLt; empty to leave matmuls to PyTorch
 };
 
 // Loads the driver and describes GPU number `device`. NVRTC is first loaded when a kernel needs it.

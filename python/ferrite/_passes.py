@@ -1,0 +1,133 @@
+"""A forward, backward or inference graph between tracing and running. It can be pickled."""
+
+import logging
+import operator
+import pickle
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from ferrite import _core, _report, _runtime, _targets, _torch_private
+from ferrite._capture import marks
+from ferrite._import_graph import ImportedGraph
+from ferrite._options import Options
+from ferrite._values import core_device
+
+_stages = logging.getLogger("ferrite.stages")
+
+_PORTABLE = (torch.dtype, torch.device, torch.layout, torch.memory_format, int, complex)
+# Autograd's threads may reach one backward together.
+_loading = threading.RLock()
+
+
+@dataclass(frozen=True)
+class _OperatorName:
+    name: str
+
+
+@dataclass
+class Pass:
+    settings: Options
+    graph: bytes
+    objects: list[Any]
+    operator_names: dict[int, str]  # of the objects that call an operator
+    constants: list[torch.Tensor]
+    devices: set[torch.device]
+    operator_count: int
+    capture: tuple[torch.device, list[bool]] | None
+    _program: _core.Program | None = None
+
+    def program(self) -> _core.Program:
+        """Compiles it if need be. A backward may never run, so it waits for its first call."""
+        with _loading:
+            if self._program is None:
+                self._program = self._compile()
+            return self._program
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        arguments += self.constants
+        return (self._program or self.program()).run(arguments)
+
+    def _compile(self) -> _core.Program:
+        kinds = {device.type for device in self.devices}
+        if (target := self.settings.target) is not None and kinds and target not in kinds:
+            raise ValueError(
+                f"Ferrite's {target} target cannot run tensors on {', '.join(sorted(kinds))}"
+            )
+        _core.set_cache_folder(_targets.cache_folder())
+        request = None
+        if self.capture is not None:
+            request = _core.CaptureRequest(core_device(self.capture[0]), self.capture[1])
+        program = _core.Program(
+            _core.Graph.from_bytes(self.graph),
+            targets=[(core_device(device), _targets.target_for(device)) for device in self.devices],
+            options=self.settings.for_core(),
+            capture=request,
+            objects=[_resolved(thing) for thing in self.objects],
+            runtime=_runtime,
+            trace=partial(_stages.debug, "after %s:\n%s")
+            if _stages.isEnabledFor(logging.DEBUG)
+            else None,
+        )
+        _report.record(program, self.operator_count)
+        return program
+
+    def dumps(self) -> bytes | None:
+        """None if it calls something other than operators."""
+        names = self.operator_names
+        objects = [_OperatorName(names[i]) if i in names else x for i, x in enumerate(self.objects)]
+        if not all(isinstance(thing, (_OperatorName, *_PORTABLE)) for thing in objects):
+            return None
+        return pickle.dumps(replace(self, objects=objects, _program=None))
+
+
+def _resolved(thing: Any) -> Any:
+    if not isinstance(thing, _OperatorName):
+        return thing
+    return _torch_private.signature_of(operator.attrgetter(thing.name)(torch.ops)).call
+
+
+class PassCompiler:
+    """For the graphs that AOTAutograd makes of one of Dynamo's."""
+
+    def __init__(self, settings: Options) -> None:
+        self._settings = settings
+        self._saved_orders: dict[str, list[int]] = {}
+
+    def forward(self, graph: fx.Graph, public_outputs: int | None) -> Callable[[list[Any]], Any]:
+        """Outputs after the public ones are only saved for the backward."""
+        imported = ImportedGraph(graph)
+        if public_outputs is not None:
+            imported.graph.public_outputs = public_outputs
+        made = self._pass_of(graph, imported)
+        outputs: Any = graph.output_node().args[0]
+        orders = made.program().output_orders()
+        self._saved_orders = {outputs[position].name: order for position, order in orders.items()}
+        return made
+
+    def backward(self, graph: fx.Graph) -> Callable[[list[Any]], Any]:
+        """A saved tensor that does not lie as it is said to here is copied when it arrives."""
+        imported = ImportedGraph(graph)
+        imported.graph.input_orders = {
+            position: self._saved_orders[node.name]
+            for position, node in enumerate(graph.find_nodes(op="placeholder"))
+            if node.name in self._saved_orders
+        }
+        return self._pass_of(graph, imported)
+
+    def _pass_of(self, graph: fx.Graph, imported: ImportedGraph) -> Pass:
+        return Pass(
+            self._settings,
+            imported.graph.to_bytes(),
+            imported.objects,
+            imported.operator_names,
+            imported.constants,
+            imported.devices,
+            imported.operator_count,
+            marks.capture_of(graph, len(imported.constants)) if self._settings.capture else None,
+        )

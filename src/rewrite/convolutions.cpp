@@ -1,0 +1,198 @@
+#include "rewrite/convolutions.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "graph/layout.h"
+
+namespace ferrite {
+namespace {
+
+constexpr const char* kForward = "aten.convolution.default";
+constexpr const char* kBackward = "aten.convolution_backward.default";
+constexpr int kAlignedChannels = 8;
+enum Gradient : uint8_t { kOfInput, kOfWeight, kOfBias };
+
+Argument& argument_named(Node& node, std::string_view name) {
+  return node.arguments[std::ranges::find(node.names, name) - node.names.begin()];
+}
+
+bool goes_to_cudnn(const Node& node, const Editor& editor, const Outlook& outlook) {
+  return is_convolution(node, editor) &&
+         outlook.has_tensor_cores(editor.type(operand(node, "input")).device);
+}
+
+bool split_bias(Node& node, Editor& editor) {
+  const ValueId bias = operand(node, "bias");
+  if (bias == kNoValue) return false;
+  const ValueId result = node.results[0];
+  const TensorType type = editor.type(result);
+  const ValueId unbiased = editor.new_value(type);
+  argument_named(node, "bias") = {};
+  node.results = {unbiased};
+  editor.keep(std::move(node));
+  Shape sizes(type.rank() - 1, 1), strides(type.rank() - 1, 1);
+  sizes[0] = type.sizes[1];
+  strides[0] = editor.type(bias).strides[0];
+  editor.call("aten.add.Tensor",
+              {{"self", reference(unbiased)},
+               {"other", reference(editor.view(bias, sizes, strides))},
+               {"alpha", {Expr(1)}}},
+              result, 1);
+  return true;
+}
+
+bool split_bias_gradient(Node& node, Editor& editor) {
+  const ValueId result = std::exchange(node.results[kOfBias], kNoValue);
+  if (result == kNoValue) return false;
+  const ValueId gradient = operand(node, "grad_output");
+  Shape dims{0};
+  for (int dim = 2; dim < editor.type(gradient).rank(); ++dim) dims.emplace_back(dim);
+  editor.call("aten.sum.dim_IntList",
+              {{"self", reference(gradient)}, {"dim", list_of(dims)}, {"keepdim", {false}}},
+              result);
+  std::get<Argument::List>(argument_named(node, "output_mask").content)[kOfBias] = {false};
+  editor.keep(std::move(node));
+  return true;
+}
+
+// A list of one stands for all dimensions.
+bool is_everywhere(const Node& node, std::string_view name, const Shape& wanted) {
+  const auto* list = node[name].as<Argument::List>();
+  if (list == nullptr || list->empty()) return false;
+  return list->front() == Argument{wanted.front()} && list->back() == Argument{wanted.back()};
+}
+
+Shape channels_last(const Shape& sizes) {
+  return {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
+}
+
+class Windows {
+ public:
+  Windows(const Node& node, Editor& editor)
+      : node_(node),
+        editor_(editor),
+        input_(editor.type(operand(node, "input"))),
+        weight_(editor.type(operand(node, "weight"))),
+        image_(editor.type(node.op == kForward ? node.results[0] : operand(node, "grad_output"))) {}
+
+  bool make_a_matmul() const {
+    if (input_.rank() != 4 || !is_half(input_.dtype) || operand(node_, "bias") != kNoValue)
+      return false;
+    if (node_["transposed"] != Argument{false} || node_["groups"] != Argument{Expr(1)})
+      return false;
+    if (!is_everywhere(node_, "stride", window()) || !is_everywhere(node_, "padding", {0}) ||
+        !is_everywhere(node_, "dilation", {1}) || !is_channels_last(image_)) {
+      return false;
+    }
+    const bool is_backward = node_.op == kBackward;
+    if (is_backward && node_.results[kOfBias] != kNoValue) return false;
+    if (product(window()) == 1) return is_channels_last(input_);
+    const Expr& channels = input_.sizes[1];
+    return channels.is_constant() && channels.constant() % kAlignedChannels != 0 &&
+           !(is_backward && node_.results[kOfInput] != kNoValue);
+  }
+
+  void write_as_matmuls() {
+    const Expr pixels = image_.sizes[0] * image_.sizes[2] * image_.sizes[3];
+    const Expr outputs = weight_.sizes[0];
+    const Expr depth = weight_.sizes[1] * product(window());
+    const auto weight = [&] {
+      return editor_.with_strides(operand(node_, "weight"), contiguous_strides(weight_.sizes));
+    };
+    if (node_.op == kForward) {
+      multiply(editor_.view(patches(), {pixels, depth}, {depth, 1}),
+               editor_.view(weight(), {depth, outputs}, {1, depth}), image_.strides,
+               node_.results[0]);
+      return;
+    }
+    const ValueId gradient = operand(node_, "grad_output");
+    if (node_.results[kOfInput] != kNoValue) {
+      multiply(editor_.view(gradient, {pixels, outputs}, {outputs, 1}),
+               editor_.view(weight(), {outputs, depth}, {depth, 1}), channels_last(input_.sizes),
+               node_.results[kOfInput]);
+    }
+    if (node_.results[kOfWeight] != kNoValue) {
+      multiply(editor_.view(gradient, {outputs, pixels}, {1, outputs}),
+               editor_.view(patches(), {pixels, depth}, {depth, 1}),
+               contiguous_strides(weight_.sizes), node_.results[kOfWeight]);
+    }
+  }
+
+ private:
+  static bool is_channels_last(const TensorType& type) {
+    return same_layout(type, {.sizes = type.sizes, .strides = channels_last(type.sizes)});
+  }
+
+  Shape window() const { return {weight_.sizes[2], weight_.sizes[3]}; }
+
+  // Contiguous, with a window in each row.
+  ValueId patches() {
+    const Shape& from = input_.strides;
+    const Shape sizes{image_.sizes[0], image_.sizes[2], image_.sizes[3],
+                      input_.sizes[1], window()[0],     window()[1]};
+    const Shape strides{from[0], from[2] * window()[0], from[3] * window()[1], from[1], from[2],
+                        from[3]};
+    return editor_.with_strides(editor_.view(operand(node_, "input"), sizes, strides),
+                                contiguous_strides(sizes));
+  }
+
+  // The product holds the result's elements at `strides`.
+  void multiply(ValueId a, ValueId b, const Shape& strides, ValueId result) {
+    const Shape sizes{editor_.type(a).sizes[0], editor_.type(b).sizes[1]};
+    const ValueId matrix = editor_.call(
+        "aten.mm.default", {{"self", reference(a)}, {"mat2", reference(b)}},
+        editor_.new_value({input_.dtype, input_.device, sizes, contiguous_strides(sizes)}));
+    const TensorType wanted = editor_.type(result);
+    if (same_layout(wanted, {.sizes = wanted.sizes, .strides = strides})) {
+      editor_.view(matrix, result);
+    } else {
+      editor_.copy(editor_.view(matrix, wanted.sizes, strides), result);
+    }
+  }
+
+  const Node& node_;
+  Editor& editor_;
+  TensorType input_, weight_, image_;
+};
+
+}  // namespace
+
+bool is_convolution(const Node& node, const Editor& editor) {
+  if (node.kind != NodeKind::Operator || (node.op != kForward && node.op != kBackward))
+    return false;
+  const auto is_plain = [&](ValueId id) { return id == kNoValue || editor.has_type(id); };
+  // A rule for capture names the call as the program made it.
+  return node.capture_cut.empty() && std::ranges::all_of(references_in(node.arguments), is_plain) &&
+         std::ranges::all_of(node.results, is_plain);
+}
+
+int split_convolution_biases(Graph& graph, const Outlook& outlook) {
+  Editor editor(graph);
+  int count = 0;
+  editor.edit([&](Node& node) {
+    const auto split = node.op == kForward ? split_bias : split_bias_gradient;
+    if (goes_to_cudnn(node, editor, outlook) && split(node, editor)) {
+      ++count;
+    } else {
+      editor.keep(std::move(node));
+    }
+  });
+  return count;
+}
+
+int convolutions_to_matmuls(Graph& graph, const Outlook& outlook) {
+  Editor editor(graph);
+  int count = 0;
+  editor.edit([&](Node& node) {
+    if (goes_to_cudnn(node, editor, outlook) && Windows(node, editor).make_a_matmul()) {
+      Windows(node, editor).write_as_matmuls();
+      ++count;
+    } else {
+      editor.keep(std::move(node));
+    }
+  });
+  return count;
+}
+
+}  // namespace ferrite

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+
+#include "graph/graph.h"
+
+namespace ferrite {
+
+// Rebuilds a graph node by node. New nodes stand where the visited one stood, and inherit from it.
+class Editor {
+ public:
+  using Arguments = std::vector<std::pair<std::string, Argument>>;
+
+  explicit Editor(Graph& graph);
+
+  // `visit` keeps the node, adds others that give its results, or both.
+  void edit(const std::function<void(Node&)>& visit);
+  void keep(Node node);
+
+  const Graph& graph() const { return graph_; }
+  bool has_type(ValueId id) const { return id != kNoValue && graph_.values[id].type; }
+  // By value, as adding a value moves the others.
+  TensorType type(ValueId id) const;
+  // Other values may share storage too, but at no known offset.
+  bool is_view(ValueId id) const { return views_.contains(id); }
+  // Whether anything in the graph changes its storage.
+  bool is_mutated(ValueId id) const;
+
+  ValueId new_value(TensorType type);
+  // Each of these gives `result`, which no other node may give.
+  ValueId call(const std::string& op, const Arguments& arguments, ValueId result, int keywords = 0);
+  ValueId copy(ValueId source, ValueId result);
+  // The result's offset is from the base's first element.
+  ValueId view(ValueId base, ValueId result);
+
+  ValueId view(ValueId base, Shape sizes, Shape strides);
+  // The value itself if it has these strides, else a copy that does.
+  ValueId with_strides(ValueId id, const Shape& strides);
+
+ private:
+  Graph& graph_;
+  Node visited_;
+  std::vector<bool> mutated_;
+  std::set<ValueId> views_;
+  std::map<std::pair<ValueId, std::string>, ValueId> copies_;
+};
+
+inline Argument reference(ValueId id) { return {Argument::Reference{id}}; }
+Argument list_of(const Shape& numbers);
+
+// kNoValue unless the argument is a value.
+ValueId operand(const Node& node, std::string_view name);
+
+}  // namespace ferrite

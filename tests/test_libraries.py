@@ -1,0 +1,177 @@
+"""Matmuls and convolutions, as the rewrites arrange them for cuBLAS and cuDNN.
+
+Without a GPU the emulator stands in, so that the same rewrites apply to CPU tensors.
+"""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+import against_eager
+from against_eager import leaf
+from emulated_gpu import emulated_gpu
+
+GPU = "cuda" if torch.cuda.is_available() else "cpu"
+check_on_gpu = partial(against_eager.check, device=GPU)
+as_accurate_on_gpu = partial(against_eager.assert_as_accurate_as_eager, device=GPU)
+
+
+@pytest.fixture
+def gpu():
+    with emulated_gpu() if GPU == "cpu" else nullcontext():
+        yield
+
+
+def half(*shape):
+    return leaf(*shape, dtype=torch.bfloat16)
+
+
+MATRICES = {
+    "plain": lambda rows, columns: randn(rows, columns),
+    "transposed": lambda rows, columns: randn(columns, rows).t(),
+    "unaligned": lambda rows, columns: randn(rows, columns + 3)[:, 1:-2],
+    "strided": lambda rows, columns: randn(rows, 2 * columns)[:, ::2],
+    "broadcast": lambda rows, columns: randn(1, columns).expand(rows, columns),
+}
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("shape", [(5, 7, 3), (1, 7, 3), (5, 1, 3), (5, 7, 1), (5, 0, 3)])
+def test_direct_matmuls_take_every_layout(shape):
+    rows, depth, columns = shape
+
+    def products(bias, *matrices):
+        lefts, rights = matrices[: len(MATRICES)], matrices[len(MATRICES) :]
+        return [(a @ b, torch.addmm(bias, a, b)) for a in lefts for b in rights]
+
+    lefts = [make(rows, depth) for make in MATRICES.values()]
+    rights = [make(depth, columns) for make in MATRICES.values()]
+    report = check_on_gpu(products, randn(columns), *lefts, *rights)
+    assert report.rewrites["direct_matmul"] == 2 * len(MATRICES) ** 2
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_batched_matmuls_at_changing_sizes(dtype):
+    def program(a, b, shared):
+        return a @ b.mT, torch.bmm(a, shared.expand(len(a), -1, -1))
+
+    calls = [[leaf(*s, dtype=dtype) for s in ((n, 9, 8), (n, 6, 8), (1, 8, 4))] for n in (3, 5)]
+    report = against_eager.check_calls(program, calls, device=GPU, dynamic=True)
+    assert report.rewrites["direct_matmul"] == 6
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_scaled_addmm_and_a_disabled_matmul_are_left_to_pytorch():
+    def scaled(c, a, b):
+        return torch.addmm(c, a, b, alpha=2), torch.addmm(a @ b, a, b)
+
+    assert check_on_gpu(scaled, randn(3), randn(5, 7), randn(7, 3)).rewrites == {"direct_matmul": 1}
+    off = {"disable": ["direct_matmul"]}
+    assert check_on_gpu(lambda a: a @ a, randn(4, 4), options=off).rewrites == {}
+
+
+@pytest.mark.skipif(GPU == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_tf32_follows_pytorchs_flag(precision):
+    a = randn(1024, 1024, device=GPU)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        product = torch.compile(lambda a: a @ a, backend="ferrite")(a)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    error = against_eager.relative_error(product, a.double() @ a.double())
+    assert (error > 1e-5) == (precision == "high")
+
+
+@pytest.mark.usefixtures("gpu")
+def test_an_awkward_size_is_padded_once_for_both_gradients():
+    report = as_accurate_on_gpu(
+        lambda x, w, b: F.linear(x, w, b), half(1536, 2048), half(1501, 2048), half(1501)
+    )
+    assert report.rewrites["pad_matmul"] == 3
+    # The weight and the bias, then the weight and the gradient.
+    assert sum(k.ops.count("aten.constant_pad_nd.default") * k._uses for k in report.kernels) == 4
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_small_matmul_is_not_padded():
+    assert "pad_matmul" not in check_on_gpu(lambda a, b: a @ b, half(9, 21), half(21, 5)).rewrites
+
+
+def residual_block(x, first, second, bias, scale):
+    y = F.batch_norm(F.conv2d(x, first, padding=1), None, None, scale, training=True).relu()
+    y = F.max_pool2d(y + F.conv2d(y, second, bias), 2)
+    return F.conv2d(y, second).mean((2, 3)), y
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_convolutions_run_channels_last_and_results_keep_their_layout(check, dynamic):
+    operands = leaf(2, 3, 6, 6), leaf(8, 3, 3, 3), leaf(8, 8, 1, 1), leaf(8), leaf(8)
+    report = check(residual_block, *operands, dynamic=dynamic, tolerance=1e-4)
+    assert report.rewrites["channels_last"] == 6
+
+
+def test_nothing_is_transposed_between_convolutions_or_for_the_backward(check):
+    def stack(x, w):
+        for _ in range(4):
+            x = F.conv2d(x, w, padding=1).tanh()
+        return x.sum()
+
+    report = check(stack, randn(2, 4, 5, 5), leaf(4, 4, 3, 3), tolerance=1e-4)
+    # The input and the weight in each pass.
+    assert sum(k.ops.count("aten.clone.default") * k._uses for k in report.kernels) <= 5
+
+
+USES_OF_AN_IMAGE = {
+    "flattened": lambda y: y.flatten(1).sin(),
+    "as tokens": lambda y: y.flatten(2).transpose(1, 2).softmax(-1),
+    "returned with a view": lambda y: (y, y[:, 1:]),
+    "in halves": lambda y: F.glu(y, 1) + y[:, :2, :1],
+    "joined": lambda y: torch.cat((y, y.cos()), 1),
+    "as strided": lambda y: y.as_strided((3, 5), (7, 2), 1) * 2,
+    "sorted": lambda y: y.sort(1).values,
+    "in a matmul": lambda y: y @ y.mT,
+    "changed in place": lambda y: y.mul_(2).permute(0, 2, 3, 1).exp(),
+    "normalised by group": lambda y: F.group_norm(y, 2),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_AN_IMAGE)
+def test_any_use_of_a_moved_value_sees_eagers(check, use):
+    def program(x, w):
+        return USES_OF_AN_IMAGE[use](F.conv2d(x, w) / 8)
+
+    check(program, leaf(2, 3, 6, 7), leaf(4, 3, 3, 3), lowered=False, tolerance=1e-4)
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    ("channels", "window", "settings", "matmuls"),
+    [
+        (8, 1, {}, 2),
+        (3, 4, {"stride": 4}, 1),
+        (8, 4, {"stride": 4}, 0),
+        (8, 1, {"stride": 2}, 0),
+        (8, 1, {"padding": 1}, 0),
+        (3, 2, {"stride": 2, "dilation": 2}, 0),
+    ],
+)
+def test_convolutions_without_overlap_are_matmuls(channels, window, settings, matmuls):
+    report = as_accurate_on_gpu(
+        lambda x, w, b: F.conv2d(x, w, b, **settings),
+        *(half(2, channels, 9, 12), half(16, channels, window, window), half(16)),
+    )
+    assert report.rewrites.get("convolution_as_matmul", 0) == matmuls
+    assert report.rewrites["convolution_bias"] == 2
+
+
+@pytest.mark.usefixtures("gpu")
+def test_patches_give_their_weight_its_gradient():
+    image = randn(2, 3, 9, 12, dtype=torch.bfloat16)
+    report = as_accurate_on_gpu(lambda x, w: F.conv2d(x, w, stride=4), image, half(16, 3, 4, 4))
+    assert report.rewrites["convolution_as_matmul"] == 2
