@@ -5,7 +5,7 @@
 #include "graph/layout.h"
 #include "lower/lower.h"
 #include "plan/plan.h"
-#include "rewrite/rewrite.h"
+#include "rewrite/simplify.h"
 #include "support/text.h"
 #include "targets/cuda/cuda_target.h"
 
@@ -66,7 +66,7 @@ class Pipeline : public ::testing::Test {
 
   Program fused(std::initializer_list<ValueId> outputs) {
     for (const ValueId id : outputs) graph.outputs.push_back(of(id));
-    rewrites = rewrite(graph, options);
+    rewrites = simplify(graph, options);
     Program program = lower(graph, options, {Device{}}).program;
     refusals = fuse(program);
     return program;
