@@ -1,6 +1,7 @@
 #include "compile.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "lower/lower.h"
 #include "lower/registry.h"
@@ -26,14 +27,19 @@ Outlook outlook_for(const std::vector<DeviceTarget>& targets, const Options& opt
 
 Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Options& options,
                  const std::optional<CaptureRequest>& capture, const Tracer& tracer) {
+  using Clock = std::chrono::steady_clock;
+  Compiled compiled;
+  Clock::time_point start = Clock::now();
   const auto trace = [&](const char* stage, const auto& form) {
+    compiled.seconds.emplace_back(stage,
+                                  std::chrono::duration<double>(Clock::now() - start).count());
     if (tracer) tracer(stage, cat(form));
+    start = Clock::now();
   };
   std::vector<Device> devices;
   devices.reserve(targets.size());
   for (const DeviceTarget& target : targets) devices.push_back(target.device);
 
-  Compiled compiled;
   trace("graph", graph);
   compiled.rewrites = rewrite(graph, options, outlook_for(targets, options));
   compiled.output_orders = graph.output_orders;
@@ -51,6 +57,8 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   compiled.executor = std::make_unique<Executor>(std::move(plan), targets, options);
   if (const int count = compiled.executor->direct_matmuls())
     compiled.rewrites[kDirectMatmul] = count;
+  compiled.graph = std::move(graph);
+  compiled.targets = targets;
   return compiled;
 }
 

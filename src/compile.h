@@ -8,6 +8,9 @@ namespace ferrite {
 
 struct Compiled {
   std::unique_ptr<Executor> executor;
+  Graph graph;  // as rewritten: an origin is one of its nodes
+  std::vector<DeviceTarget> targets;
+  std::vector<std::pair<std::string, double>> seconds;  // by stage
   RewriteCounts rewrites;
   std::map<int, DimOrder> output_orders;
   std::vector<std::string> fallback_reasons;  // by origin

@@ -1,6 +1,5 @@
 """The function that `torch.compile(backend="ferrite")` calls."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,9 +19,8 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = _options.parse(mode, options)
-    if settings.check_accuracy:
-        warnings.warn("this version of Ferrite runs without `check_accuracy`", stacklevel=1)
-    decisions = fuse_attention(module, settings)
+    with _report.stage("attention"):
+        decisions = fuse_attention(module, settings)
     compiler = PassCompiler(settings)
     stages = _torch_private.Stages(
         decompositions=_decompositions_for(settings),
@@ -31,7 +29,8 @@ def compile_graph(
         backward=compiler.backward,
         cache_tag=_trace_cache.tag_for(module, settings),
     )
-    compiled = _torch_private.through_autograd(module, example_inputs, stages)
+    with _report.stage("autograd"):
+        compiled = _torch_private.through_autograd(module, example_inputs, stages)
     # Only now, as AOTAutograd may have had Dynamo start again.
     _report.record_decisions(decisions)
     return compiled

@@ -11,6 +11,7 @@ from torch import fx
 from ferrite import _core, _torch_private
 from ferrite._capture.marks import CUT
 from ferrite._core import NodeKind
+from ferrite._debug.source_lines import source_of
 from ferrite._sizes import INT64
 from ferrite._torch_private import Operator, Signature
 from ferrite._values import NO_VALUE, Value, Values, has_kernels, has_strides
@@ -57,7 +58,7 @@ class ImportedGraph:
         self.objects: list[Any] = []
         self.operator_names: dict[int, str] = {}  # of the objects that call an operator
         self.constants: list[torch.Tensor] = []
-        self.operator_count = 0
+        self._source = ""  # of the node that is being imported
         self._values = Values(self.graph)
         self._handles: dict[Any, int] = {}
         # Values, numbers and other objects, nested as the node's result is.
@@ -66,6 +67,7 @@ class ImportedGraph:
         self._import_inputs(graph)
         for node in graph.nodes:
             if node.op == "call_function":
+                self._source = source_of(node)
                 self._results[node] = self._import_call(node)
             elif node.op == "output":
                 self.graph.set_outputs([self._argument(x) for x in self._resolve(node.args[0])])
@@ -141,7 +143,6 @@ class ImportedGraph:
         if isinstance(target, Operator):
             return None if target in _SETTLED else self._import_operator(node, target, args, kwargs)
         if _torch_private.is_higher_order(target):
-            self.operator_count += 1
             name, kind = f"higher_order.{target.name()}", NodeKind.OPAQUE
         elif isinstance(example, _NUMBERS) and (number := self._number(example)) is not None:
             return number
@@ -201,10 +202,8 @@ class ImportedGraph:
         offsets = None
         if op in _BOOKKEEPING:
             kind = NodeKind.ARITHMETIC
-        else:
-            self.operator_count += 1
-            if signature.is_view and kind == NodeKind.OPERATOR:
-                offsets = self._view_offsets(op, arguments, examples)
+        elif signature.is_view and kind == NodeKind.OPERATOR:
+            offsets = self._view_offsets(op, arguments, examples)
         if offsets is None:
             results = self._new_values(examples, bindings, bases)
         else:
@@ -297,4 +296,5 @@ class ImportedGraph:
             random=signature is not None and signature.is_random,
             may_draw=signature is not None and _may_draw(signature, arguments),
             capture_cut=capture_cut,
+            source=self._source,
         )

@@ -1,12 +1,10 @@
 """A forward, backward or inference graph between tracing and running. It can be pickled."""
 
-import logging
 import operator
 import pickle
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +14,8 @@ from ferrite import _core, _report, _runtime, _targets, _torch_private
 from ferrite._capture import marks
 from ferrite._import_graph import ImportedGraph
 from ferrite._options import Options
+from ferrite._oversight import Oversight
 from ferrite._values import core_device
-
-_stages = logging.getLogger("ferrite.stages")
 
 _PORTABLE = (torch.dtype, torch.device, torch.layout, torch.memory_format, int, complex)
 # Autograd's threads may reach one backward together.
@@ -38,22 +35,25 @@ class Pass:
     operator_names: dict[int, str]  # of the objects that call an operator
     constants: list[torch.Tensor]
     devices: set[torch.device]
-    operator_count: int
+    example_sizes: dict[int, int]  # by symbol, for a reproducer
     capture: tuple[torch.device, list[bool]] | None
     _program: _core.Program | None = None
+    _run: Callable[[list[Any]], Any] | None = None
 
     def program(self) -> _core.Program:
         """Compiles it if need be. A backward may never run, so it waits for its first call."""
         with _loading:
             if self._program is None:
-                self._program = self._compile()
+                self._program, self._run = self._compile()
             return self._program
 
     def __call__(self, arguments: list[Any]) -> Any:
         arguments += self.constants
-        return (self._program or self.program()).run(arguments)
+        while self._run is None:
+            self.program()
+        return self._run(arguments)
 
-    def _compile(self) -> _core.Program:
+    def _compile(self) -> tuple[_core.Program, Callable[[list[Any]], Any]]:
         kinds = {device.type for device in self.devices}
         if (target := self.settings.target) is not None and kinds and target not in kinds:
             raise ValueError(
@@ -63,19 +63,21 @@ class Pass:
         request = None
         if self.capture is not None:
             request = _core.CaptureRequest(core_device(self.capture[0]), self.capture[1])
-        program = _core.Program(
-            _core.Graph.from_bytes(self.graph),
-            targets=[(core_device(device), _targets.target_for(device)) for device in self.devices],
-            options=self.settings.for_core(),
-            capture=request,
-            objects=[_resolved(thing) for thing in self.objects],
-            runtime=_runtime,
-            trace=partial(_stages.debug, "after %s:\n%s")
-            if _stages.isEnabledFor(logging.DEBUG)
-            else None,
-        )
-        _report.record(program, self.operator_count)
-        return program
+        graph = _core.Graph.from_bytes(self.graph)
+        targets = [(core_device(device), _targets.target_for(device)) for device in self.devices]
+        objects = [_resolved(thing) for thing in self.objects]
+        oversight = Oversight(objects, self.settings)
+        with oversight.compiling(graph, self.example_sizes):
+            program = _core.Program(
+                graph,
+                targets=targets,
+                options=self.settings.for_core(),
+                capture=request,
+                objects=objects,
+                runtime=_runtime,
+                trace=oversight.trace,
+            )
+        return program, oversight.runner(program)
 
     def dumps(self) -> bytes | None:
         """None if it calls something other than operators."""
@@ -83,7 +85,7 @@ class Pass:
         objects = [_OperatorName(names[i]) if i in names else x for i, x in enumerate(self.objects)]
         if not all(isinstance(thing, (_OperatorName, *_PORTABLE)) for thing in objects):
             return None
-        return pickle.dumps(replace(self, objects=objects, _program=None))
+        return pickle.dumps(replace(self, objects=objects, _program=None, _run=None))
 
 
 def _resolved(thing: Any) -> Any:
@@ -101,7 +103,8 @@ class PassCompiler:
 
     def forward(self, graph: fx.Graph, public_outputs: int | None) -> Callable[[list[Any]], Any]:
         """Outputs after the public ones are only saved for the backward."""
-        imported = ImportedGraph(graph)
+        with _report.stage("import"):
+            imported = ImportedGraph(graph)
         if public_outputs is not None:
             imported.graph.public_outputs = public_outputs
         made = self._pass_of(graph, imported)
@@ -112,7 +115,8 @@ class PassCompiler:
 
     def backward(self, graph: fx.Graph) -> Callable[[list[Any]], Any]:
         """A saved tensor that does not lie as it is said to here is copied when it arrives."""
-        imported = ImportedGraph(graph)
+        with _report.stage("import"):
+            imported = ImportedGraph(graph)
         imported.graph.input_orders = {
             position: self._saved_orders[node.name]
             for position, node in enumerate(graph.find_nodes(op="placeholder"))
@@ -128,6 +132,6 @@ class PassCompiler:
             imported.operator_names,
             imported.constants,
             imported.devices,
-            imported.operator_count,
+            {symbol: _torch_private.hint_of(x) for symbol, x in imported.numbers.items() if isinstance(x, torch.SymInt)},
             marks.capture_of(graph, len(imported.constants)) if self._settings.capture else None,
         )

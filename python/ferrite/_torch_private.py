@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial, update_wrapper
 from importlib.metadata import EntryPoint
+from operator import attrgetter
 from typing import Any
 
 import sympy
@@ -43,6 +44,11 @@ reinterpret = _guards._reinterpret_tensor
 FAST_ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
 add_to_each: Callable[..., None] = torch._foreach_add_
 EXTENSION_PATH: str = torch._C.__file__
+# PROFILER_STATE[IS_PROFILING] is cheaper than a call, and each run of a graph asks.
+PROFILER_STATE = vars(torch.autograd.profiler)
+IS_PROFILING = "_is_profiler_enabled"
+profiler_range = torch._C._profiler._RecordFunctionFast
+MARK_DYNAMIC = "torch._dynamo.maybe_mark_dynamic"  # as a script calls it
 
 
 def announce_backend(name: str, location: str) -> None:
@@ -228,6 +234,27 @@ def operator_name(op: Any) -> str | None:
     if isinstance(op, CustomOpDef):
         op = op._opoverload
     return str(op) if isinstance(op, OpOverload | OpOverloadPacket) else None
+
+
+def returns_list(name: str) -> bool:
+    returns = attrgetter(name)(torch.ops)._schema.returns
+    return len(returns) == 1 and isinstance(returns[0].type, torch.ListType)
+
+
+def module_of(node: fx.Node) -> str:
+    """The innermost module that the node was traced in, as `self.norm (LayerNorm)`."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return ""
+    path, kind = next(reversed(stack.values()))
+    path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path)
+    return f"{path} ({getattr(kind, '__name__', kind)})"
+
+
+def seconds_in_dynamo() -> float:
+    """In this process so far, without the time in backends."""
+    spent = torch._dynamo.utils.cumulative_time_spent_ns
+    return (spent.get("entire_frame_compile", 0) - spent.get("backend_compile", 0)) * 1e-9
 
 
 def is_higher_order(target: Any) -> bool:

@@ -97,6 +97,7 @@ struct Node {
   bool random = false;
   bool may_draw = false;      // from its device's generator, with these arguments
   std::string capture_cut{};  // why it must stay out of device graphs, if a rule says so
+  std::string source{};       // the user's line, as "model.py:12: y = x + 1"
 
   // None if the operator has no such argument.
   const Argument& operator[](std::string_view name) const;

@@ -33,8 +33,8 @@ class Members {
     (*this)(a, b, c);
   }
   void pass(Node& x) {
-    auto& [a, b, c, d, e, f, g, h, i, j, k, l] = x;
-    (*this)(a, b, c, d, e, f, g, h, i, j, k, l);
+    auto& [a, b, c, d, e, f, g, h, i, j, k, l, m] = x;
+    (*this)(a, b, c, d, e, f, g, h, i, j, k, l, m);
   }
   void pass(Graph& x) {
     auto& [a, b, c, d, e, f, g, h] = x;

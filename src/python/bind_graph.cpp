@@ -134,14 +134,14 @@ void bind_graph(nb::module_& module) {
           [](Graph& graph, std::string op, NodeKind kind, int callee, const nb::list& arguments,
              std::vector<std::string> names, int keywords, std::vector<ValueId> results,
              std::vector<ValueId> mutated, bool has_effects, bool random, bool may_draw,
-             std::string capture_cut) {
+             std::string capture_cut, std::string source) {
             graph.nodes.push_back({std::move(op), kind, callee, to_arguments(arguments),
                                    std::move(names), keywords, std::move(results),
                                    std::move(mutated), has_effects, random, may_draw,
-                                   std::move(capture_cut)});
+                                   std::move(capture_cut), std::move(source)});
           },
           "op"_a, "kind"_a, "callee"_a, "arguments"_a, "names"_a, "keywords"_a, "results"_a,
-          "mutated"_a, "has_effects"_a, "random"_a, "may_draw"_a, "capture_cut"_a)
+          "mutated"_a, "has_effects"_a, "random"_a, "may_draw"_a, "capture_cut"_a, "source"_a)
       .def("set_outputs",
            [](Graph& graph, const nb::list& outputs) { graph.outputs = to_arguments(outputs); });
 }

@@ -6,9 +6,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "lower/registry.h"
+#include "plan/summary.h"
 #include "python/bindings.h"
 #include "python/python_program.h"
+#include "support/error.h"
 
 namespace ferrite {
 namespace {
@@ -17,9 +21,9 @@ using namespace nb::literals;
 using Names = std::vector<std::string>;
 using Targets = std::vector<std::pair<Device, std::shared_ptr<Target>>>;
 
-void construct(PythonProgram* program, Graph& graph, const Targets& given, const Options& options,
-               const std::optional<CaptureRequest>& capture, nb::list objects,
-               const nb::object& runtime, const nb::object& trace) {
+void construct(PythonProgram* program, const Graph& graph, const Targets& given,
+               const Options& options, const std::optional<CaptureRequest>& capture,
+               nb::list objects, const nb::object& runtime, const nb::object& trace) {
   std::vector<DeviceTarget> targets;
   for (const auto& [device, target] : given) targets.push_back({device, target});
   Tracer tracer;
@@ -32,49 +36,58 @@ void construct(PythonProgram* program, Graph& graph, const Targets& given, const
   Compiled compiled;
   {
     const nb::gil_scoped_release released;
-    compiled = compile(std::move(graph), targets, options, capture, tracer);
+    // A copy, so that a failure leaves the graph for a reproducer.
+    compiled = compile(graph, targets, options, capture, tracer);
   }
   new (program) PythonProgram(std::move(compiled), std::move(objects), runtime);
 }
 
-std::vector<std::pair<std::shared_ptr<Kernel>, Names>> launches_of(const PythonProgram& self) {
-  const Executor& executor = *self.compiled().executor;
-  const Program& program = executor.plan().program;
-  std::vector<std::pair<std::shared_ptr<Kernel>, Names>> launches;
-  for (size_t step = 0; step < program.steps.size(); ++step) {
-    if (program.steps[step].call) continue;
-    Names& ops = launches.emplace_back(executor.kernels()[step], Names{}).second;
-    for (const int origin : program.steps[step].origins) ops.push_back(program.operators[origin]);
-  }
-  return launches;
+const Plan& plan_of(const PythonProgram& self) { return self.compiled().executor->plan(); }
+
+nb::object watch(PythonProgram& self, nb::list& arguments, nb::object perform, nb::object after,
+                 bool allows_replay) {
+  const auto probe =
+      std::make_shared<Probe>(self.compiled(), std::move(perform), std::move(after), allows_replay);
+  const std::unique_ptr<Probe, void (*)(Probe*)> attached(probe.get(),
+                                                          [](Probe* ended) { ended->detach(); });
+  return self.run(arguments, probe.get());
 }
 
-// Each with the reason that it is not lowered.
-std::vector<std::pair<std::string, std::string>> calls_of(const PythonProgram& self,
-                                                          CallKind kind) {
-  std::vector<std::pair<std::string, std::string>> calls;
-  for (const Step& step : self.compiled().executor->plan().program.steps) {
-    if (!step.call || step.call->kind != kind) continue;
-    calls.emplace_back(step.call->node.op, self.compiled().fallback_reasons[step.origins[0]]);
-  }
-  return calls;
-}
-
-// The operators of each, and those that cannot be captured with their reasons.
-using SegmentSummary = std::pair<Names, std::vector<std::pair<std::string, std::string>>>;
-
-std::vector<SegmentSummary> segments_of(const PythonProgram& self) {
-  const Plan& plan = self.compiled().executor->plan();
-  std::vector<SegmentSummary> summaries;
-  for (const Segment& segment : plan.segments) {
-    auto& [ops, cuts] = summaries.emplace_back();
-    for (int step = segment.begin; step < segment.end; ++step) {
-      for (const int origin : plan.program.steps[step].origins)
-        ops.push_back(plan.program.operators[origin]);
-    }
-    for (const Cut& cut : segment.cuts) cuts.emplace_back(cut.op, cut.reason);
-  }
-  return summaries;
+// The parts that a program describes itself with.
+void bind_parts(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> unblocked;
+  nb::class_<Choice>(module, "Choice")
+      .def_ro("bucket", &Choice::bucket)
+      .def_ro("tiling", &Choice::tiling)
+      .def_ro("source", &Choice::source);
+  nb::class_<Kernel>(module, "Kernel")
+      .def_prop_ro("name", &Kernel::name)
+      .def_prop_ro("source", &Kernel::source, unblocked)
+      .def_prop_ro("launches", &Kernel::launches, unblocked)
+      .def("choices", &Kernel::choices, unblocked);
+  nb::class_<StepSummary>(module, "Step")
+      .def_ro("kind", &StepSummary::kind)
+      .def_ro("op", &StepSummary::op)
+      .def_ro("device", &StepSummary::device)
+      .def_ro("origins", &StepSummary::origins)
+      .def_ro("after", &StepSummary::after)
+      .def_ro("completes", &StepSummary::completes)
+      .def_ro("results", &StepSummary::results);
+  nb::class_<Cut>(module, "Cut").def_ro("op", &Cut::op).def_ro("reason", &Cut::reason);
+  nb::class_<Segment>(module, "Segment")
+      .def_ro("begin", &Segment::begin)
+      .def_ro("end", &Segment::end)
+      .def_ro("cuts", &Segment::cuts);
+  nb::class_<Refusal>(module, "Refusal")
+      .def_ro("producer", &Refusal::producer)
+      .def_ro("consumer", &Refusal::consumer)
+      .def_ro("reason", &Refusal::reason);
+  nb::class_<Probe>(module, "Probe")
+      .def("proceed", &Probe::proceed)
+      .def("time", &Probe::time, "device"_a, "job"_a.none() = nb::none())
+      .def("is_capturing", &Probe::is_capturing)
+      .def("value", &Probe::value, "number"_a)
+      .def_prop_ro("symbols", &Probe::symbols);
 }
 
 }  // namespace
@@ -96,22 +109,50 @@ void bind_program(nb::module_& module) {
           "disabled"_a);
   nb::class_<CaptureRequest>(module, "CaptureRequest")
       .def(nb::init<Device, std::vector<bool>>(), "device"_a, "settled"_a);
-  nb::class_<Kernel>(module, "Kernel")
-      .def_prop_ro("name", &Kernel::name)
-      .def_prop_ro("source", &Kernel::source, nb::call_guard<nb::gil_scoped_release>())
-      .def_prop_ro("launches", &Kernel::launches, nb::call_guard<nb::gil_scoped_release>());
+  bind_parts(module);
+  using Self = const PythonProgram&;
   nb::class_<PythonProgram>(module, "Program")
       .def("__init__", &construct, "graph"_a, "targets"_a, "options"_a, "capture"_a.none(),
-           "objects"_a, "runtime"_a, "trace"_a.none(), "Compiles the graph, which is left empty.")
-      .def("run", &PythonProgram::run, "arguments"_a)
-      .def("launches", &launches_of)
-      .def("segments", &segments_of)
-      .def("output_orders", [](const PythonProgram& self) { return self.compiled().output_orders; })
-      .def("library_calls",
-           [](const PythonProgram& self) { return calls_of(self, CallKind::Library); })
-      .def("fallbacks",
-           [](const PythonProgram& self) { return calls_of(self, CallKind::Fallback); })
-      .def("rewrites", [](const PythonProgram& self) { return self.compiled().rewrites; });
+           "objects"_a, "runtime"_a, "trace"_a.none())
+      .def(
+          "run", [](PythonProgram& self, nb::list& arguments) { return self.run(arguments); },
+          "arguments"_a)
+      .def("watch", &watch, "arguments"_a, "perform"_a, "after"_a, "allows_replay"_a)
+      .def("failed_at", [](Self self) { return self.compiled().executor->failed_at(); })
+      .def_prop_ro("graph", [](Self self) -> const Graph& { return self.compiled().graph; })
+      .def("steps",
+           [](Self self) { return summarize(plan_of(self).program, self.compiled().graph); })
+      .def("kernels", [](Self self) { return self.compiled().executor->kernels(); })
+      .def("segments", [](Self self) { return plan_of(self).segments; })
+      .def("refusals", [](Self self) { return self.compiled().refusals; })
+      .def("fallback_reasons", [](Self self) { return self.compiled().fallback_reasons; })
+      .def("rewrites", [](Self self) { return self.compiled().rewrites; })
+      .def("output_orders", [](Self self) { return self.compiled().output_orders; })
+      .def("seconds", [](Self self) { return self.compiled().seconds; })
+      .def("kernel_devices",
+           [](Self self) {
+             std::vector<Device> devices;
+             for (const Step& step : plan_of(self).program.steps) {
+               if (!step.call && std::ranges::count(devices, step.device) == 0)
+                 devices.push_back(step.device);
+             }
+             return devices;
+           })
+      .def("devices",
+           [](Self self) {
+             std::vector<Device> devices;
+             for (const DeviceTarget& target : self.compiled().targets)
+               devices.push_back(target.device);
+             return devices;
+           })
+      .def(
+          "bytes_moved",
+          [](Self self, int step, const std::vector<int64_t>& symbols) {
+            const Program& program = plan_of(self).program;
+            FERRITE_ASSERT(symbols.size() == program.symbol_count);
+            return bytes_moved(program, program.steps.at(step), symbols);
+          },
+          "step"_a, "symbols"_a);
   module.def("lowered_operators", [] { return Registry::instance().operators(); });
   module.def("rewrite_names", &rewrite_names);
 }

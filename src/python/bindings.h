@@ -6,6 +6,7 @@
 namespace ferrite {
 
 void bind_graph(nanobind::module_& module);
+void bind_reading(nanobind::module_& module);
 void bind_targets(nanobind::module_& module);
 void bind_program(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);

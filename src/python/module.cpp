@@ -12,7 +12,11 @@ NB_MODULE(_core, module) {
       PyErr_SetString(PyExc_IndexError, fault.what());
     }
   });
+  const nanobind::exception<ferrite::InternalError> internal(module, "InternalError",
+                                                             PyExc_RuntimeError);
+  const nanobind::exception<ferrite::BuildError> build(module, "BuildError", PyExc_RuntimeError);
   ferrite::bind_graph(module);
+  ferrite::bind_reading(module);
   ferrite::bind_targets(module);
   ferrite::bind_program(module);
   ferrite::bind_attention(module);

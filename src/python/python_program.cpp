@@ -253,7 +253,7 @@ PythonHost& PythonProgram::host(const Device& device) {
   return hosts_.emplace_back(runtime_, exchange_, device);
 }
 
-nb::object PythonProgram::run(nb::list& arguments) {
+nb::object PythonProgram::run(nb::list& arguments, Probe* probe) {
   const std::vector<BufferId>& inputs = program().inputs;
   if (arguments.size() != inputs.size()) {
     throw UserError(cat("the graph takes ", inputs.size(), " inputs, not ", arguments.size()));
@@ -261,7 +261,8 @@ nb::object PythonProgram::run(nb::list& arguments) {
   PythonFrame frame(*this);
   for (size_t i = 0; i < inputs.size(); ++i) frame.set(inputs[i], arguments[i]);
   arguments.clear();
-  const std::vector<int64_t> symbols = compiled_.executor->run(frame);
+  if (probe != nullptr) probe->attach(frame, std::bind_front(&PythonFrame::object_for, &frame));
+  const std::vector<int64_t> symbols = compiled_.executor->run(frame, probe);
   nb::list outputs;
   for (const Argument& output : program().outputs)
     outputs.append(frame.object_for(output, symbols));

@@ -2,8 +2,7 @@
 
 #include <list>
 
-#include "compile.h"
-#include "python/python_host.h"
+#include "python/probe.h"
 
 namespace ferrite {
 
@@ -16,7 +15,7 @@ class PythonProgram {
   const Compiled& compiled() const { return compiled_; }
 
   // Takes the arguments out of the list, so that each is freed after its last use.
-  nb::object run(nb::list& arguments);
+  nb::object run(nb::list& arguments, Probe* probe = nullptr);
 
  private:
   class PythonFrame;

@@ -8,14 +8,17 @@ namespace ferrite {
 
 class Executor::Run {
  public:
-  Run(const Executor& executor, Frame& frame)
+  Run(const Executor& executor, Frame& frame, Watcher* watcher = nullptr)
       : executor_(executor),
         plan_(executor.plan_),
         frame_(frame),
+        watcher_(watcher),
         symbols_(plan_.program.symbol_count),
         data_(plan_.program.buffers.size()) {
     for (const Device& device : executor.devices_) streams_.push_back(frame.stream(device));
   }
+
+  const std::vector<int64_t>& symbols() const { return symbols_; }
 
   std::vector<int64_t> finish() {
     for (const auto& [symbol, value] : plan_.program.fixed_symbols) symbols_[symbol] = value;
@@ -39,17 +42,27 @@ class Executor::Run {
     for (int step = begin; step < end; ++step) {
       const Instruction& instruction = plan_.instructions[step];
       allocate(instruction);
-      if (instruction.kernel) {
-        launch(step, *instruction.kernel);
-      } else if (const Matmul* matmul = executor_.matmuls_[step].get();
-                 matmul == nullptr || !matmul->launch(frame_, data_, symbols_)) {
-        frame_.call(step, symbols_);
+      if (watcher_ == nullptr) {
+        perform(step);
+      } else {
+        watcher_->perform(step, [&] { perform(step); });
       }
       receive(instruction, step);
     }
   }
 
+  void perform(int step) {
+    const Instruction& instruction = plan_.instructions[step];
+    if (instruction.kernel) {
+      launch(step, *instruction.kernel);
+    } else if (const Matmul* matmul = executor_.matmuls_[step].get();
+               matmul == nullptr || !matmul->launch(frame_, data_, symbols_)) {
+      frame_.call(step, symbols_);
+    }
+  }
+
   bool replay(const Segment& segment, Replayer& replayer) {
+    if (watcher_ != nullptr && !watcher_->allows_replay()) return false;
     const auto launch_on = [&](Frame& inner) {
       Run run(executor_, inner);
       run.symbols_ = symbols_;
@@ -86,6 +99,7 @@ class Executor::Run {
     for (const BufferId buffer : instruction.received) {
       if (plan_.layout_matters[buffer]) conform(buffer, step);
     }
+    if (watcher_ != nullptr) watcher_->after(step, symbols_);
     for (const BufferId buffer : instruction.released) frame_.release(buffer);
   }
 
@@ -162,6 +176,7 @@ class Executor::Run {
   const Executor& executor_;
   const Plan& plan_;
   Frame& frame_;
+  Watcher* watcher_;
   std::vector<int64_t> symbols_, kernel_symbols_;
   std::vector<void*> data_, pointers_, streams_;
 };
@@ -216,6 +231,20 @@ int Executor::direct_matmuls() const {
       std::ranges::count_if(matmuls_, [](const auto& x) { return x != nullptr; }));
 }
 
-std::vector<int64_t> Executor::run(Frame& frame) const { return Run(*this, frame).finish(); }
+std::vector<int64_t> Executor::run(Frame& frame, Watcher* watcher) const {
+  Run run(*this, frame, watcher);
+  try {
+    return run.finish();
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    failed_at_ = run.symbols();
+    throw;
+  }
+}
+
+std::vector<int64_t> Executor::failed_at() const {
+  const std::scoped_lock lock(mutex_);
+  return failed_at_;
+}
 
 }  // namespace ferrite

@@ -5,6 +5,7 @@
 #include "plan/plan.h"
 #include "run/matmul.h"
 #include "run/replayer.h"
+#include "run/watcher.h"
 
 namespace ferrite {
 
@@ -23,7 +24,9 @@ class Executor {
   const std::vector<std::shared_ptr<Kernel>>& kernels() const { return kernels_; }
 
   // The frame holds the inputs, and afterwards the outputs' buffers. Returns the symbols' values.
-  std::vector<int64_t> run(Frame& frame) const;
+  std::vector<int64_t> run(Frame& frame, Watcher* watcher = nullptr) const;
+  // The symbols' values in the latest run that threw.
+  std::vector<int64_t> failed_at() const;
 
   int direct_matmuls() const;
 
@@ -41,6 +44,7 @@ class Executor {
   std::vector<std::unique_ptr<Replayer>> replayers_;  // by segment; null where it is launched
   mutable std::mutex mutex_;
   mutable std::optional<std::vector<int64_t>> prepared_for_;
+  mutable std::vector<int64_t> failed_at_;
 };
 
 }  // namespace ferrite

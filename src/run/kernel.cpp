@@ -39,6 +39,16 @@ class BucketedKernel final : public Kernel {
     return latest == nullptr ? "" : latest->recipe().text();
   }
 
+  std::vector<Choice> choices() const override {
+    const std::scoped_lock lock(making_);
+    std::vector<Choice> choices;
+    choices.reserve(variants_.size());
+    for (const auto& [label, variant] : variants_) {
+      choices.push_back({label, cat(variant->recipe().tiling), variant->recipe().text()});
+    }
+    return choices;
+  }
+
   int launches() const override { return most_launches_; }
 
   bool is_prepared(std::span<const int64_t> symbols,
@@ -158,7 +168,7 @@ class BucketedKernel final : public Kernel {
   }
 
   void publish(Slot slot, const Request& request) {
-    const Variant* variant = variants_.emplace_back(request.variant).get();
+    const Variant* variant = variants_.emplace_back(request.label, request.variant).second.get();
     Entry& entry = table_[slot.index()];
     (request.untimed_for_capture ? entry.untimed : entry.settled) = variant;
     latest_ = variant;
@@ -176,8 +186,8 @@ class BucketedKernel final : public Kernel {
   std::atomic<int> most_launches_ = 0;
   std::atomic<bool> is_tuned_ahead_ = false;
 
-  std::mutex making_;
-  std::vector<std::shared_ptr<const Variant>> variants_;
+  mutable std::mutex making_;
+  std::vector<std::pair<std::string, std::shared_ptr<const Variant>>> variants_;  // with labels
 };
 
 }  // namespace

@@ -28,6 +28,12 @@ class Host {
   virtual void progress(int done, int total) = 0;
 };
 
+// What a kernel runs for some shapes.
+struct Choice {
+  std::string bucket;  // and its guards
+  std::string tiling, source;
+};
+
 // A fused nest, ready to run at any size. Its buffers and its symbols are numbered from 0. Each
 // launch picks the variant for its sizes and pointers, and makes it first if it is missing. Safe
 // to use from several threads.
@@ -42,6 +48,9 @@ class Kernel {
 
   // The text of the variant most recently made or loaded; empty before the first.
   virtual std::string source() const = 0;
+
+  // Of each variant made so far, the oldest first. It waits for those that are being made.
+  virtual std::vector<Choice> choices() const = 0;
 
   // The most launches that any variant made so far takes.
   virtual int launches() const = 0;

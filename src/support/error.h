@@ -16,6 +16,11 @@ struct IndexError : UserError {
   using UserError::UserError;
 };
 
+// A compiler refused generated code, for which either may be at fault.
+struct BuildError : UserError {
+  using UserError::UserError;
+};
+
 // Ferrite is at fault.
 struct InternalError : std::logic_error {
   explicit InternalError(const std::string& what)
@@ -24,10 +29,10 @@ struct InternalError : std::logic_error {
 
 }  // namespace ferrite
 
-#define FERRITE_ASSERT(condition, ...)                                        \
-  do {                                                                        \
-    if (!(condition)) {                                                       \
-      throw ::ferrite::InternalError(                                         \
+#define FERRITE_ASSERT(condition, ...)                                            \
+  do {                                                                            \
+    if (!(condition)) {                                                           \
+      throw ::ferrite::InternalError(                                             \
           ::ferrite::cat("expected " #condition __VA_OPT__(": ", ) __VA_ARGS__)); \
-    }                                                                         \
+    }                                                                             \
   } while (false)

@@ -90,7 +90,7 @@ std::string Compiler::build(const std::string& source) const {
   const Outcome outcome = run(words, folder);
   std::string binary = folder.read("kernel.so");
   if (!outcome.succeeded || binary.empty()) {
-    throw UserError(
+    throw BuildError(
         cat("`", join(command_, " "), "` failed to build a kernel:\n", outcome.messages));
   }
   return binary;

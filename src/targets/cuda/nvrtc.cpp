@@ -80,7 +80,7 @@ std::string Nvrtc::compile(const std::string& text) const {
   for (const std::string& flag : flags_) flags.push_back(flag.c_str());
   if (const int status = nvrtc.compile(program, static_cast<int>(flags.size()), flags.data())) {
     const std::string log = nvrtc.read(program, nvrtc.log_size, nvrtc.log);
-    throw UserError(
+    throw BuildError(
         cat("NVRTC could not build a kernel (", nvrtc.error_text(status), "):\n", log.c_str()));
   }
   return nvrtc.read(program, nvrtc.cubin_size, nvrtc.cubin);

@@ -1,0 +1,18 @@
+"""The `ferrite` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from ferrite._command import cache, doctor, explain
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ferrite", description="Looks into Ferrite's work.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, module in {"explain": explain, "doctor": doctor, "cache": cache}.items():
+        summary = (module.__doc__ or "").partition(": ")[2]
+        command = commands.add_parser(name, help=summary, description=f"It {summary}")
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    given = parser.parse_args(arguments)
+    return int(given.run(given))

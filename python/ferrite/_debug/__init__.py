@@ -1,0 +1,1 @@
+"""Finding out what went wrong: the accuracy check, reproducer scripts and dumps."""

@@ -1,0 +1,150 @@
+"""Runs a part of the core's graph in PyTorch, one operator at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrite import _core, _runtime
+from ferrite._debug.reading import Reading, by_position_and_name, float_of, results_of
+
+_DROPOUT = "aten.native_dropout.default"
+# How many units in the last place a sum's order, or a fast `exp`, may be worth.
+_ULPS = 16
+
+
+class UnpredictableError(Exception):
+    """The value depends on random numbers that the kernel drew and did not store."""
+
+
+def rebuilt(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy of the whole storage, so that views of it find the same elements."""
+    flat = tensor.new_empty(0).set_(tensor.untyped_storage())
+    copy = flat.to(dtype or tensor.dtype, copy=True)
+    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def is_uninitialized(node: _core.Node) -> bool:
+    return node.op.startswith(("aten.empty", "aten.new_empty"))
+
+
+def _is_real(thing: Any) -> bool:
+    return isinstance(thing, Tensor) and thing.is_floating_point()
+
+
+class Eager:
+    """With the types that the graph has."""
+
+    filler = 0  # what `empty` holds
+
+    def __init__(self, reading: Reading, symbols: Sequence[int], given: Mapping[int, Any]) -> None:
+        self._reading = reading
+        self._symbols = symbols
+        self._given = given
+        self._values: dict[int, Any] = {}
+
+    def compute(self, value: int, origins: Sequence[int]) -> Tensor:
+        """`origins` end with the value's own node."""
+        for origin in origins:
+            node = self._reading.nodes[origin]
+            for number, result in zip(node.results, self._call(node), strict=True):
+                if number in results_of(node) and (number == value or number not in self._given):
+                    is_view = node.kind == _core.NodeKind.VIEW
+                    self._values[number] = result if is_view else self._as_traced(number, result)
+        return self._values[value]  # type: ignore[no-any-return]
+
+    def _call(self, node: _core.Node) -> list[Any]:
+        arguments = node.arguments(lambda kind, content: self._leaf(node, kind, content))
+        if node.op == _DROPOUT and node.results[1] in self._given:
+            rate, mask = arguments[1], self._given[node.results[1]]
+            return [arguments[0] * mask * (0 if rate == 1 else 1 / (1 - rate)), mask]
+        if node.random:
+            raise UnpredictableError(node.op)
+        args, kwargs = by_position_and_name(node, self._adapted(node, arguments))
+        result = self._reading.callee(node)(*args, **kwargs)
+        if is_uninitialized(node):
+            result.fill_(self.filler)
+        return list(result) if isinstance(result, list | tuple) else [result]
+
+    def _leaf(self, node: _core.Node, kind: str, content: Any) -> Any:
+        if kind == "value":
+            if content not in self._values:
+                self._values[content] = self._received(self._given[content])
+            operand = self._operand(node, content, self._values[content])
+            return rebuilt(operand) if content in node.mutated else operand
+        if kind == "object":
+            return self._reading.objects[content]
+        if kind == "device":
+            return torch.device(content)
+        number = content.evaluate(self._symbols)
+        return float_of(number) if kind == "float_bits" else number
+
+    def _as_traced(self, value: int, result: Any) -> Any:
+        """The views that follow rest on the traced strides."""
+        layout = self._reading.layout(value, self._symbols)
+        if layout is not None and list(result.stride()) != layout.strides:
+            return _runtime.rearranged(result, layout.sizes, layout.strides)
+        return result
+
+    def _received(self, thing: Any) -> Any:
+        return thing
+
+    def _operand(self, node: _core.Node, value: int, thing: Any) -> Any:
+        return thing
+
+    def _adapted(self, node: _core.Node, arguments: list[Any]) -> list[Any]:
+        return arguments
+
+
+class Exact(Eager):
+    """In float64. With a seed, each operand is off by about as much as rounding may put it off.
+
+    Opposite seeds err in opposite directions, so one of the two tips any near tie.
+    """
+
+    def __init__(
+        self, reading: Reading, symbols: Sequence[int], given: Mapping[int, Any], seed: int = 0
+    ) -> None:
+        super().__init__(reading, symbols, given)
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def _received(self, thing: Any) -> Any:
+        is_narrow = _is_real(thing) and thing.dtype != torch.float64
+        return rebuilt(thing, torch.float64) if is_narrow else thing
+
+    def _as_traced(self, value: int, result: Any) -> Any:
+        return super()._as_traced(value, self._received(result))
+
+    def _adapted(self, node: _core.Node, arguments: list[Any]) -> list[Any]:
+        def widened(name: str, argument: Any) -> Any:
+            if isinstance(argument, torch.dtype) and argument.is_floating_point:
+                return torch.float64
+            return False if name == "half_to_float" else argument
+
+        return [widened(*pair) for pair in zip(node.names, arguments, strict=True)]
+
+    def _operand(self, node: _core.Node, value: int, thing: Any) -> Any:
+        if not self._seed or node.kind == _core.NodeKind.VIEW or not _is_real(thing):
+            return thing
+        is_given = self._reading.graph.root_of(value) in self._given
+        # A comparison of stored numbers leaves no room for doubt.
+        if is_given and not self._dtype(results_of(node)[0]).is_floating_point:
+            return thing
+        dtype = self._dtype(value)
+        reach = _ULPS * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        if not is_given:
+            reach = max(reach, torch.finfo(dtype).eps)
+        if thing.device not in self._generators:
+            generator = torch.Generator(thing.device).manual_seed(abs(self._seed))
+            self._generators[thing.device] = generator
+        noise = thing.new_empty(thing.shape).uniform_(
+            -1, 1, generator=self._generators[thing.device]
+        )
+        return thing * (1 + noise * (reach if self._seed > 0 else -reach))
+
+    def _dtype(self, value: int) -> torch.dtype:
+        layout = self._reading.layout(value, self._symbols)
+        assert layout is not None
+        return layout.dtype

@@ -1,0 +1,30 @@
+"""One compiled graph, as reports see it."""
+
+from ferrite import _core
+
+
+class CompiledGraph:
+    def __init__(self, program: _core.Program, operator_count: int) -> None:
+        self.program = program
+        self.operator_count = operator_count
+        self.steps = program.steps()
+        self.kernels = program.kernels()  # by step
+        self._nodes = program.graph.nodes
+
+    def ops_of(self, step: _core.Step) -> list[str]:
+        return [self._nodes[origin].op for origin in step.origins]
+
+    def lines_of(self, step: _core.Step) -> list[str]:
+        sources = (self._nodes[origin].source for origin in step.origins)
+        return list(dict.fromkeys(filter(None, sources)))
+
+    def refusals(self) -> list[tuple[int, int, str]]:
+        """The steps that stayed apart, producer first, with the reason."""
+        found = {}
+        for refusal in self.program.refusals():
+            producer, consumer = refusal.producer, refusal.consumer
+            for index, step in enumerate(self.steps):
+                for earlier in step.after if consumer in step.origins else ():
+                    if producer in self.steps[earlier].origins:
+                        found[earlier, index] = refusal.reason
+        return [(*pair, reason) for pair, reason in sorted(found.items())]

@@ -1,0 +1,78 @@
+// The views that list things.
+
+const FIGURES = new Set(["uses", "times", "time", "bandwidth"]);
+
+function table(title, header, rows) {
+  const shown = header.map((_, column) => column).filter((column) => rows.some((row) => row[column] !== ""));
+  const line = (tag, cells) => html("tr", {}, shown.map((column) =>
+    html(tag, FIGURES.has(header[column]) ? { class: "figure" } : {}, cells[column])));
+  return [
+    html("h2", {}, title),
+    rows.length > 0
+      ? html("table", {}, line("th", header), rows.map((row) => line("td", row)))
+      : html("p", { class: "faint" }, "None."),
+  ];
+}
+
+// Steps with one key, as `{ link, steps, seconds }`, the slowest first.
+function grouped(keep, keyOf) {
+  const groups = new Map();
+  report.graphs.forEach((graph, number) => graph.steps.forEach((step, index) => {
+    if (!keep(step)) return;
+    if (!groups.has(keyOf(step))) groups.set(keyOf(step), { link: stepLink(number, index), steps: [], seconds: null });
+    const group = groups.get(keyOf(step));
+    group.steps.push(step);
+    if (step.seconds !== null) group.seconds += step.seconds;
+  }));
+  return [...groups.values()].sort((a, b) => b.seconds - a.seconds);
+}
+
+function placeOf(step) {
+  return step.lines.length > 0 ? placeAndCode(step.lines.at(-1))[0] : "";
+}
+
+function kernelsView({ filter }) {
+  const kernels = grouped((step) => step.kind === "kernel" && matches(step, filter), (step) => step.kernel);
+  const calls = grouped((step) => step.kind === "library" && matches(step, filter), (step) => step.name + step.lines);
+  const row = ({ link, steps, seconds }) => [
+    link, steps.length, duration(seconds),
+    percent(report.kernels[steps[0].kernel]?.bandwidth_share ?? null), placeOf(steps[0]),
+  ];
+  const header = ["name", "uses", "time", "bandwidth", "from"];
+  return [table("Kernels", header, kernels.map(row)), table("Library calls", header, calls.map(row))];
+}
+
+function reasonsView({ filter }) {
+  const fallbacks = grouped((step) => step.kind === "fallback" && matches(step, filter),
+    (step) => step.name + step.reason + step.lines);
+  const refusals = new Map();
+  report.graphs.forEach(({ steps, refused_fusions }, number) => {
+    for (const { producer, consumer, reason } of refused_fusions) {
+      if (!matches(steps[producer], filter) && !matches(steps[consumer], filter)) continue;
+      const key = [steps[producer].name, steps[consumer].name, reason].join();
+      if (!refusals.has(key)) refusals.set(key, [stepLink(number, producer), stepLink(number, consumer), 0, reason]);
+      ++refusals.get(key)[2];
+    }
+  });
+  const cuts = report.graphs.flatMap(({ segments }, number) => segments.flatMap(({ begin, cuts }) =>
+    cuts.filter(({ op }) => op.toLowerCase().includes(filter)).map(({ op, reason }) => [op, reason, stepLink(number, begin)])));
+  return [
+    table("Fallbacks", ["operator", "uses", "time", "from", "because"], fallbacks.map(({ link, steps, seconds }) =>
+      [link, steps.length, duration(seconds), placeOf(steps[0]), steps[0].reason])),
+    table("Refused fusions", ["producer", "consumer", "times", "because"], [...refusals.values()]),
+    table("Applied rewrites", ["rule", "times"], Object.entries(report.rewrites)),
+    table("Declined rewrites", ["rule", "times", "because"],
+      report.declined_rewrites.map(({ rule, count, reason }) => [rule, count, reason])),
+    table("Capture cuts", ["operator", "because", "segment starts at"], cuts),
+  ];
+}
+
+function stagesView() {
+  const stages = Object.entries(report.compile_seconds);
+  const total = stages.reduce((sum, [, seconds]) => sum + seconds, 0);
+  return table(`Compiling took ${duration(total)}`, ["stage", "time", "share"], stages.map(([name, seconds]) => {
+    const bar = html("div", { class: "bar" });
+    bar.style.width = `${(400 * seconds) / total || 0}px`;
+    return [name, duration(seconds), bar];
+  }));
+}

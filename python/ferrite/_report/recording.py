@@ -1,0 +1,96 @@
+"""Tells the open reports, and the log, what the compiler is doing."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ferrite import _core
+from ferrite._report.compiled import CompiledGraph
+from ferrite._report.report import Report
+from ferrite._report.table import counted
+from ferrite._report.timer import Timer
+from ferrite._watcher import Watching
+
+_logger = logging.getLogger("ferrite")
+
+# Not per thread: autograd compiles a GPU backward on a thread of its own.
+_open_reports: list[Report] = []
+
+
+def record(program: _core.Program, operator_count: int, watching: list[Watching]) -> None:
+    """A timer joins `watching` for as long as a report measures."""
+    reports = _open_reports.copy()
+    if not reports and not _logger.isEnabledFor(logging.INFO):
+        return
+    graph = CompiledGraph(program, operator_count)
+    kinds = Counter(step.kind for step in graph.steps)
+    _logger.info(
+        "compiled a graph of %s to %s, %s and %s",
+        counted(operator_count, "operator"),
+        counted(kinds["kernel"], "kernel"),
+        counted(kinds["library"], "library call"),
+        counted(kinds["fallback"], "fallback"),
+    )
+    timer = Timer(graph, watching)
+    for report in reports:
+        report._add(graph, timer)
+
+
+@dataclass
+class Decisions:
+    """Of the rewrites that come before autograd."""
+
+    applied: Counter[str] = field(default_factory=Counter)
+    declined: Counter[tuple[str, str]] = field(default_factory=Counter)  # by rule and reason
+
+
+def record_decisions(decisions: Decisions) -> None:
+    for report in _open_reports.copy():
+        report._count(+decisions.applied)
+        report._declined += decisions.declined
+
+
+class _Nested(threading.local):
+    seconds = 0.0  # of the stages that have ended on this thread
+
+
+_nested = _Nested()
+
+
+@contextmanager
+def stage(name: str | None) -> Iterator[None]:
+    """Counts the time inside, less that of the stages in it. None is for what times itself."""
+    start, before = time.perf_counter(), _nested.seconds
+    try:
+        yield
+    finally:
+        own = time.perf_counter() - start - (_nested.seconds - before)
+        _nested.seconds += own
+        for report in _open_reports.copy() if name else ():
+            report._seconds[str(name)] += own
+
+
+@contextmanager
+def explain(*, measure: bool = False) -> Iterator[Report]:
+    """Reports on the graphs that are compiled inside the block, backward graphs included.
+
+    With `measure`, each kernel and call of those graphs is timed whenever it runs inside the
+    block. That waits for the device after each step and suspends capture, so the block is slower.
+
+        with ferrite.explain() as report:
+            compiled(x)
+        print(report)
+        report.save("report.html")
+    """
+    report = Report()
+    report._measures = measure
+    _open_reports.append(report)
+    try:
+        yield report
+    finally:
+        _open_reports.remove(report)
+        report._close()

@@ -1,0 +1,128 @@
+"""The report as text."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+
+from ferrite._report.document import Document
+
+_MOST_OPERATORS_SHOWN = 6
+
+Row = Sequence[str]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def summary_of(report: Document) -> str:
+    graphs = report["graphs"]
+    kinds = Counter(step["kind"] for graph in graphs for step in graph["steps"])
+    return (
+        f"Ferrite compiled {counted(len(graphs), 'graph')} of "
+        f"{counted(sum(graph['operator_count'] for graph in graphs), 'operator')}: "
+        f"{counted(len(report['kernels']), 'kernel')}, "
+        f"{counted(kinds['library'], 'library call')}, {counted(kinds['fallback'], 'fallback')}"
+    )
+
+
+def _abridged(ops: Iterable[str]) -> str:
+    names = list(dict.fromkeys(op.split(".")[1] for op in ops))
+    more = len(names) - _MOST_OPERATORS_SHOWN
+    return ", ".join(names[:_MOST_OPERATORS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _place(lines: Sequence[str]) -> str:
+    """`/home/me/model.py:12: y = x + 1` gives `model.py:12`."""
+    if not lines:
+        return ""
+    place = PurePath(lines[0].partition(": ")[0]).name + (" ..." if len(lines) > 1 else "")
+    return "".join(c if c.isprintable() else "?" for c in place)
+
+
+def _time(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.3f} ms"
+
+
+def _kernels(report: Document) -> list[Row]:
+    return [
+        (
+            kernel["name"],
+            str(kernel["uses"]),
+            _time(kernel["seconds"]),
+            "" if kernel["bandwidth_share"] is None else f"{kernel['bandwidth_share']:.0%}",
+            _place(kernel["lines"]),
+            _abridged(kernel["ops"]),
+        )
+        for kernel in sorted(report["kernels"], key=lambda kernel: -(kernel["seconds"] or 0))
+    ]
+
+
+def _calls(report: Document, kind: str) -> list[Row]:
+    groups: defaultdict[tuple[str, str], list[Document]] = defaultdict(list)
+    for graph in report["graphs"]:
+        for step in graph["steps"]:
+            if step["kind"] == kind:
+                groups[step["name"], step["reason"] or ""].append(step)
+    rows: list[Row] = []
+    for (name, reason), steps in groups.items():
+        times = [step["seconds"] for step in steps if step["seconds"] is not None]
+        lines = list(dict.fromkeys(line for step in steps for line in step["lines"]))
+        rows.append(
+            (name, str(len(steps)), _time(sum(times) if times else None), _place(lines), reason)
+        )
+    return rows
+
+
+def _refusals(report: Document) -> list[Row]:
+    pairs = Counter(
+        (*(graph["steps"][each[end]]["name"] for end in ("producer", "consumer")), each["reason"])
+        for graph in report["graphs"]
+        for each in graph["refused_fusions"]
+    )
+    return [(first, str(count), second, reason) for (first, second, reason), count in pairs.items()]
+
+
+def _segments(report: Document) -> list[Row]:
+    rows: list[Row] = []
+    for graph in report["graphs"]:
+        for segment in graph["segments"]:
+            steps = graph["steps"][segment["begin"] : segment["end"]]
+            ops = [op for step in steps for op in step["ops"]]
+            cuts = "; ".join(f"{cut['op']}: {cut['reason']}" for cut in segment["cuts"])
+            rows.append(("launched" if cuts else "captured", str(len(ops)), cuts or _abridged(ops)))
+    return rows
+
+
+def _aligned(header: Row, rows: Sequence[Row], first_width: int) -> str:
+    """Columns with nothing in them are left out."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    padded = []
+    for position, column in enumerate(columns):
+        width = max(map(len, column)) if position else first_width
+        is_figure = column[0] in ("uses", "times", "ops", "time", "bandwidth")
+        padded.append([f"{cell:{'>' if is_figure else '<'}{width}}" for cell in column])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+
+
+def text_of(report: Document) -> str:
+    sections: dict[Row, Sequence[Row]] = {
+        ("kernel", "uses", "time", "bandwidth", "from", "operators"): _kernels(report),
+        ("library call", "uses", "time", "from", ""): _calls(report, "library"),
+        ("fallback", "uses", "time", "from", "because"): _calls(report, "fallback"),
+        ("rewrite", "uses"): [(name, str(count)) for name, count in report["rewrites"].items()],
+        ("declined", "times", "because"): [
+            (each["rule"], str(each["count"]), each["reason"])
+            for each in report["declined_rewrites"]
+        ],
+        ("not fused", "times", "with", "because"): _refusals(report),
+        ("segment", "ops", "holds, or is cut because"): _segments(report),
+    }
+    shown = {header: rows for header, rows in sections.items() if rows}
+    width = max((len(row[0]) for header in shown for row in (header, *shown[header])), default=0)
+    parts = [summary_of(report), *(_aligned(header, rows, width) for header, rows in shown.items())]
+    if report["graphs"]:
+        seconds = report["compile_seconds"]
+        stages = ", ".join(f"{name} {s:.2f}" for name, s in seconds.items() if s >= 0.005)
+        parts.append(f"Compiling took {sum(seconds.values()):.2f} s: {stages}".rstrip(": "))
+    return "\n\n".join(parts)
