@@ -82,6 +82,14 @@ if(FERRITE_TESTS)
   target_link_libraries(cuda_emulator PRIVATE ${CMAKE_DL_LIBS})
   add_dependencies(ferrite_tests cuda_emulator)
 
+  if(FERRITE_PYTHON)
+    # The linker takes this file's lowerings over those in the library.
+    add_library(faulty_core MODULE tests/faulty/activations.cpp $<TARGET_OBJECTS:_core>)
+    target_link_libraries(faulty_core PRIVATE ferrite_core nanobind-static)
+    set_target_properties(faulty_core PROPERTIES
+      PREFIX "" OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/faulty)
+  endif()
+
   # The NVRTC that PyTorch's wheels bring, if they do.
   file(GLOB bundled_nvrtc ${Python_SITELIB}/nvidia/*/lib/libnvrtc.so.*)
   list(APPEND bundled_nvrtc libnvrtc.so)

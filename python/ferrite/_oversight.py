@@ -55,9 +55,15 @@ def _watched(program: _core.Program, arguments: list[Any], watchers: list[Watche
 
 
 def _add_script(
-    error: Exception, reading: Reading, symbols: Sequence[int], options: Options
+    error: Exception,
+    reading: Reading,
+    symbols: Sequence[int],
+    options: Options,
+    *,
+    is_rewritten: bool,
 ) -> None:
-    whole = script.Excerpt(reading, range(len(reading.nodes)), reading.graph.returned, symbols)
+    origins = range(len(reading.nodes))
+    whole = script.Excerpt(reading, origins, reading.graph.returned, symbols, is_rewritten)
     error.add_note(note := script.write("error", whole, options, str(error))[1])
     # Dynamo shows a backend's error without its notes.
     _logger.error("Ferrite failed to compile a graph. %s", note)
@@ -98,7 +104,13 @@ class Oversight:
             raise
         except Exception as error:  # the core refuses no graph
             reading = Reading(graph, self._objects)
-            _add_script(error, reading, _example_symbols(reading, numbers), self._options)
+            _add_script(
+                error,
+                reading,
+                _example_symbols(reading, numbers),
+                self._options,
+                is_rewritten=False,
+            )
             raise
 
     def runner(self, program: _core.Program, constants: list[Any]) -> Callable[[list[Any]], Any]:
@@ -126,7 +138,13 @@ class Oversight:
                 watchers = [start() for start in watching] + (names if is_profiled else [])
                 return _watched(program, arguments, watchers)
             except (_core.InternalError, _core.BuildError) as error:
-                _add_script(error, Reading(program.graph, objects), program.failed_at(), options)
+                _add_script(
+                    error,
+                    Reading(program.graph, objects),
+                    program.failed_at(),
+                    options,
+                    is_rewritten=True,
+                )
                 raise
 
         return run

@@ -8,7 +8,7 @@ import os
 import tempfile
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ from ferrite._values import NO_VALUE
 
 # Larger inputs go in a file beside the script.
 MOST_EMBEDDED_BYTES = 8 << 20
+
+# Those that bear on a kernel's code.
+_OPTIONS = ("upcast_to_fp32", "search", "deterministic", "check_accuracy", "target", "chip")
 
 _TEMPLATE = """\
 {heading}
@@ -59,6 +62,7 @@ class Excerpt:
     origins: Sequence[int]
     outputs: Sequence[int]
     symbols: Sequence[int]
+    is_rewritten: bool = True
 
 
 class _Code(str):
@@ -191,14 +195,16 @@ def _text(
     inputs += [f"inputs.append(torch.empty({length}, 0))" for length in listing.carriers]
     inputs += [f"{_torch_private.MARK_DYNAMIC}(inputs[{i}], {dim})" for i, dim in listing.marks]
     # What is left of attention was declined before, with more to go on.
-    disabled = sorted(options.disable | {"attention", "attention_call"})
+    disabled = options.disable | {"attention", "attention_call"}
+    if excerpt.is_rewritten:
+        disabled |= {*_core.rewrite_names()}
     return _TEMPLATE.format(
         # Two lines down, where no comment can name the file's encoding.
         heading="\n".join(map(_comment, ["Written by Ferrite.", "", *heading.split("\n")])),
         parameters=", ".join(listing.parameters),
         body=textwrap.indent("\n".join(listing.body), "    "),
         inputs="\n".join(inputs),
-        options=asdict(options) | {"disable": disabled},
+        options={name: getattr(options, name) for name in _OPTIONS} | {"disable": sorted(disabled)},
     )
 
 
