@@ -39,10 +39,10 @@ class Block(nn.Module):
         return x + self.down(F.silu(gate) * value)
 
 
-def transformer() -> nn.Module:
+def transformer(layers: int = LAYERS) -> nn.Sequential:
     return nn.Sequential(
         nn.Embedding(VOCABULARY, WIDTH),
-        *(Block() for _ in range(LAYERS)),
+        *(Block() for _ in range(layers)),
         nn.LayerNorm(WIDTH),
         nn.Linear(WIDTH, VOCABULARY),
     )

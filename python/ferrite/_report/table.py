@@ -36,7 +36,7 @@ def _place(lines: Sequence[str]) -> str:
     """`/home/me/model.py:12: y = x + 1` gives `model.py:12`."""
     if not lines:
         return ""
-    place = PurePath(lines[0].partition(": ")[0]).name + (" ..." if len(lines) > 1 else "")
+    place = PurePath(lines[-1].partition(": ")[0]).name + (" ..." if len(lines) > 1 else "")
     return "".join(c if c.isprintable() else "?" for c in place)
 
 

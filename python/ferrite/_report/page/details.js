@@ -34,7 +34,6 @@ function variantsOf(kernel) {
   const choices = kernel.variants.map((variant, index) => {
     const radio = html("input", { type: "radio", name: "variant", change: () => show(variant) });
     radio.checked = index === 0;
-    radio.style.width = "auto";
     return html("label", {}, radio, ` ${variant.bucket}: `, html("code", {}, variant.tiling));
   });
   return [section("Buckets, and the variant chosen for each", choices), html("h3", {}, "Code"), code];

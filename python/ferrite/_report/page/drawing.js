@@ -73,7 +73,7 @@ function drawingOf(number, filter, width) {
         svg("text", { x: width - 60, y: 15, "text-anchor": "end" }, duration(step.seconds)),
       ]);
   });
-  return svg("svg", { width, height }, bandsOf(graph, tops, width), edges, rows);
+  return svg("svg", { width, height }, bandsOf(graph, tops, width), svg("g", {}, edges), rows);
 }
 
 function graphView(state, width) {

@@ -24,6 +24,7 @@ function showSelection() {
   for (const element of view.querySelectorAll(".selected")) element.classList.remove("selected");
   const chosen = `[data-step="${step}"], [data-from="${step}"], [data-to="${step}"]`;
   for (const element of view.querySelectorAll(chosen)) element.classList.add("selected");
+  for (const edge of view.querySelectorAll(".edge.selected")) edge.parentNode.append(edge); // on top
   document.getElementById("details").replaceChildren(step === null
     ? html("h3", {}, "Click a kernel to see its operators, source lines and code.")
     : detailsOf(graph, step));
