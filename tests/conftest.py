@@ -13,6 +13,9 @@ from emulated_gpu import emulated_gpu  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail when there is no GPU")
+    parser.addoption(
+        "--require-browser", action="store_true", help="fail when there is no Chromium"
+    )
     parser.addoption("--emulate-cuda", action="store_true", help="run CUDA code on CPU tensors")
 
 

@@ -47,6 +47,7 @@ class TensorType:
     device: Device
     sizes: list[Expr]
     strides: list[Expr]
+    offset: Expr
     def __init__(
         self,
         dtype: int,

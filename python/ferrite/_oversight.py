@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-
 from ferrite import _core, _report, _torch_private
 from ferrite._debug import script
 from ferrite._debug.accuracy import AccuracyCheck, Checklist
 from ferrite._debug.dump import Dump
+from ferrite._debug.listing import Excerpt
 from ferrite._debug.reading import Reading, results_of
 from ferrite._options import Options
 from ferrite._watcher import Watcher, Watching
@@ -63,13 +62,13 @@ def _add_script(
     is_rewritten: bool,
 ) -> None:
     origins = range(len(reading.nodes))
-    whole = script.Excerpt(reading, origins, reading.graph.returned, symbols, is_rewritten)
+    whole = Excerpt(reading, origins, reading.graph.returned, symbols, is_rewritten)
     error.add_note(note := script.write("error", whole, options, str(error))[1])
     # Dynamo shows a backend's error without its notes.
     _logger.error("Ferrite failed to compile a graph. %s", note)
 
 
-def _example_symbols(reading: Reading, numbers: Mapping[int, Any]) -> list[int]:
+def _example_symbols(reading: Reading, examples: Mapping[int, int]) -> list[int]:
     graph = reading.graph
     symbols = [1] * graph.symbol_count
     for value in (*graph.inputs, *(x for node in reading.nodes for x in results_of(node))):
@@ -77,10 +76,7 @@ def _example_symbols(reading: Reading, numbers: Mapping[int, Any]) -> list[int]:
         for size in traced.sizes if traced else ():
             for symbol in size.symbols():
                 symbols[int(repr(symbol)[1:])] = int(symbol.nominal())
-    for number, example in numbers.items():
-        if isinstance(example, torch.SymInt):
-            symbols[number] = _torch_private.hint_of(example) or symbols[number]
-    return symbols
+    return [examples.get(number) or usual for number, usual in enumerate(symbols)]
 
 
 class Oversight:
@@ -94,8 +90,8 @@ class Oversight:
         self.trace = self._dump.stage if self._dump.is_wanted else None
 
     @contextmanager
-    def compiling(self, graph: _core.Graph, numbers: Mapping[int, Any]) -> Iterator[None]:
-        """`numbers` are the traced numbers that symbols stand for, where they are known."""
+    def compiling(self, graph: _core.Graph, examples: Mapping[int, int]) -> Iterator[None]:
+        """`examples` has the symbols' traced values; 0 where they depend on data."""
         self._operator_count = graph.operator_count
         try:
             with _report.stage(None):
@@ -107,14 +103,13 @@ class Oversight:
             _add_script(
                 error,
                 reading,
-                _example_symbols(reading, numbers),
+                _example_symbols(reading, examples),
                 self._options,
                 is_rewritten=False,
             )
             raise
 
-    def runner(self, program: _core.Program, constants: list[Any]) -> Callable[[list[Any]], Any]:
-        """`constants` follow the arguments of each call."""
+    def runner(self, program: _core.Program) -> Callable[[list[Any]], Any]:
         objects, options, dump = self._objects, self._options, self._dump
         watching: list[Watching] = []
         _report.record(program, self._operator_count, watching)
@@ -128,7 +123,6 @@ class Oversight:
         names: list[Watcher] = []  # made on first use
 
         def run(arguments: list[Any]) -> Any:
-            arguments += constants
             is_profiled = on_host and profiler[_torch_private.IS_PROFILING]
             try:
                 if not (watching or is_profiled):

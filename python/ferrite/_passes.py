@@ -132,6 +132,10 @@ class PassCompiler:
             imported.operator_names,
             imported.constants,
             imported.devices,
-            {symbol: _torch_private.hint_of(x) for symbol, x in imported.numbers.items() if isinstance(x, torch.SymInt)},
+            {
+                symbol: _torch_private.hint_of(x)
+                for symbol, x in imported.numbers.items()
+                if isinstance(x, torch.SymInt)
+            },
             marks.capture_of(graph, len(imported.constants)) if self._settings.capture else None,
         )

@@ -76,6 +76,7 @@ void bind_reading(nb::module_& module) {
   bound<TensorType>(module, "TensorType")
       .def_prop_ro("dtype", [](const TensorType& type) { return static_cast<int>(type.dtype); })
       .def_ro("device", &TensorType::device)
+      .def_ro("offset", &TensorType::offset, nb::rv_policy::copy)
       .def_ro("sizes", &TensorType::sizes, nb::rv_policy::copy)
       .def_ro("strides", &TensorType::strides, nb::rv_policy::copy);
   nb::class_<Node>(module, "Node")

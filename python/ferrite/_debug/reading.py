@@ -1,7 +1,7 @@
 """The core's graph as Python objects. A warm start has no FX graph, so nothing here needs one."""
 
 import struct
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ class Layout:
     device: str
     sizes: list[int]
     strides: list[int]
+    offset: int  # of a view, from the first element of its base
 
 
 class Reading:
@@ -44,23 +45,34 @@ class Reading:
         made = {value for origin in origins for value in results_of(self.nodes[origin])}
         return sorted({value for origin in origins for value in self.nodes[origin].operands} - made)
 
-    def layout(self, value: int, symbols: Sequence[int]) -> Layout | None:
-        """None for what is no plain tensor."""
-        if (traced := self.graph.type_of(value)) is None:
-            return None
+    def type_of(self, value: int) -> _core.TensorType:
+        """Of a plain tensor."""
+        traced = self.graph.type_of(value)
+        assert traced is not None
+        return traced
+
+    def layout(self, value: int, symbols: Sequence[int]) -> Layout:
+        traced = self.type_of(value)
         sizes, strides = (
             [x.evaluate(symbols) for x in xs] for xs in (traced.sizes, traced.strides)
         )
-        return Layout(_runtime.DTYPES[traced.dtype], str(traced.device), sizes, strides)
+        offset = traced.offset.evaluate(symbols)
+        return Layout(_runtime.DTYPES[traced.dtype], str(traced.device), sizes, strides, offset)
 
-    def callee(self, node: _core.Node) -> Callable[..., Any]:
-        found: Any = torch.ops
-        if node.callee >= 0:
-            found = self.objects[node.callee]
-        else:
-            for part in node.op.split("."):
-                found = getattr(found, part)
-        return found  # type: ignore[no-any-return]
+    def call(self, node: _core.Node, arguments: list[Any]) -> list[Any]:
+        args, kwargs = by_position_and_name(node, arguments)
+        callee = self.objects[node.callee] if node.callee >= 0 else _runtime.operator_named(node.op)
+        result = callee(*args, **kwargs)
+        return list(result) if isinstance(result, list | tuple) else [result]
+
+    def constant(self, kind: str, content: Any, symbols: Sequence[int]) -> Any:
+        """An argument other than a value, as `Node.arguments` hands it over."""
+        if kind == "object":
+            return self.objects[content]
+        if kind == "device":
+            return torch.device(content)
+        number = content.evaluate(symbols)
+        return struct.unpack("d", struct.pack("q", number))[0] if kind == "float_bits" else number
 
 
 def results_of(node: _core.Node) -> list[int]:
@@ -72,7 +84,3 @@ def by_position_and_name(
 ) -> tuple[list[Any], dict[str, Any]]:
     cut = len(arguments) - node.keywords
     return arguments[:cut], dict(zip(node.names[cut:], arguments[cut:], strict=True))
-
-
-def float_of(bits: int) -> float:
-    return float(struct.unpack("d", struct.pack("q", bits))[0])

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ferrite import _core, _runtime
-from ferrite._debug.reading import Reading, by_position_and_name, float_of, results_of
+from ferrite._debug.reading import Reading, results_of
+from ferrite._values import NO_VALUE
 
 _DROPOUT = "aten.native_dropout.default"
 # How many units in the last place a sum's order, or a fast `exp`, may be worth.
@@ -42,17 +43,25 @@ class Eager:
         self._reading = reading
         self._symbols = symbols
         self._given = given
-        self._values: dict[int, Any] = {}
+        self._values: dict[int, Tensor] = {}
 
     def compute(self, value: int, origins: Sequence[int]) -> Tensor:
         """`origins` end with the value's own node."""
-        for origin in origins:
-            node = self._reading.nodes[origin]
-            for number, result in zip(node.results, self._call(node), strict=True):
-                if number in results_of(node) and (number == value or number not in self._given):
-                    is_view = node.kind == _core.NodeKind.VIEW
+        for node in map(self._reading.nodes.__getitem__, origins):
+            is_view = node.kind == _core.NodeKind.VIEW
+            results = self._views(node) if is_view else self._call(node)
+            for number, result in zip(node.results, results, strict=True):
+                if number != NO_VALUE and (number == value or number not in self._given):
                     self._values[number] = result if is_view else self._as_traced(number, result)
-        return self._values[value]  # type: ignore[no-any-return]
+        return self._values[value]
+
+    def _views(self, node: _core.Node) -> list[Tensor]:
+        """A view is its layout: one that a rewrite made has no operator that says as much."""
+        base = self._value(node.operands[0])
+        layouts = (self._reading.layout(value, self._symbols) for value in node.results)
+        return [
+            base.as_strided(x.sizes, x.strides, base.storage_offset() + x.offset) for x in layouts
+        ]
 
     def _call(self, node: _core.Node) -> list[Any]:
         arguments = node.arguments(lambda kind, content: self._leaf(node, kind, content))
@@ -61,29 +70,24 @@ class Eager:
             return [arguments[0] * mask * (0 if rate == 1 else 1 / (1 - rate)), mask]
         if node.random:
             raise UnpredictableError(node.op)
-        args, kwargs = by_position_and_name(node, self._adapted(node, arguments))
-        result = self._reading.callee(node)(*args, **kwargs)
-        if is_uninitialized(node):
-            result.fill_(self.filler)
-        return list(result) if isinstance(result, list | tuple) else [result]
+        results = self._reading.call(node, self._adapted(node, arguments))
+        return [results[0].fill_(self.filler)] if is_uninitialized(node) else results
+
+    def _value(self, value: int) -> Tensor:
+        if value not in self._values:
+            self._values[value] = self._received(self._given[value])
+        return self._values[value]
 
     def _leaf(self, node: _core.Node, kind: str, content: Any) -> Any:
-        if kind == "value":
-            if content not in self._values:
-                self._values[content] = self._received(self._given[content])
-            operand = self._operand(node, content, self._values[content])
-            return rebuilt(operand) if content in node.mutated else operand
-        if kind == "object":
-            return self._reading.objects[content]
-        if kind == "device":
-            return torch.device(content)
-        number = content.evaluate(self._symbols)
-        return float_of(number) if kind == "float_bits" else number
+        if kind != "value":
+            return self._reading.constant(kind, content, self._symbols)
+        operand = self._operand(node, content, self._value(content))
+        return rebuilt(operand) if content in node.mutated else operand
 
     def _as_traced(self, value: int, result: Any) -> Any:
         """The views that follow rest on the traced strides."""
         layout = self._reading.layout(value, self._symbols)
-        if layout is not None and list(result.stride()) != layout.strides:
+        if list(result.stride()) != layout.strides and list(result.shape) == layout.sizes:
             return _runtime.rearranged(result, layout.sizes, layout.strides)
         return result
 
@@ -126,7 +130,7 @@ class Exact(Eager):
         return [widened(*pair) for pair in zip(node.names, arguments, strict=True)]
 
     def _operand(self, node: _core.Node, value: int, thing: Any) -> Any:
-        if not self._seed or node.kind == _core.NodeKind.VIEW or not _is_real(thing):
+        if not self._seed or not _is_real(thing):
             return thing
         is_given = self._reading.graph.root_of(value) in self._given
         # A comparison of stored numbers leaves no room for doubt.
@@ -145,6 +149,4 @@ class Exact(Eager):
         return thing * (1 + noise * (reach if self._seed > 0 else -reach))
 
     def _dtype(self, value: int) -> torch.dtype:
-        layout = self._reading.layout(value, self._symbols)
-        assert layout is not None
-        return layout.dtype
+        return _runtime.DTYPES[self._reading.type_of(value).dtype]
