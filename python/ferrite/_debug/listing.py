@@ -2,7 +2,7 @@
 
 import keyword
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,9 @@ def _literal(thing: Any) -> str:
 class Listing:
     """A node that a script cannot call is left out: its results become inputs."""
 
-    def __init__(self, excerpt: Excerpt) -> None:
+    def __init__(self, excerpt: Excerpt, data: Mapping[int, Any]) -> None:
+        self._data = data
+        self._origins = set(excerpt.origins)
         self._reading = reading = excerpt.reading
         self._symbols = excerpt.symbols
         self._is_rewritten = excerpt.is_rewritten
@@ -143,9 +145,20 @@ class Listing:
         return [value for value, result in pairs if value != NO_VALUE and differs(value, result)]
 
     def _strided_view(self, base: int, value: int) -> str:
-        offset = self._size(self._reading.type_of(value).offset)
-        start = "" if offset == "0" else f", v{base}.storage_offset() + {offset}"
-        return f"v{value} = v{base}.as_strided({self._shape_of(value)}{start})"
+        start = self._size(self._start_of(value))
+        return f"v{value} = v{base}.as_strided({self._shape_of(value)}, {start})"
+
+    def _start_of(self, value: int) -> _core.Expr:
+        """Its storage offset in the script, which Dynamo cannot ask a tensor for."""
+        origin = self._reading.producers.get(value)
+        if (
+            origin is not None
+            and origin in self._origins
+            and self._reading.nodes[origin].kind == _core.NodeKind.VIEW
+        ):
+            base = self._reading.nodes[origin].operands[0]
+            return self._start_of(base) + self._reading.type_of(value).offset
+        return _core.Expr(self._data[value].storage_offset() if value in self._data else 0)
 
     def _shape_of(self, value: int) -> str:
         traced = self._reading.type_of(value)

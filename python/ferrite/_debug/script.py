@@ -68,7 +68,7 @@ def _saved_inputs(tensors: list[torch.Tensor], path: Path) -> list[str]:
 def _text(
     excerpt: Excerpt, options: Options, heading: str, data: Mapping[int, Any] | None, path: Path
 ) -> str:
-    listing = Listing(excerpt)
+    listing = Listing(excerpt, data or {})
     if data is not None and all(value in data for value in listing.inputs):
         inputs = _saved_inputs([data[value].detach() for value in listing.inputs], path)
     else:

@@ -38,6 +38,7 @@ class KernelReport:
     def __init__(self, kernel: _core.Kernel, ops: list[str]) -> None:
         self._kernel = kernel
         self._ops = ops
+        self._uses = 0
 
     @property
     def name(self) -> str:
@@ -90,7 +91,7 @@ class Report:
         self.operator_count = 0
         """The operators in the graphs, views included."""
         self._graphs: list[tuple[CompiledGraph, Timer | None]] = []
-        self._known: set[_core.Kernel] = set()
+        self._by_kernel: dict[_core.Kernel, KernelReport] = {}
         self._declined: Counter[tuple[str, str]] = Counter()
         self._measures = False
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -112,9 +113,12 @@ class Report:
             timer.start()
         self.operator_count += graph.operator_count
         for step, kernel in zip(graph.steps, graph.kernels, strict=True):
-            if kernel and kernel not in self._known:
-                self._known.add(kernel)
-                self.kernels.append(KernelReport(kernel, graph.ops_of(step)))
+            if kernel is None:
+                continue
+            if kernel not in self._by_kernel:
+                self._by_kernel[kernel] = KernelReport(kernel, graph.ops_of(step))
+                self.kernels.append(self._by_kernel[kernel])
+            self._by_kernel[kernel]._uses += 1
         self.library_calls += [step.op for step in graph.steps if step.kind == "library"]
         self.fallbacks += [step.op for step in graph.steps if step.kind == "fallback"]
         self._count(graph.program.rewrites())
