@@ -53,4 +53,5 @@ def run(given: argparse.Namespace) -> int:
     rows = [(kind, counts[kind], sizes[kind]) for kind in sorted(counts)]
     for kind, count, size in (*rows, ("total", counts.total(), sizes.total())):
         print(f"  {kind:<18}{count:>7}{size / 2**20:>9.1f} MiB")
+    print("Traces are in PyTorch's own cache, which TORCHINDUCTOR_CACHE_DIR places.")
     return 0
