@@ -44,7 +44,10 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   compiled.rewrites = rewrite(graph, options, outlook_for(targets, options));
   compiled.output_orders = graph.output_orders;
   trace("rewrite", graph);
-  auto [program, reasons] = lower(graph, options, devices);
+  auto [program, reasons] = lower(graph, options, devices, [&](const Step& step) {
+    const auto found = std::ranges::find(targets, step.device, &DeviceTarget::device);
+    return found == targets.end() ? std::nullopt : found->target->objection(step.nest);
+  });
   compiled.fallback_reasons = std::move(reasons);
   trace("lower", program);
   compiled.refusals = fuse(program);

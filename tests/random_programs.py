@@ -318,7 +318,7 @@ def generate(seed):
     return Generator(seed).program()
 
 
-def check_program(program, device="cpu", compiler=compile_whole, **settings):
+def check_program(program, device="cpu", compiler=compile_whole, lowered=True, **settings):
     """Compares `compiler(function, dynamic=..., **settings)` with eager; returns the report."""
     function, arguments = program.define()
     torch.compiler.reset()
@@ -332,7 +332,7 @@ def check_program(program, device="cpu", compiler=compile_whole, **settings):
                     label = f"result {position} at sizes {sizes}"
                     assert_values_match(ours, eager, label, tolerance)
                     assert significant_strides(ours) == significant_strides(eager), label
-        assert report.fallbacks == [], f"fell back on {report.fallbacks}"
+        assert not (lowered and report.fallbacks), f"fell back on {report.fallbacks}"
     except Exception as error:
         error.add_note(str(program))
         raise

@@ -69,6 +69,7 @@ def test_doctor_tries_each_target(capsys):
     assert main(["doctor"]) == 0
     out = capsys.readouterr().out
     assert "cpu      works" in out
+    assert "triton   works" in out
     assert ("cuda     works" in out) == torch.cuda.is_available()
     assert os.environ["FERRITE_CACHE_DIR"] == before
 

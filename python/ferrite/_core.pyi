@@ -126,6 +126,21 @@ def cpu_target(compiler: Sequence[str], parallel_for: int, thread_count: int) ->
 def cuda_target(driver: str, nvrtc: str, device: int, cublas: str = "") -> Target: ...
 def offline_cuda_target(nvrtc: str) -> Target: ...
 
+class Family(enum.Enum):
+    STOCK = 0
+    ASCEND = 1
+
+def triton_target(
+    toolchain: Any,
+    name: str,
+    family: Family,
+    cores: int,
+    on_chip_bytes: int,
+    vector_bytes: int,
+    dialect: Family,
+    interpreted: bool,
+) -> Target: ...
+
 class Search(enum.Enum):
     NONE = 0
     QUICK = 1

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ferrite import _core, _decompositions, _torch_private
+from ferrite._triton import chips
 
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -17,7 +18,7 @@ MODES: dict[str, dict[str, Any]] = {
     "max-autotune-no-cudagraphs": {"search": "wide"},
 }
 _SEARCHES = {"none": _core.Search.NONE, "quick": _core.Search.QUICK, "wide": _core.Search.WIDE}
-_TARGETS = ("cuda", "cpu")
+_TARGETS = ("cuda", "cpu", "triton")
 _WORDS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -60,8 +61,10 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
             raise ValueError(f"Ferrite's option {name} must be True or False, not {value!r}")
         return _WORDS[str(value).lower()]
 
-    if "chip" in given:
-        raise ValueError(f"Ferrite has no chip {given['chip']!r}: leave `chip` out to detect it")
+    target = _choice("target", given["target"], _TARGETS) if "target" in given else None
+    chip = _choice("chip", given["chip"], chips.NAMED) if "chip" in given else None
+    if chip is not None and target not in (None, "triton"):
+        raise ValueError(f"Ferrite tiles for chip {chip} with the triton target, not with {target}")
     return Options(
         upcast_to_fp32=flag("upcast_to_fp32", default=True),
         capture=flag("capture"),
@@ -70,8 +73,8 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
         deterministic=flag("deterministic", torch.are_deterministic_algorithms_enabled()),
         check_accuracy=flag("check_accuracy"),
         disable=_disabled(given.get("disable", ())),
-        target=_choice("target", given["target"], _TARGETS) if "target" in given else None,
-        chip=None,
+        target="triton" if chip else target,
+        chip=chip,
     )
 
 

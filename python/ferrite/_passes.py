@@ -54,23 +54,18 @@ class Pass:
         return self._run(arguments)
 
     def _compile(self) -> tuple[_core.Program, Callable[[list[Any]], Any]]:
-        kinds = {device.type for device in self.devices}
-        if (target := self.settings.target) is not None and kinds and target not in kinds:
-            raise ValueError(
-                f"Ferrite's {target} target cannot run tensors on {', '.join(sorted(kinds))}"
-            )
+        targets = _targets.targets_for(self.devices, self.settings)
         _core.set_cache_folder(_targets.cache_folder())
         request = None
         if self.capture is not None:
             request = _core.CaptureRequest(core_device(self.capture[0]), self.capture[1])
         graph = _core.Graph.from_bytes(self.graph)
-        targets = [(core_device(device), _targets.target_for(device)) for device in self.devices]
         objects = [_resolved(thing) for thing in self.objects]
         oversight = Oversight(objects, self.settings)
         with oversight.compiling(graph, self.example_sizes):
             program = _core.Program(
                 graph,
-                targets=targets,
+                targets=[(core_device(device), target) for device, target in targets.items()],
                 options=self.settings.for_core(),
                 capture=request,
                 objects=objects,

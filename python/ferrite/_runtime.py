@@ -10,6 +10,7 @@ import torch
 
 from ferrite import _torch_private
 from ferrite._capture import recording
+from ferrite._triton import targets as triton_targets
 
 # In the order of the core's DType.
 DTYPES = (
@@ -24,11 +25,11 @@ DTYPES = (
     torch.float32,
     torch.float64,
 )
-DEVICE_TYPES = ("cpu", "cuda")
 EXCHANGE_TABLE = torch.Tensor.__dlpack_c_exchange_api__
 
 reinterpret = _torch_private.reinterpret
 record = recording.record
+current_stream = triton_targets.current_stream  # of a device that DLPack does not serve
 
 logger = logging.getLogger("ferrite")
 
@@ -39,7 +40,7 @@ Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
 
 def allocator(name: str) -> Allocator:
     device = torch.device(name)
-    if device.type == "cpu" or torch.cuda.device_count() == 1:
+    if device.type == "cpu" or (device.type == "cuda" and torch.cuda.device_count() == 1):
         fast: Allocator = _torch_private.FAST_ALLOCATORS[device.type]
         return fast
     return lambda sizes, strides, dtype: torch.empty_strided(

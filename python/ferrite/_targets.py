@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -13,13 +13,38 @@ from pathlib import Path
 import torch
 
 from ferrite import _core, _torch_private
+from ferrite._options import Options
+from ferrite._triton import targets as triton_targets
 
+_NATIVE = ("cpu", "cuda")
 _substitutes: dict[str, _core.Target] = {}
 
 
-def target_for(device: torch.device) -> _core.Target:
+def has_target(device_type: str) -> bool:
+    """An NPU without Triton gets an error that says what to install; other devices, PyTorch."""
+    if device_type in (*_NATIVE, "npu"):
+        return True
+    return device_type != "meta" and triton_targets.drives(device_type)
+
+
+def targets_for(
+    devices: Collection[torch.device], settings: Options
+) -> dict[torch.device, _core.Target]:
+    kinds = {device.type for device in devices}
+    if settings.target in _NATIVE and kinds and settings.target not in kinds:
+        raise ValueError(
+            f"Ferrite's {settings.target} target cannot run tensors on {', '.join(sorted(kinds))}"
+        )
+    # The few CPU tensors beside an accelerator's are not worth interpreting.
+    asked = (kinds - {"cpu"} or kinds) if settings.target == "triton" else set()
+    return {device: _target_for(device, device.type in asked, settings.chip) for device in devices}
+
+
+def _target_for(device: torch.device, wants_triton: bool, chip: str | None) -> _core.Target:
     if device.type in _substitutes:
         return _substitutes[device.type]
+    if wants_triton or device.type not in _NATIVE:
+        return triton_targets.target_for(device.type, device.index or 0, chip)
     if device.type == "cpu":
         return _cpu_target(os.environ.get("CXX") or _default_compiler(), torch.get_num_threads())
     return _cuda_target(nvrtc_library(), device.index or 0)

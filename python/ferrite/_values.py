@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from ferrite import _core, _runtime
+from ferrite import _core, _runtime, _targets
 from ferrite._sizes import Sizes
 from ferrite._torch_private import expression_of
 
@@ -38,7 +38,7 @@ def has_kernels(example: Any) -> bool:
     return (
         has_strides(example)
         and example.dtype in _DTYPE_CODES
-        and example.device.type in _runtime.DEVICE_TYPES
+        and _targets.has_target(example.device.type)
         and example.dim() <= MAX_RANK
         and not example.is_neg()
     )

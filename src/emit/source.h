@@ -62,17 +62,20 @@ class SourceWriter {
 
 // Helper definitions, of which a kernel gets only those it uses: they dominate compile time.
 // In the library text a line `//: name name ...` starts a section that defines those names. A
-// section may use earlier ones, and text before the first section is left out.
+// section may use earlier ones, and text before the first section is left out. `comment` stands
+// for `//` in another language.
 class Prelude {
  public:
-  explicit Prelude(std::string_view library);
-  std::string needed_by(std::string_view code) const;
+  explicit Prelude(std::string_view library, std::string_view comment = "//");
+  // Each section comes after `gap`.
+  std::string needed_by(std::string_view code, std::string_view gap = "") const;
 
  private:
   struct Section {
     std::vector<std::string> names;
     std::string text;
   };
+  std::string comment_;
   std::vector<Section> sections_;
 };
 

@@ -23,8 +23,9 @@ bool is_library_call(const Node& node) {
 
 class Lowerer {
  public:
-  Lowerer(const Graph& graph, const Options& options, const std::vector<Device>& devices)
-      : state_{graph, options}, devices_(devices) {}
+  Lowerer(const Graph& graph, const Options& options, const std::vector<Device>& devices,
+          const Objector& objector)
+      : state_{graph, options}, devices_(devices), objector_(objector) {}
 
   Lowered run() {
     const Graph& graph = state_.graph;
@@ -86,6 +87,10 @@ class Lowerer {
         return cat("there is no target for device ", builder.device().type);
       }
       (*lowering)(builder);
+      for (const Step& step : std::span(state_.program.steps).subspan(steps)) {
+        if (!objector_ || step.call) continue;
+        if (const auto objection = objector_(step)) throw Unsupported(*objection);
+      }
       return std::nullopt;
     } catch (const std::runtime_error& refusal) {  // Unsupported, or a size that overflows
       state_.program.steps.resize(steps);
@@ -107,12 +112,14 @@ class Lowerer {
 
   LoweringState state_;
   const std::vector<Device>& devices_;
+  const Objector& objector_;
 };
 
 }  // namespace
 
-Lowered lower(const Graph& graph, const Options& options, const std::vector<Device>& devices) {
-  return Lowerer(graph, options, devices).run();
+Lowered lower(const Graph& graph, const Options& options, const std::vector<Device>& devices,
+              const Objector& objector) {
+  return Lowerer(graph, options, devices, objector).run();
 }
 
 }  // namespace ferrite

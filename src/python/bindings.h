@@ -8,6 +8,7 @@ namespace ferrite {
 void bind_graph(nanobind::module_& module);
 void bind_reading(nanobind::module_& module);
 void bind_targets(nanobind::module_& module);
+void bind_triton(nanobind::module_& module);
 void bind_program(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);

@@ -9,7 +9,7 @@ namespace {
 
 // The layouts and codes of DLPack 1.x.
 constexpr uint32_t kMajorVersion = 1;
-constexpr int32_t kCuda = 2;
+constexpr int32_t kCpu = 1, kCuda = 2, kPinned = 3;
 enum TypeCode : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBrainFloat = 4, kBool = 6 };
 
 struct DLTensor {
@@ -55,7 +55,7 @@ Strided TensorExchange::inspect(PyObject* tensor) const {
   const auto rank = static_cast<size_t>(view.rank);
   void* const data =
       view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
-  const bool on_host = view.device_type != kCuda;
+  const bool on_host = view.device_type == kCpu || view.device_type == kPinned;
   return {data, dtype_of(view), on_host, {view.shape, rank}, {view.strides, rank}};
 }
 

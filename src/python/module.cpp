@@ -18,6 +18,7 @@ NB_MODULE(_core, module) {
   ferrite::bind_graph(module);
   ferrite::bind_reading(module);
   ferrite::bind_targets(module);
+  ferrite::bind_triton(module);
   ferrite::bind_program(module);
   ferrite::bind_attention(module);
   ferrite::bind_runtime(module);

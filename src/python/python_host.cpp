@@ -1,5 +1,7 @@
 #include "python/python_host.h"
 
+#include <bit>
+
 #include "support/huge_pages.h"
 #include "support/text.h"
 
@@ -28,6 +30,11 @@ nb::object PythonHost::empty(nb::handle sizes, nb::handle strides, DType dtype) 
     prefer_huge_pages(made.data, (last + 1) * byte_size(dtype));
   }
   return tensor;
+}
+
+void* PythonHost::stream() const {
+  if (device_.is_host() || device_.type == "cuda") return exchange_.current_stream(device_);
+  return std::bit_cast<void*>(nb::cast<uintptr_t>(runtime_.attr("current_stream")(device_.index)));
 }
 
 std::shared_ptr<void> PythonHost::allocate(int64_t bytes) {

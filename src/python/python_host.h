@@ -18,6 +18,7 @@ class PythonHost final : public Host {
 
   const Device& device() const { return device_; }
   nb::object empty(nb::handle sizes, nb::handle strides, DType dtype) const;
+  void* stream() const;  // the current one
 
   std::shared_ptr<void> allocate(int64_t bytes) override;
   void unblocked(const std::function<void()>& work) override;

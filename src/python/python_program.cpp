@@ -118,7 +118,7 @@ class PythonProgram::PythonFrame final : public Frame {
     return std::make_unique<PythonRecording>(std::move(made), request.segment.kept);
   }
 
-  void* stream(const Device& device) override { return owner_.exchange_.current_stream(device); }
+  void* stream(const Device& device) override { return owner_.host(device).stream(); }
   Host& host(const Device& device) override { return owner_.host(device); }
 
   nb::object object_for(const Argument& argument, std::span<const int64_t> symbols) {

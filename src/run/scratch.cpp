@@ -8,6 +8,7 @@ namespace {
 constexpr int64_t kAlignedElements = 256;
 constexpr int64_t kMostElements = int64_t{1} << 48;
 constexpr int64_t kTypicalElements = int64_t{1} << 22;
+constexpr int kDrawBits = 24;
 
 // Symbol 0 is the count, 1 the seed, and 2 the bound on integers.
 LoopNest filler(DType stored) {
@@ -23,8 +24,10 @@ LoopNest filler(DType stored) {
     const OpId half = body.constant(DType::F32, 0.5);
     value = body.apply(OpKind::Add, body.apply(OpKind::Mul, value, half), half);
   } else {
-    value = body.apply(OpKind::Mul, body.cast(value, DType::F64), body.cast(symbol(2), DType::F64));
-    value = body.cast(value, DType::I64);
+    // In integers, as not every chip has doubles.
+    value = body.apply(OpKind::Mul, value, body.constant(DType::F32, 1 << kDrawBits));
+    value = body.apply(OpKind::Mul, body.cast(value, DType::I64), symbol(2));
+    value = body.apply(OpKind::ShiftRight, value, body.integer(DType::I64, kDrawBits));
   }
   body.add({.kind = OpKind::Store,
             .dtype = computed(stored),

@@ -48,6 +48,12 @@ void append(std::string& out, const Tiling& tiling) {
   flag("flat", tiling.flat);
   flag("last_axis_last", tiling.last_axis_last);
   flag("streaming", tiling.streaming);
+  const auto list = [&](const char* name, const std::vector<int>& values) {
+    out += values.empty() ? "" : cat(" ", name, "=[", join(values), "]");
+  };
+  list("tile", tiling.tile);
+  list("programs", tiling.programs);
+  number("warps", tiling.warps, 0);
   number("scan_chunk", tiling.scan_chunk, 0);
   number("lanes", tiling.lanes, 1);
   number("unroll", tiling.unroll, 1);

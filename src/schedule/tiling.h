@@ -47,6 +47,10 @@ struct Tiling {
   int rows_each = 1;        // rows that a thread takes along it
   int blocks_per_core = 0;  // that must fit at once, and share its registers; 0 for no demand
 
+  std::vector<int> tile{};      // for a target that computes on whole tiles: each axis's extent
+  std::vector<int> programs{};  // and the most programs that each outer axis is dealt out among
+  int warps = 0;
+
   int prefetch = 0;        // how many bytes ahead memory is asked for
   bool streaming = false;  // large results are stored past the caches
 

@@ -35,15 +35,22 @@ def _missing_for_cuda() -> str:
     return ""
 
 
-_TRIALS = (
-    _Trial("cpu", "cpu", str, "It takes a g++ or clang++ with C++20; CXX can name one."),
-    _Trial(
-        "cuda",
-        "cuda",
-        _missing_for_cuda,
-        "It takes the NVRTC that PyTorch's CUDA wheels bring; FERRITE_NVRTC can name another.",
-    ),
-)
+def _trials() -> tuple[_Trial, ...]:
+    return (
+        _Trial("cpu", "cpu", str, "It takes a g++ or clang++ with C++20; CXX can name one."),
+        _Trial(
+            "cuda",
+            "cuda",
+            _missing_for_cuda,
+            "It takes the NVRTC that PyTorch's CUDA wheels bring; FERRITE_NVRTC can name another.",
+        ),
+        _Trial(
+            "triton",
+            str(torch.accelerator.current_accelerator(check_available=True) or "cpu"),
+            str,
+            "It takes Triton 3.6 or later, or triton-ascend on an NPU.",
+        ),
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,7 +101,7 @@ def run(_given: argparse.Namespace) -> int:
     print(f"torch    {torch.__version__}")
     print(f"cache    {_state_of_cache()}\n")
     any_works = False
-    for trial in _TRIALS:
+    for trial in _trials():
         problem = _problem_with(trial)
         any_works |= not problem
         print(f"{trial.target:<8} {'does not work' if problem else 'works'}", flush=True)

@@ -1,0 +1,146 @@
+"""Dynamo and AOTAutograd: the backend, the stages and the cache of traces."""
+
+import hashlib
+import pickle
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import get_decompositions
+from torch._dynamo.backends import registry
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch._inductor.output_code import OutputCode
+
+from ferrite._torch_private.examples import leaves
+from ferrite._torch_private.operators import Operator
+
+MARK_DYNAMIC = "torch._dynamo.maybe_mark_dynamic"  # as a script calls it
+
+
+def announce_backend(name: str, location: str) -> None:
+    # Registering outright would make Dynamo register it twice when it loads the entry point.
+    registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
+
+
+@dataclass(frozen=True)
+class Stages:
+    decompositions: dict[Operator, Callable[..., Any]]
+    # Sees the joint or the inference graph, and the positions of parameters and buffers in it.
+    traced: Callable[[fx.Graph, frozenset[int]], None]
+    # Takes how many outputs are more than saved for the backward; None if there is no backward.
+    forward: Callable[[fx.Graph, int | None], Any]
+    backward: Callable[[fx.Graph], Any]
+    cache_tag: str | None  # added to the key of AOTAutograd's cache; None to stay out of it
+
+
+class _Cacheable(OutputCode):
+    """What a stage made, which has the methods of `Pass`, as AOTAutograd's cache wants it."""
+
+    def __init__(self, made: Any) -> None:
+        self.made = made
+        self._boxed_call = True  # wrappers copy it from the instance
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        return self.made(inputs)
+
+    def prepare_for_serialization(self) -> None:
+        if (stored := self.made.dumps()) is None:
+            raise BypassAOTAutogradCache("the graph calls something other than operators")
+        self.made = stored, hashlib.sha256(stored).digest()
+
+    def post_compile(self, _inputs: Any, _constants: Any, graph_kwargs: Any) -> None:
+        stored, seal = self.made
+        if hashlib.sha256(stored).digest() != seal:
+            raise BypassAOTAutogradCache("the entry is damaged")
+        self.made = pickle.loads(stored)
+        if not graph_kwargs.get("is_backward"):
+            self.made.program()
+
+    def set_triton_bundle(self, triton_bundle: Any) -> None:
+        pass
+
+
+def through_autograd(
+    module: fx.GraphModule, inputs: Sequence[Any], stages: Stages
+) -> Callable[..., Any]:
+    """Traces to functional ATen graphs, forward and backward, and compiles each."""
+    public_outputs: list[int] = []
+
+    def announce(graph: fx.GraphModule) -> None:
+        metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+        stages.traced(graph.graph, frozenset(metadata.static_input_indices if metadata else ()))
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        announce(joint)
+        public_outputs.append(kwargs["num_fwd_outputs"])
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+    def inference(graph: fx.GraphModule) -> Any:
+        announce(graph)
+        return stages.forward(graph.graph, None)
+
+    def compiler(stage: Callable[[fx.GraphModule], Any]) -> Any:
+        def plain(graph: fx.GraphModule, _examples: Any) -> Any:
+            return _Cacheable(stage(graph))
+
+        return SerializableAOTDispatchCompiler(_Cacheable, plain) if stages.cache_tag else plain
+
+    tag = f"{torch.compiler.config.cache_key_tag} {stages.cache_tag}"
+    with (
+        # FX's "tracing" flag is global: other threads' compiled calls would take it for their own.
+        torch._dynamo.config.patch(force_compile_during_fx_trace=True),
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        # An entry is saved only once it has its backward, and only while these hold.
+        torch._functorch.config.patch(
+            bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=False
+        ),
+    ):
+        return aot_autograd(
+            fw_compiler=compiler(lambda graph: stages.forward(graph.graph, public_outputs[-1])),
+            bw_compiler=compiler(lambda graph: stages.backward(graph.graph)),
+            inference_compiler=compiler(inference),
+            decompositions=stages.decompositions,
+            partition_fn=partition,
+            keep_inference_input_mutations=True,
+        )(module, inputs)
+
+
+def autograd_origin(node: fx.Node) -> tuple[int, bool]:
+    """The number that a forward call shares with its backward, and whether this is the latter."""
+    return node.meta.get("seq_nr", -1), node.meta.get("partitioner_tag") == "is_backward"
+
+
+def is_differentiated(node: fx.Node) -> bool:
+    """Otherwise its number is that of some earlier call."""
+    results = leaves(node.meta.get("val"))
+    return any(
+        isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex()) for x in results
+    )
+
+
+def stock_decompositions(operators: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
+    return dict(get_decompositions(list(operators)))
+
+
+def module_of(node: fx.Node) -> str:
+    """The innermost module that the node was traced in, as `self.norm (LayerNorm)`."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return ""
+    path, kind = next(reversed(stack.values()))
+    path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path)
+    return f"{path} ({getattr(kind, '__name__', kind)})"
+
+
+def seconds_in_dynamo() -> float:
+    """In this process so far, without the time in backends."""
+    spent = torch._dynamo.utils.cumulative_time_spent_ns
+    return (spent.get("entire_frame_compile", 0) - spent.get("backend_compile", 0)) * 1e-9

@@ -1,0 +1,85 @@
+"""Tensors, allocators, flags and the profiler at run time."""
+
+import importlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+_guards: Any = torch._C._dynamo.guards
+# (tensor, sizes, strides, offset to add): as_strided without the dispatcher.
+reinterpret = _guards._reinterpret_tensor
+# (sizes, strides, dtype), on the current device of the type.
+FAST_ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+add_to_each: Callable[..., None] = torch._foreach_add_
+EXTENSION_PATH: str = torch._C.__file__
+# PROFILER_STATE[IS_PROFILING] is cheaper than a call, and each run of a graph asks.
+PROFILER_STATE = vars(torch.autograd.profiler)
+IS_PROFILING = "_is_profiler_enabled"
+profiler_range = torch._C._profiler._RecordFunctionFast
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+storage_holders: Callable[[int], int] = torch._C._storage_Use_Count
+
+
+def hold_pool(device: torch.device, pool: Any) -> Callable[[], None]:
+    """Makes the allocator's private pool, and returns what lets it go."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    return partial(torch._C._cuda_releasePool, device.index, pool)
+
+
+@contextmanager
+def allocating_to_pool(device: torch.device, pool: Any) -> Iterator[None]:
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """What a CUDAGraph leaves undone, in some releases, when its capture fails."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
+@dataclass(frozen=True)
+class MatmulFlags:
+    allows_tf32: bool
+    unusual: bool  # they ask for something that only PyTorch's own call does
+
+
+def matmul_flags() -> MatmulFlags:
+    flags = torch.backends.cuda.matmul
+    splits = (
+        getattr(flags, f"allow_{x}_reduced_precision_reduction_split_k", True)
+        for x in ("fp16", "bf16")
+    )
+    precision = flags.fp32_precision
+    return MatmulFlags(
+        allows_tf32=precision == "tf32",
+        unusual=flags.allow_fp16_accumulation
+        or not all(splits)
+        or precision not in ("none", "ieee", "tf32"),
+    )
+
+
+def cann_version() -> tuple[int, ...]:
+    text = importlib.import_module("torch_npu.npu.utils").get_cann_version("CANN")
+    return tuple(map(int, re.findall(r"\d+", text.partition("RC")[0])[:3]))
+
+
+def keep_device_busy(cycles: int, device_module: Any = torch.cuda) -> None:
+    if hasattr(device_module, "_sleep"):
+        device_module._sleep(cycles)

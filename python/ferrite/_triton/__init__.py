@@ -1,0 +1,1 @@
+"""Runs the Triton target's kernels. Triton is optional, so only some of these modules import it."""

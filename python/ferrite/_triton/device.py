@@ -1,0 +1,104 @@
+"""Kernels on the device that Triton's active driver drives."""
+
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any
+
+import torch
+import triton
+from triton.runtime import driver
+
+from ferrite import _core, _torch_private
+from ferrite._triton import chips, compiler
+from ferrite._triton.toolchain import Launcher, form_of
+
+# About a quarter of a millisecond: time for Python to queue a job, whose pace is then not measured.
+_HEAD_START_CYCLES = 400_000
+
+
+def driven_type() -> str | None:
+    """The type of device, as PyTorch names it."""
+    try:
+        backend: str = driver.active.get_current_target().backend
+    except RuntimeError:  # no backend finds its hardware
+        return None
+    return "cuda" if backend == "hip" else backend
+
+
+def current_stream(index: int) -> int:
+    return int(driver.active.get_current_stream(index))
+
+
+class Device:
+    interpreted = False
+
+    def __init__(self, device_type: str, index: int) -> None:
+        self._module: Any = torch.get_device_module(device_type)
+        self._index = index
+        with self._module.device(index):
+            self._target = driver.active.get_current_target()
+        is_npu = self._target.backend == "npu"
+        self.dialect = _core.Family.ASCEND if is_npu else _core.Family.STOCK
+        self.fingerprint = f"Triton {_release()} for {self._target}"
+        if is_npu:
+            self.fingerprint += f", CANN {_torch_private.cann_version()}"
+
+    def chip(self) -> chips.Chip:
+        properties = driver.active.utils.get_device_properties(self._index)
+        if self.dialect == _core.Family.STOCK:
+            name = self._module.get_device_name(self._index)
+            registers = properties.get("max_num_regs", chips.STOCK.on_chip_bytes // 4)
+            return chips.gpu(name, properties["multiprocessor_count"], registers)
+        if not self._target.arch.startswith(chips.ASCEND_FAMILIES):
+            raise RuntimeError(
+                f"Ferrite has no description of {self._target.arch}; to tile for another chip, set "
+                f"the option `chip` to one of: {', '.join(chips.NAMED)}"
+            )
+        return chips.npu(self._target.arch, properties["num_vectorcore"])
+
+    def build(self, text: str) -> bytes:
+        return compiler.packed(compiler.compile_module(text, self._target))
+
+    def load(self, text: str, binary: bytes) -> Launcher:
+        form, module, index = form_of(text), self._module, self._index
+        kernel = compiler.unpacked(text, self._target, binary)
+        with module.device(index):
+            kernel[1, 1, 1]  # loads it, so that one too large for the device fails here
+
+        def launch(arguments: list[int], programs: int, stream: int, report_faults: bool) -> None:
+            run = kernel[form.grid_for(arguments, programs)]
+            if module.current_device() == index:
+                run(*form.completed(arguments, report_faults), stream=stream)
+                return
+            with module.device(index):
+                run(*form.completed(arguments, report_faults), stream=stream)
+
+        return launch
+
+    def time(self, jobs: Sequence[Callable[[], None]]) -> list[float]:
+        intervals = []
+        with self._module.device(self._index):
+            for job in jobs:
+                start, end = (self._module.Event(enable_timing=True) for _ in range(2))
+                _torch_private.keep_device_busy(_HEAD_START_CYCLES, self._module)
+                start.record()
+                job()
+                end.record()
+                intervals.append((start, end))
+        for _, end in intervals:
+            end.synchronize()
+        return [start.elapsed_time(end) / 1000 for start, end in intervals]
+
+    def is_capturing(self) -> bool:
+        if not hasattr(self._module, "is_current_stream_capturing"):
+            return False
+        with self._module.device(self._index):
+            return bool(self._module.is_current_stream_capturing())
+
+
+def _release() -> str:
+    """A fork keeps the version of the Triton that it came from, and has its own beside it."""
+    try:
+        return f"{triton.__version__}, ascend {metadata.version('triton-ascend')}"
+    except metadata.PackageNotFoundError:
+        return str(triton.__version__)

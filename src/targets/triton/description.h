@@ -1,0 +1,31 @@
+#pragma once
+
+#include "loop/nest.h"
+#include "schedule/tiling.h"
+
+namespace ferrite::triton {
+
+enum class Family : uint8_t {
+  Stock,   // a GPU: many small programs, whose tiles live in registers
+  Ascend,  // a few cores, each walking its block through a buffer of its own
+};
+
+// A device, and the Triton that reads its kernels.
+struct Description {
+  Chip chip;
+  Family family = Family::Stock;
+  // Ascend's Triton takes tiles of any extent, and has math functions of its own. The two differ
+  // where a GPU runs the tilings meant for an NPU.
+  Family dialect = Family::Stock;
+  // The interpreter runs on CPU tensors. There eager raises on a zero divisor, and timing says
+  // nothing of the chip.
+  bool interpreted = false;
+
+  // Double buffering takes the other half.
+  int64_t tile_budget() const { return chip.on_chip_bytes / 2; }
+};
+
+// What a nest does that the chip lacks, or has only as scalar code.
+std::optional<std::string> objection_to(const LoopNest& nest, const Description& description);
+
+}  // namespace ferrite::triton
