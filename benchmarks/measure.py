@@ -41,17 +41,16 @@ def alone(suite: str, name: str, backend: str, part: str) -> Iterator[Row]:
 def beside_others(suite: str, name: str, backend: str, part: str) -> Iterator[Row]:
     """What the host's speed bears on is timed only once all compiling has ended."""
     torch.manual_seed(0)
-    rows, waiting = [], []
+    waiting = []
     for trial in SUITES[suite].trials(name, backend, part):
         labels = {"suite": suite, "case": name, "backend": backend} | trial.labels
         trial.step()
         if ON_GPU and SUITES[suite].times_the_device_alone:
-            rows.append(labels | trial.measure())
+            yield labels | trial.measure()
         else:
             waiting.append((labels, trial))
     del trial
     yield {}
-    yield from rows
     for labels, trial in waiting:
         yield labels | trial.measure()
 

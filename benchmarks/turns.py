@@ -1,13 +1,14 @@
 """Runs jobs in processes that compile side by side, but take turns on the device.
 
-A job is a generator. Up to its first `yield` it compiles and makes its first calls, and holds the
-device except while torch.compile is at work, so that no backend tunes beside another. Once all
-jobs have come that far, each in turn yields its measurements.
+A job is a generator of measurements. Until it yields an empty one it compiles and makes its first
+calls, and holds the device except while torch.compile is at work, so that no backend tunes beside
+another. Once all jobs have come that far, each in turn yields the rest.
 """
 
 import multiprocessing
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from multiprocessing.connection import Connection, wait
 from multiprocessing.synchronize import Lock
 
@@ -47,7 +48,8 @@ def _work(device: Lock, parent: Connection) -> None:
     while job := parent.recv():
         device.acquire()
         started.append(_reporting_failure(job))
-        next(started[-1])
+        for row in takewhile(bool, started[-1]):
+            parent.send(row)
         _leave(device)
         parent.send(None)
     # Ending would disturb whoever is timing, so that waits for word too.
@@ -94,7 +96,9 @@ def _rows_of(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
                 busy[-1].send(jobs[len(owners)])
                 owners.append(busy[-1])
             for worker in wait(busy):
-                worker.recv()
+                if row := worker.recv():
+                    yield row
+                    continue
                 busy.remove(worker)
                 idle.append(worker)
         for worker in idle:
