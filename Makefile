@@ -19,9 +19,8 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 endif
 
 CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
-# A prelude is text for generated kernels, not a translation unit.
-TIDY_FILES = $(shell find src tests -path 'src/targets/*/prelude' -prune \
-	-o \( -name '*.cpp' -o -name '*.cc' \) -print)
+# The build makes one translation unit of each folder.
+TIDY_FILES = $(shell find build/CMakeFiles -name 'unity_*.cxx') tests/faulty/activations.cpp
 
 .PHONY: build demo test test-gpu test-long test-sanitize test-install lint format wheel clean
 
@@ -55,7 +54,8 @@ lint: build
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
-	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 $(BIN)clang-tidy -p build --quiet
+	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 $(BIN)clang-tidy -p build --quiet \
+		--config-file .clang-tidy
 
 format: $(INSTALLED)
 	$(BIN)clang-format -i $(CXX_FILES)
@@ -76,7 +76,7 @@ build/build.ninja: $(INSTALLED)
 # The editable install holds only the path and the entry point: `build` makes the extension.
 $(VENV)/.installed: requirements-dev.txt pyproject.toml
 	test -x $(PY) || $(PYTHON) -m venv $(VENV)
-	$(PY) -m pip install --quiet --requirement requirements-dev.txt
+	$(PY) -m pip install --quiet --no-compile --requirement requirements-dev.txt
 	$(PY) -m pip install --quiet --no-build-isolation --no-deps --editable . \
 		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	touch $@

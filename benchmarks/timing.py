@@ -17,6 +17,7 @@ Step = Callable[[], list[Tensor]]
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
+HEAD_START_CYCLES = (20_000_000, 80_000_000, 320_000_000)
 MOST_WAITING = 0.05
 PATIENCE_SECONDS = 120
 
@@ -79,11 +80,14 @@ def wall_seconds(step: Step, calls: int) -> float:
 def device_seconds(step: Step, calls: int) -> float:
     """Per call, with the GPU held back until the host has queued every call."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(20_000_000)
-    start.record()
-    for _ in range(calls):
-        step()
-    end.record()
+    for cycles in HEAD_START_CYCLES:
+        torch.cuda._sleep(cycles)
+        start.record()
+        for _ in range(calls):
+            step()
+        end.record()
+        if not start.query():
+            break
     end.synchronize()
     return start.elapsed_time(end) / 1e3 / calls
 

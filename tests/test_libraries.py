@@ -3,6 +3,7 @@
 Without a GPU the emulator stands in, so that the same rewrites apply to CPU tensors.
 """
 
+import warnings
 from contextlib import nullcontext
 from functools import partial
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
+from torch.library import _scoped_library
 
 import against_eager
 from against_eager import leaf
@@ -88,7 +90,20 @@ def test_tf32_follows_pytorchs_flag(precision):
     assert (error > 1e-5) == (precision == "high")
 
 
-@pytest.mark.usefixtures("gpu")
+@pytest.fixture
+def wide_host_matmuls():
+    """On a CPU without bf16 instructions, PyTorch takes minutes over a large product."""
+
+    def product(a, b, bias=0):
+        return (torch.bmm(a.double()[None], b.double()[None])[0] + bias).to(a.dtype)
+
+    with warnings.catch_warnings(action="ignore"), _scoped_library("aten", "IMPL") as library:
+        library.impl("mm", product, "CPU")
+        library.impl("addmm", lambda bias, a, b: product(a, b, bias), "CPU")
+        yield
+
+
+@pytest.mark.usefixtures("gpu", "wide_host_matmuls")
 def test_an_awkward_size_is_padded_once_for_both_gradients():
     report = as_accurate_on_gpu(
         lambda x, w, b: F.linear(x, w, b), half(1536, 2048), half(1501, 2048), half(1501)

@@ -91,26 +91,27 @@ int64_t unit_of(const Expr& feature) {
   return std::max<int64_t>(unit, 1);
 }
 
-// The steps that the feature can reach, in whole units of its dynamic part. A closed step is tuned
-// for its top over `headroom`, and the open one for twice the last boundary.
-std::vector<Step> steps_of(const Expr& feature, std::vector<int64_t> tops, int64_t headroom) {
+// The stretches that the feature can reach, in whole units of its dynamic part. A closed stretch is
+// tuned for its top over `headroom`, and the open one for twice the last boundary.
+std::vector<Stretch> stretches_of(const Expr& feature, std::vector<int64_t> tops,
+                                  int64_t headroom) {
   const Interval reach = interval_of(feature);
   const int64_t unit = unit_of(feature);
   const int64_t beyond = 2 * tops.back();
   tops.push_back(kNoUpperBound);
-  std::vector<Step> steps;
+  std::vector<Stretch> stretches;
   int64_t low = std::max<int64_t>(reach.low, 0);
   for (const int64_t top : tops) {
     const bool open = top == kNoUpperBound;
     const int64_t high = std::min(open ? top : top / unit * unit, reach.high);
-    // A size of 0 has no work to tune for, so it joins the next step.
+    // A size of 0 has no work to tune for, so it joins the next stretch.
     if (high < std::max(low, std::min<int64_t>(reach.high, 1))) continue;
     const int64_t typical = std::max(open ? beyond : top / headroom, unit);
-    steps.push_back({low, high, std::clamp(typical, low, high)});
+    stretches.push_back({low, high, std::clamp(typical, low, high)});
     if (high == reach.high) break;
     low = high + unit;
   }
-  return steps;
+  return stretches;
 }
 
 }  // namespace
@@ -120,9 +121,9 @@ Buckets::Buckets(const LoopNest& nest, const Chip& chip)
       breadth_(product(nest.outer())) {
   const Boundaries boundaries(nest, chip);
   // Rows are tuned at a bucket's top: tiles are sized for it, and powers of two are common.
-  for (const Step& row : steps_of(row_, boundaries.of_rows(), 1)) {
+  for (const Stretch& row : stretches_of(row_, boundaries.of_rows(), 1)) {
     bands_.push_back(size());
-    for (const Step& breadth : steps_of(breadth_, boundaries.of_breadths(row.typical), 2)) {
+    for (const Stretch& breadth : stretches_of(breadth_, boundaries.of_breadths(row.typical), 2)) {
       buckets_.push_back({row, breadth});
     }
   }
@@ -141,9 +142,9 @@ int Buckets::index_of(std::span<const int64_t> symbols) const {
 }
 
 void append(std::string& out, const Bucket& bucket) {
-  const auto text = [](const Step& step) {
-    if (step.low == step.high) return cat(step.low);
-    return cat(step.low, "..", step.is_open() ? "" : cat(step.high));
+  const auto text = [](const Stretch& stretch) {
+    if (stretch.low == stretch.high) return cat(stretch.low);
+    return cat(stretch.low, "..", stretch.is_open() ? "" : cat(stretch.high));
   };
   out += cat("row ", text(bucket.row), ", breadth ", text(bucket.breadth));
 }

@@ -7,7 +7,7 @@
 namespace ferrite {
 
 // A range of one feature, and the value in it to tune for.
-struct Step {
+struct Stretch {
   int64_t low = 0, high = 0, typical = 0;
 
   bool is_open() const { return high == kNoUpperBound; }
@@ -15,12 +15,12 @@ struct Step {
 
 // Shapes that are alike enough to share a tiling.
 struct Bucket {
-  Step row, breadth;
+  Stretch row, breadth;
 };
 
 // Cuts the shapes that a nest can take into buckets, by two features. The *row* is the product of
 // the reduced axes, and the *breadth* that of the outer ones. In a map, the row is the last of
-// several axes, and the breadth counts all elements. A static feature has one step.
+// several axes, and the breadth counts all elements. A static feature has one stretch.
 class Buckets {
  public:
   Buckets(const LoopNest& nest, const Chip& chip);
@@ -35,7 +35,7 @@ class Buckets {
  private:
   Expr row_, breadth_;
   std::vector<Bucket> buckets_;  // by row, then by breadth
-  std::vector<int> bands_;       // the first bucket of each row step, and then size()
+  std::vector<int> bands_;       // the first bucket of each row stretch, and then size()
 };
 
 // "row 17..32, breadth 529.."

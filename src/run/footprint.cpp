@@ -29,12 +29,12 @@ std::vector<Interval> symbol_bounds(const LoopNest& nest) {
   return bounds;
 }
 
-std::vector<Footprint> footprints_of(const LoopNest& nest, std::span<const int64_t> symbols) {
+std::vector<BufferFootprint> footprints_of(const LoopNest& nest, std::span<const int64_t> symbols) {
   const Body& body = nest.body;
-  std::vector<Footprint> footprints(buffer_count(nest));
+  std::vector<BufferFootprint> footprints(buffer_count(nest));
   for (const Op& op : body) {
     if (!op.accesses_memory()) continue;
-    Footprint& footprint = footprints[op.ref];
+    BufferFootprint& footprint = footprints[op.ref];
     const Interval offsets = interval_of(op.index[0], symbols);
     if (byte_size(op.stored) >= byte_size(footprint.dtype)) footprint.dtype = op.stored;
     footprint.offsets = {std::min(footprint.offsets.low, offsets.low),

@@ -14,14 +14,14 @@ int buffer_count(const LoopNest& nest);
 // The bounds of each symbol, by id.
 std::vector<Interval> symbol_bounds(const LoopNest& nest);
 
-struct Footprint {
+struct BufferFootprint {
   DType dtype = DType::U8;
   Interval offsets;         // every access lies within these, masked ones too; they include 0
   int64_t index_bound = 0;  // if positive, the elements are used as indices below it
 };
 
 // One for each buffer.
-std::vector<Footprint> footprints_of(const LoopNest& nest, std::span<const int64_t> symbols);
+std::vector<BufferFootprint> footprints_of(const LoopNest& nest, std::span<const int64_t> symbols);
 
 // Whether the accesses keep to their footprints whatever the buffers hold.
 bool checks_every_index(const LoopNest& nest);

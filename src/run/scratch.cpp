@@ -38,11 +38,11 @@ LoopNest filler(DType stored) {
 }
 
 // The elements before offset 0, which only masked accesses name. Offset 0 stays aligned.
-int64_t lead_of(const Footprint& footprint) {
+int64_t lead_of(const BufferFootprint& footprint) {
   return ceil_quotient(-footprint.offsets.low, kAlignedElements) * kAlignedElements;
 }
 
-int64_t elements_of(const Footprint& footprint) {
+int64_t elements_of(const BufferFootprint& footprint) {
   return lead_of(footprint) + footprint.offsets.high + 1;
 }
 
@@ -53,7 +53,7 @@ Scratch::Scratch(const LoopNest& nest, std::span<const int64_t> symbols, const T
 
 int64_t Scratch::bytes() const {
   int64_t total = 0;
-  for (const Footprint& footprint : footprints_) {
+  for (const BufferFootprint& footprint : footprints_) {
     const auto [low, high] = footprint.offsets;
     if (low < -kMostElements || high > kMostElements) return kNoUpperBound;
     total += elements_of(footprint) * byte_size(footprint.dtype);
@@ -64,7 +64,7 @@ int64_t Scratch::bytes() const {
 void Scratch::add_to(BuildBatch& batch) {
   // The same for every size, so that there is one filler a type to build.
   const Workload workload{{kTypicalElements, 0, 2}, 1, {.aligned_pointers = true}};
-  for (const Footprint& footprint : footprints_) {
+  for (const BufferFootprint& footprint : footprints_) {
     if (fillers_.contains(footprint.dtype)) continue;
     const LoopNest nest = filler(footprint.dtype);
     const Tiling tiling = target_.tilings(nest, workload).at(0);
@@ -75,7 +75,7 @@ void Scratch::add_to(BuildBatch& batch) {
 
 Scratch::Buffers Scratch::fill(BuildBatch& batch, void* stream, Host& host) const {
   Buffers buffers;
-  for (const Footprint& footprint : footprints_) {
+  for (const BufferFootprint& footprint : footprints_) {
     const int element = byte_size(footprint.dtype);
     void* const start =
         buffers.memory.emplace_back(host.allocate(elements_of(footprint) * element)).get();

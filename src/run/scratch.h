@@ -26,7 +26,7 @@ class Scratch {
 
  private:
   const Target& target_;
-  std::vector<Footprint> footprints_;
+  std::vector<BufferFootprint> footprints_;
   std::map<DType, Recipe> fillers_;
 };
 

@@ -17,7 +17,7 @@ _MOST_REMEMBERED = 4096
 # Below this many multiplications launching takes longer than any kernel, and cuDNN's longest.
 _SMALL_PROBLEM = 1 << 27
 _TIMED_RUNS = 3
-_HEAD_START_CYCLES = 4_000_000
+_HEAD_START_CYCLES = (4_000_000, 16_000_000, 64_000_000, 256_000_000)
 
 
 class Policy(NamedTuple):
@@ -111,11 +111,14 @@ def _milliseconds(kernel: Kernel, problem: Problem, policy: Policy) -> float:
         _runtime.logger.debug("attention kernel %s is dropped: %s", kernel.name, error)
         return math.inf
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # So that all runs are queued before the first starts.
-    _torch_private.keep_device_busy(_HEAD_START_CYCLES)
-    start.record()
-    for _ in range(_TIMED_RUNS):
-        run()
-    end.record()
+    # Unless all runs are queued before the first starts, it is the host that gets timed.
+    for cycles in _HEAD_START_CYCLES:
+        _torch_private.keep_device_busy(cycles)
+        start.record()
+        for _ in range(_TIMED_RUNS):
+            run()
+        end.record()
+        if not start.query():
+            break
     end.synchronize()
     return float(start.elapsed_time(end))

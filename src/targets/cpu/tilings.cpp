@@ -56,7 +56,7 @@ class Chooser {
   // Traffic alone would count each part of a cat at the size of the whole.
   int64_t bytes_touched() const {
     double spanned = 0;
-    for (const Footprint& buffer : footprints_of(nest_, workload_.symbols)) {
+    for (const BufferFootprint& buffer : footprints_of(nest_, workload_.symbols)) {
       const double elements = static_cast<double>(buffer.offsets.high) + 1;
       spanned += elements * byte_size(buffer.dtype);
     }

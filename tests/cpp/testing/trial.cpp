@@ -16,7 +16,7 @@ namespace {
 constexpr int kVectorAlignment = 64;
 
 // Floats lie in [-1, 3), so that sums do not cancel and a tolerance can be relative.
-Scalar random_element(const Footprint& footprint, uint64_t bits) {
+Scalar random_element(const BufferFootprint& footprint, uint64_t bits) {
   if (footprint.index_bound > 0)
     return {.integer = static_cast<int64_t>(bits % footprint.index_bound)};
   if (is_float(footprint.dtype))
@@ -65,7 +65,7 @@ std::string first_difference(DType type, const void* actual, const void* expecte
 
 Trial::Trial(const LoopNest& nest, Shape shape)
     : shape_(std::move(shape)), footprints_(footprints_of(nest, shape_)) {
-  for (const Footprint& footprint : footprints_) {
+  for (const BufferFootprint& footprint : footprints_) {
     const uint64_t seed = mix(1, before_.size());
     const int64_t count = footprint.offsets.high + 1;
     Bytes& bytes = before_.emplace_back(count * byte_size(footprint.dtype));

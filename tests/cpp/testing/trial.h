@@ -23,7 +23,7 @@ class Trial {
   using Bytes = std::vector<std::byte>;
 
   Shape shape_;
-  std::vector<Footprint> footprints_;
+  std::vector<BufferFootprint> footprints_;
   std::vector<Bytes> before_, after_;
 };
 

@@ -11,7 +11,7 @@ namespace {
 // Steps that a thread takes through a chunk, and through a row before chunks are worth their
 // launches.
 constexpr int kChunkSteps = 4;
-constexpr int kMostSerialSteps = 12;
+constexpr int kMostUnchunkedSteps = 12;
 
 // Rows that are neighbours in memory take a thread each.
 bool scans_across(const Problem& problem) {
@@ -52,7 +52,7 @@ Tilings scan_tilings(const Problem& problem) {
   const Tiling whole = whole_rows(problem);
   const int step = whole.inner_threads * whole.unroll * whole.lanes;
   const bool idles = problem.rows * whole.inner_threads * 4 <= problem.busy_threads();
-  if (!idles || problem.row_length <= int64_t{step} * kMostSerialSteps ||
+  if (!idles || problem.row_length <= int64_t{step} * kMostUnchunkedSteps ||
       !can_chunk(problem.nest)) {
     return {whole};
   }

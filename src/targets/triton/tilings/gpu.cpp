@@ -14,11 +14,9 @@ constexpr int kUsualWarps = 4;
 constexpr int kMostWarps = 32;
 constexpr int kBusyWarps = 32;  // that keep one multiprocessor's share of the memory system busy
 constexpr int kMostLanes = 8;
-constexpr int kMostTileDimensions = 4;
 constexpr double kMostPadding = 1.15;  // of an axis, by its tile
 constexpr int kSectorElements = 32;    // along which a row's tile is widened for a strided load
 constexpr int kSmallestTile = 512;     // elements of a tile, below which only more programs start
-constexpr int kScanChunk = 4096;
 
 int as_int(int64_t value) { return static_cast<int>(value); }
 

@@ -12,10 +12,8 @@ namespace ferrite::triton {
 namespace {
 
 constexpr int kGridDimensions = 3;
-constexpr int kMostTileDimensions = 4;
 constexpr int64_t kWholeElements = 1024;  // 4 KiB in fp32
 constexpr int64_t kLeastSliceElements = 8192;
-constexpr int kScanChunk = 4096;
 // The side of a tile along each of two axes that memory runs along.
 constexpr int kTransposedSide = 64;
 

@@ -5,6 +5,9 @@
 
 namespace ferrite::triton {
 
+inline constexpr int kMostTileDimensions = 4;
+inline constexpr int kScanChunk = 4096;
+
 // A nest at its representative shape, summed up for choosing tilings.
 struct Problem {
   Problem(const LoopNest& nest, const Workload& workload, const Description& description);
