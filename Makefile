@@ -7,6 +7,7 @@ JOBS ?= $(shell nproc)
 # Each worker holds its own copy of PyTorch, and on a GPU its own context.
 WORKERS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
 SEEDS ?= 0:2000
+ASCEND_PYTHON ?= python3.11
 
 ifneq ($(VENV),)
 BIN := $(abspath $(VENV))/bin/
@@ -22,7 +23,7 @@ CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' 
 # The build makes one translation unit of each folder.
 TIDY_FILES = $(shell find build/CMakeFiles -name 'unity_*.cxx') tests/faulty/activations.cpp
 
-.PHONY: build demo test test-gpu test-long test-sanitize test-install lint format wheel clean
+.PHONY: build demo test test-gpu test-long test-sanitize test-ascend test-install lint format wheel clean
 
 build: build/build.ninja
 	$(BIN)cmake --build build --parallel $(JOBS)
@@ -45,6 +46,13 @@ test-long: build
 
 test-sanitize: build
 	tests/sanitize.sh build/ferrite_tests $(WORKERS)
+
+# Ascend's Triton replaces the usual one, so it has an environment of its own.
+test-ascend: build
+	$(ASCEND_PYTHON) -m venv build/ascend
+	build/ascend/bin/pip install --quiet triton-ascend==3.2.0 ascendnpu-ir==1.2.0 \
+		numpy pybind11 setuptools
+	$(PY) tests/triton_offline.py Ascend910B1 Ascend910B4 --python build/ascend/bin/python
 
 test-install: wheel
 	PYTHON=$(PY) tests/check_install.sh dist/*.whl "git+file://$(CURDIR)"

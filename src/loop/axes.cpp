@@ -93,8 +93,8 @@ class Space {
 
   void note(const Expr& expr, double bytes) {
     if (expr.mentions().axes == 0) return;
-    const auto known = std::find_if(uses_.begin(), uses_.end(),
-                                    [&](const Use& use) { return use.expr == expr; });
+    const auto known =
+        std::find_if(uses_.begin(), uses_.end(), [&](const Use& use) { return use.expr == expr; });
     if (known == uses_.end()) {
       uses_.push_back({expr, bytes});
     } else {

@@ -59,7 +59,8 @@ LoopNest reindexed(const LoopNest& nest, std::vector<Expr> extents, int outer_ra
 void append(std::string& out, const LoopNest& nest) {
   out += cat("for [", join(nest.outer()), "] x [", join(nest.inner()), "]");
   if (nest.slicing != Slicing::None) {
-    out += cat(nest.slicing == Slicing::Inner ? " inner" : " outer", " in ", nest.slices, " slices");
+    out +=
+        cat(nest.slicing == Slicing::Inner ? " inner" : " outer", " in ", nest.slices, " slices");
   }
   out += cat("\n", nest.body);
 }

@@ -14,6 +14,7 @@ inline constexpr OpId kNoOp = -1;
 
 // Operands have the result's type unless noted. Integers wrap. Each name is also that of the
 // helper function that generated source calls.
+// clang-format off
 #define FERRITE_ARITHMETIC(X)                                                                   \
   /* any number */                                                                              \
   X(Neg, "neg") X(Abs, "absolute") X(Add, "add") X(Sub, "sub") X(Mul, "mul")                    \
@@ -40,6 +41,7 @@ inline constexpr OpId kNoOp = -1;
   X(Erf, "f_erf") X(Erfc, "f_erfc") X(Lgamma, "f_lgamma")                                       \
   /* (1 + erf(x / sqrt 2)) / 2, the heart of GELU */                                            \
   X(NormalCdf, "f_normal_cdf")
+// clang-format on
 
 enum class OpKind : uint8_t {
   Constant,  // `real` for floats, else `integer`
@@ -49,8 +51,8 @@ enum class OpKind : uint8_t {
   Cast,      // args[0] converted as in C++; to bool is != 0
   Round,     // the f32 args[0] rounded to the half type `stored`
 
-  Read,    // element index[...] of stage `ref`; only before stages become loop nests
-  Load,    // buffer `ref` of type `stored` at offset index[0]; unspecified where masked off
+  Read,  // element index[...] of stage `ref`; only before stages become loop nests
+  Load,  // buffer `ref` of type `stored` at offset index[0]; unspecified where masked off
   // Draw number n = index[0] of stream `integer` under the i64 seed args[0], an f32 in [0, 1): the
   // top 24 bits of word n % 4 of Philox4x32-10, with key seed and counter (n / 4 as 64 bits,
   // stream, 0).

@@ -38,7 +38,7 @@ struct TensorExchange::Table {
   uint32_t major, minor;
   const Table* older;
   void *allocate, *export_owned, *import_owned;
-  int (*borrow)(void* object, DLTensor* out);
+  int (*borrow)(void* object, void* dl_tensor);
   int (*current_stream)(int32_t device_type, int32_t device_id, void** out);
 };
 

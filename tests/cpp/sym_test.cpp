@@ -79,7 +79,8 @@ class Generator {
   }
 
   static Formula known(const Expr& expr) {
-    return {expr, [expr](const Point& point) { return value_at(expr, point); }, cat("(", expr, ")")};
+    return {expr, [expr](const Point& point) { return value_at(expr, point); },
+            cat("(", expr, ")")};
   }
 
   static Formula constant(int64_t value) { return known(value); }
@@ -117,7 +118,8 @@ class Generator {
     const Formula d = positive();
     Formula high = combine(x, "//", d, floor_div, floor_quotient);
     if (between(0, 1) == 0) high = combine(high, "%", positive(), mod, floor_remainder);
-    high = combine(high, "*", between(0, 3) == 0 ? positive() : d, [](auto a, auto b) { return a * b; });
+    high = combine(high, "*", between(0, 3) == 0 ? positive() : d,
+                   [](auto a, auto b) { return a * b; });
     return combine(combine(x, "%", d, mod, floor_remainder), "+", high,
                    [](auto a, auto b) { return a + b; });
   }
