@@ -101,10 +101,10 @@ if(FERRITE_TESTS)
   add_dependencies(ferrite_tests cuda_emulator)
 
   if(FERRITE_PYTHON)
-    # The linker takes this file's lowerings over those in the library.
+    # The linker takes this file's lowerings over the library's, which must then stand alone.
+    set_property(SOURCE src/lower/ops/activations.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
     add_library(faulty_core MODULE tests/faulty/activations.cpp $<TARGET_OBJECTS:_core>)
     target_link_libraries(faulty_core PRIVATE ferrite_core nanobind-static)
-    target_link_options(faulty_core PRIVATE LINKER:--allow-multiple-definition)
     set_target_properties(faulty_core PROPERTIES
       PREFIX "" OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/faulty)
   endif()

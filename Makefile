@@ -8,6 +8,8 @@ JOBS ?= $(shell nproc)
 WORKERS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
 SEEDS ?= 0:2000
 ASCEND_PYTHON ?= python3.11
+# Packages are installed without bytecode, which every process would otherwise make again.
+unexport PYTHONDONTWRITEBYTECODE
 
 ifneq ($(VENV),)
 BIN := $(abspath $(VENV))/bin/
@@ -21,7 +23,8 @@ endif
 
 CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 # The build makes one translation unit of each folder.
-TIDY_FILES = $(shell find build/CMakeFiles -name 'unity_*.cxx') tests/faulty/activations.cpp
+TIDY_FILES = $(shell sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' build/compile_commands.json \
+	| grep -v -e /site-packages/ -e /_deps/)
 
 .PHONY: build demo test test-gpu test-long test-sanitize test-ascend test-install lint format wheel clean
 

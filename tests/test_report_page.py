@@ -72,9 +72,11 @@ def test_page_for_bert(opened, device):
             assert "activations.py:" in page.inner_text("#details")
         assert drawn == len(report.library_calls)
 
-        assert all(name in show(page, "Kernels") for name in kernels)
+        listed = show(page, "Kernels")
+        assert all(name in listed for name in kernels)
         page.get_by_label("Filter").fill("GELU")
-        assert [name in page.inner_text("main") for name in kernels] == [
+        listed = page.inner_text("main")
+        assert [name in listed for name in kernels] == [
             any("gelu" in op for op in kernel.ops) for kernel in kernels.values()
         ]
         assert "autograd" in show(page, "Compile time")

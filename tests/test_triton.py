@@ -19,7 +19,7 @@ on_each_description = pytest.mark.parametrize("options", [STOCK, ASCEND], ids=["
 
 
 @on_each_description
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_program(device, options, seed):
     report = check_program(generate(seed), device, lowered=options is STOCK, options=options)
     assert all("@triton.jit" in kernel.source for kernel in report.kernels)

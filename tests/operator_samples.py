@@ -1,0 +1,195 @@
+"""Runs PyTorch's own operator samples, `op_db`, compiled and eagerly.
+
+    python operator_samples.py [--only add,sum] [--dtypes float32] [--samples 8] [--device cuda]
+
+Each operator runs in each type, static and dynamic, contiguous and not, with its backward. A
+case that `aot_eager` fails too is the front end's fault, and is listed but not counted.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import random
+import sys
+import warnings
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import ferrite  # noqa: F401
+from against_eager import assert_values_match, gradients_of, significant_strides
+
+DTYPES = ("float32", "bfloat16", "int64", "bool")
+TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4}
+
+# Only their types and shapes are compared.
+UNSPECIFIED_VALUES = {
+    "the memory is not initialised": "empty empty_like empty_permuted empty_strided new_empty "
+    "new_empty_strided resize_ resize_as_",
+    "the numbers are random": "bernoulli normal rand_like randn randn_like uniform "
+    "nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d "
+    "nn.functional.alpha_dropout nn.functional.feature_alpha_dropout "
+    "nn.functional.multi_head_attention_forward nn.functional.scaled_dot_product_attention "
+    "nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d",
+}
+
+
+@cache
+def operators():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db}
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: str
+    dtype: str
+    dynamic: bool
+    contiguous: bool
+    device: str = "cpu"
+
+    def __str__(self):
+        shapes = "dynamic" if self.dynamic else "static"
+        return f"{self.operator}-{self.dtype}-{shapes}-{'dense' if self.contiguous else 'strided'}"
+
+    def samples(self, most):
+        """Those that eager runs, as (positional, keywords)."""
+        op, dtype = operators()[self.operator], getattr(torch, self.dtype)
+        trains = op.supports_autograd and dtype in op.supported_backward_dtypes(self.device)
+        torch.manual_seed(0)
+        given = list(op.sample_inputs(self.device, dtype, requires_grad=trains))
+        random.Random(str(self)).shuffle(given)
+        for sample in given[:most]:
+            own = sample if self.contiguous else sample.noncontiguous()
+            yield (own.input, *own.args), own.kwargs
+
+
+def all_cases(device="cpu", names=None, dtypes=DTYPES):
+    flags = (False, True)
+    return [
+        Case(name, dtype, dynamic, contiguous, device)
+        for name, op in operators().items()
+        if names is None or name in names
+        for dtype, dynamic, contiguous in itertools.product(dtypes, flags, flags)
+        if op.supports_dtype(getattr(torch, dtype), device)
+    ]
+
+
+def fresh(arguments, widen=False):
+    def copy(x):
+        if x.layout != torch.strided:
+            return x.detach().clone().requires_grad_(x.requires_grad)
+        whole = torch.empty(0, dtype=x.dtype, device=x.device).set_(x.untyped_storage().clone())
+        whole = whole.double() if widen and x.is_floating_point() else whole
+        copied = whole.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+        return copied.requires_grad_(x.requires_grad)
+
+    return tree_map_only(Tensor, copy, arguments)
+
+
+def observe(function, sample, widen=False):
+    args, kwargs = fresh(sample, widen)
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    results = tree_leaves(function(*args, **kwargs))
+    leaves = [x for x in tensors if x.requires_grad]
+    return results, gradients_of(results, leaves), tensors
+
+
+def assert_same(got, want, exact, compares_values):
+    """A rounded value may also be near the float64 run's, where eager's is not."""
+    for part, label in enumerate(("result", "gradient", "argument")):
+        for position, (ours, eager) in enumerate(zip(got[part], want[part], strict=True)):
+            name = f"{label} {position}"
+            if not isinstance(eager, Tensor) or eager.layout != torch.strided:
+                torch.testing.assert_close(ours, eager, equal_nan=True)
+                continue
+            assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), name
+            if not compares_values:
+                continue
+            try:
+                assert_values_match(ours, eager, name, TOLERANCE.get(eager.dtype))
+            except AssertionError:
+                if not eager.is_floating_point() or exact() is None:
+                    raise
+                truth = exact()[part][position].detach()
+                errors = [(x.detach() - truth).nan_to_num().norm() for x in (ours, eager)]
+                if not torch.equal(ours.isnan(), eager.isnan()) or not errors[0] <= 2 * errors[1]:
+                    raise
+            if label == "result":
+                assert significant_strides(ours) == significant_strides(eager), f"{name}: strides"
+
+
+def check_sample(case, sample, backend):
+    op = operators()[case.operator]
+
+    @cache
+    def exact():
+        try:
+            return observe(op.op, sample, widen=True)
+        except Exception:
+            return None
+
+    def call(*args, **kwargs):
+        return op.op(*args, **kwargs)
+
+    try:
+        want = observe(call, sample)
+    except Exception:
+        return
+    torch.compiler.reset()
+    got = observe(torch.compile(call, backend=backend, dynamic=case.dynamic), sample)
+    unspecified = any(op.name in names.split() for names in UNSPECIFIED_VALUES.values())
+    assert_same(got, want, exact, not unspecified)
+
+
+def failures_of(case, most_samples):
+    """Ferrite's failures, and those of the front end."""
+    ours, front_end = [], []
+    for number, sample in enumerate(case.samples(most_samples)):
+        try:
+            check_sample(case, sample, "ferrite")
+        except Exception as error:
+            message = f"{case} sample {number}: {' '.join(str(error).split())[:300]}"
+            try:
+                check_sample(case, sample, "aot_eager")
+            except Exception:
+                front_end.append(message)
+            else:
+                ours.append(message)
+    return ours, front_end
+
+
+def _work(job):
+    warnings.simplefilter("ignore")
+    return failures_of(*job)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", help="comma-separated operator names")
+    parser.add_argument("--dtypes", default=",".join(DTYPES))
+    parser.add_argument("--samples", type=int, default=1000, help="at most, for each case")
+    parser.add_argument("--share", type=float, default=1, help="of the cases, chosen by --seed")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--processes", type=int, default=1)
+    options = parser.parse_args()
+    names = options.only and options.only.split(",")
+    cases = all_cases(options.device, names, options.dtypes.split(","))
+    cases = random.Random(options.seed).sample(cases, round(len(cases) * options.share))
+    failed = 0
+    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
+        for ours, front_end in pool.imap_unordered(_work, [(x, options.samples) for x in cases]):
+            failed += bool(ours)
+            for line in (*(f"WRONG {x}" for x in ours), *(f"front end {x}" for x in front_end)):
+                print(line, flush=True)
+    print(f"{len(cases) - failed} of {len(cases)} cases passed")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
