@@ -18,8 +18,8 @@ Outlook outlook_for(const std::vector<DeviceTarget>& targets, const Options& opt
               },
           .has_tensor_cores =
               [&](const Device& device) {
-                const auto found = std::ranges::find(targets, device, &DeviceTarget::device);
-                return found != targets.end() && found->target->matrix_library() != nullptr;
+                const auto target = find_target(targets, device);
+                return target && target->matrix_library() != nullptr;
               }};
 }
 
@@ -42,11 +42,10 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
 
   trace("graph", graph);
   compiled.rewrites = rewrite(graph, options, outlook_for(targets, options));
-  compiled.output_orders = graph.output_orders;
   trace("rewrite", graph);
   auto [program, reasons] = lower(graph, options, devices, [&](const Step& step) {
-    const auto found = std::ranges::find(targets, step.device, &DeviceTarget::device);
-    return found == targets.end() ? std::nullopt : found->target->objection(step.nest);
+    const auto target = find_target(targets, step.device);
+    return target ? target->objection(step.nest) : std::nullopt;
   });
   compiled.fallback_reasons = std::move(reasons);
   trace("lower", program);

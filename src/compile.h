@@ -12,7 +12,6 @@ struct Compiled {
   std::vector<DeviceTarget> targets;
   std::vector<std::pair<std::string, double>> seconds;  // by stage
   RewriteCounts rewrites;
-  std::map<int, DimOrder> output_orders;
   std::vector<std::string> fallback_reasons;  // by origin
   std::vector<Refusal> refusals;
 };

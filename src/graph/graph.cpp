@@ -58,6 +58,14 @@ ValueId Graph::root_of(ValueId id) const {
   return id;
 }
 
+std::vector<bool> Graph::mutated_roots() const {
+  std::vector<bool> mutated(values.size());
+  for (const Node& node : nodes) {
+    for (const ValueId id : node.mutated) mutated[root_of(id)] = true;
+  }
+  return mutated;
+}
+
 std::vector<ValueId> references_in(const std::vector<Argument>& arguments) {
   std::vector<ValueId> ids;
   for_each_leaf(arguments, [&](const Argument& leaf) {

@@ -120,6 +120,8 @@ struct Graph {
 
   // The value that owns this one's storage.
   ValueId root_of(ValueId id) const;
+  // By such an owner: whether any node changes its storage.
+  std::vector<bool> mutated_roots() const;
 };
 
 // Calls `visit` on each argument that is not a list, those within lists included.

@@ -127,7 +127,7 @@ void bind_program(nb::module_& module) {
       .def("refusals", [](Self self) { return self.compiled().refusals; })
       .def("fallback_reasons", [](Self self) { return self.compiled().fallback_reasons; })
       .def("rewrites", [](Self self) { return self.compiled().rewrites; })
-      .def("output_orders", [](Self self) { return self.compiled().output_orders; })
+      .def("output_orders", [](Self self) { return self.compiled().graph.output_orders; })
       .def("seconds", [](Self self) { return self.compiled().seconds; })
       .def("kernel_devices",
            [](Self self) {

@@ -51,13 +51,13 @@ void Probe::proceed() {
 
 double Probe::time(const Device& device, const nb::object& job) {
   void* const stream = frame().stream(device);
-  const auto found = std::ranges::find(compiled_.targets, device, &DeviceTarget::device);
-  FERRITE_ASSERT(found != compiled_.targets.end());
+  const auto target = find_target(compiled_.targets, device);
+  FERRITE_ASSERT(target != nullptr);
   const std::function<void()> work = [&] {
     const nb::gil_scoped_acquire gil;
     job.is_none() ? proceed() : static_cast<void>(job());
   };
-  return found->target->time(stream, {&work, 1}).at(0);
+  return target->time(stream, {&work, 1}).at(0);
 }
 
 bool Probe::is_capturing() const {

@@ -8,11 +8,7 @@
 
 namespace ferrite {
 
-Editor::Editor(Graph& graph) : graph_(graph), mutated_(graph.values.size()) {
-  for (const Node& node : graph.nodes) {
-    for (const ValueId id : node.mutated) mutated_[graph.root_of(id)] = true;
-  }
-}
+Editor::Editor(Graph& graph) : graph_(graph), mutated_(graph.mutated_roots()) {}
 
 void Editor::edit(const std::function<void(Node&)>& visit) {
   std::vector<Node> nodes = std::exchange(graph_.nodes, {});

@@ -19,11 +19,10 @@ class Simplifier {
         producers_(graph.values.size(), -1),
         replacements_(graph.values.size()),
         exposed_(graph.values.size()),
-        mutated_(graph.values.size()) {
+        mutated_(graph.mutated_roots()) {
     std::iota(replacements_.begin(), replacements_.end(), 0);
     for (const ValueId id : references_in(graph.outputs)) exposed_[graph.root_of(id)] = true;
     for (const Node& node : graph.nodes) {
-      for (const ValueId id : node.mutated) mutated_[graph.root_of(id)] = true;
       // These may look at a whole storage, or keep it.
       if (node.has_effects || node.kind == NodeKind::Opaque ||
           node.short_name().starts_with("as_strided")) {

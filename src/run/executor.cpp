@@ -181,6 +181,11 @@ class Executor::Run {
   std::vector<void*> data_, pointers_, streams_;
 };
 
+std::shared_ptr<Target> find_target(std::span<const DeviceTarget> targets, const Device& device) {
+  const auto found = std::ranges::find(targets, device, &DeviceTarget::device);
+  return found == targets.end() ? nullptr : found->target;
+}
+
 Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Options& options)
     : plan_(std::move(plan)),
       kernels_(plan_.instructions.size()),
@@ -191,9 +196,9 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
   std::vector<bool> from_input(program.symbol_count);
   for (const auto& [symbol, value] : program.fixed_symbols) from_input[symbol] = true;
   const auto target_for = [&](const Device& device) {
-    const auto found = std::ranges::find(targets, device, &DeviceTarget::device);
-    FERRITE_ASSERT(found != targets.end());
-    return found->target;
+    std::shared_ptr<Target> target = find_target(targets, device);
+    FERRITE_ASSERT(target != nullptr);
+    return target;
   };
   for (const Segment& segment : plan_.segments) {
     replayers_.push_back(

@@ -14,6 +14,9 @@ struct DeviceTarget {
   std::shared_ptr<Target> target;
 };
 
+// Null if the device has none.
+std::shared_ptr<Target> find_target(std::span<const DeviceTarget> targets, const Device& device);
+
 // Runs a plan. Safe to use from several threads, each with a frame of its own.
 class Executor {
  public:
