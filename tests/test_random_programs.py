@@ -3,7 +3,7 @@ import pytest
 from random_programs import check_program, generate
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_program(device, seed):
     check_program(generate(seed), device)
 
