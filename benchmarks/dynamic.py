@@ -24,7 +24,7 @@ from ferrite import _core
 from kernels import SWEEPS, Inputs, Sweep
 from measure import require_vectorised_inductor
 from score import case_of, speedups
-from suites import DTYPE, relative_error
+from suites import DTYPE, import_models, relative_error
 from timing import DEVICE, ON_GPU, Step, compiled, kernel_microseconds, step_of, wall_seconds
 from turns import Row, compilations, in_turns
 
@@ -161,7 +161,8 @@ def main() -> None:
         for backend in options.backends.split(",")
     ]
     rows = []
-    for row in in_turns(jobs, options.processes):
+    prepare = import_models if MODELS.keys() & set(names) else tuple
+    for row in in_turns(jobs, options.processes, prepare):
         rows.append(row)
         print(json.dumps(row), flush=True)
     for suite in options.suites:

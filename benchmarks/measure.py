@@ -82,7 +82,8 @@ def main() -> None:
         for backend in options.backends.split(",")
     ]
     if options.processes > 1:
-        rows = in_turns([partial(beside_others, *job) for job in work], options.processes)
+        jobs = [partial(beside_others, *job) for job in work]
+        rows = in_turns(jobs, options.processes, suite.prepare)
     else:
         rows = (row for job in work for row in alone(*job))
     for row in rows:

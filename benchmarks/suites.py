@@ -45,6 +45,7 @@ class Suite:
     trials: Callable[[str, str, str], Iterator[Trial]]  # of a case, a backend and a part
     parts: tuple[str, ...] = ("",)
     times_the_device_alone: bool = True
+    prepare: Callable[[], object] = tuple
 
 
 def relative_error(got: list[Tensor], want: list[Tensor]) -> float:
@@ -105,6 +106,14 @@ def model_names() -> list[str]:
     return list(MODELS)
 
 
+def import_models() -> None:
+    from models import MODELS
+
+    with torch.device("meta"):  # transformers imports a model's code when it is first built
+        for spec in MODELS.values():
+            spec.build()
+
+
 def models(name: str, backend: str, task: str) -> Iterator[Trial]:
     """Timing only: dropout is on in training, so accuracy is for model_accuracy.py."""
     from models import MODELS
@@ -128,5 +137,6 @@ SUITES = {
         models,
         parts=("train", "infer", "latency") if ON_GPU else ("train", "infer"),
         times_the_device_alone=False,
+        prepare=import_models,
     ),
 }

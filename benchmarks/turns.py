@@ -5,6 +5,7 @@ calls, and holds the device except while torch.compile is at work, so that no ba
 another. Once all jobs have come that far, each in turn yields the rest.
 """
 
+import importlib
 import multiprocessing
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,8 @@ Job = Callable[[], Iterator[Row]]
 
 # What torch.compile has traced for this process's jobs.
 compilations: list[str] = []
+# Inductor's tuning counts as compiling too, under another trigger.
+_OFF_THE_DEVICE = (CallbackTrigger.DYNAMO, CallbackTrigger.LAZY_BACKWARD)
 
 
 def _leave(device: Lock) -> None:
@@ -29,21 +32,30 @@ def _leave(device: Lock) -> None:
     device.release()
 
 
-def _work(device: Lock, parent: Connection) -> None:
-    # Inductor's tuning counts as compiling too, under another trigger.
+def _load_libraries() -> None:
+    """It takes seconds, and needs no turn."""
+    for module in ("ferrite._backend", "torch._inductor.compile_fx"):
+        importlib.import_module(module)
+    if torch.cuda.is_available():
+        x = torch.randn(1, 8, 8, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        torch.conv2d(x @ x, x).sum().backward()
+
+
+def _work(device: Lock, parent: Connection, prepare: Callable[[], object]) -> None:
     @on_compile_start
     def _(details: CallbackArgs) -> None:
         if details.callback_trigger is CallbackTrigger.DYNAMO:
             compilations.append(details.compile_id)
+        if details.callback_trigger in _OFF_THE_DEVICE:
             _leave(device)
 
     @on_compile_end
     def _(details: CallbackArgs) -> None:
-        if details.callback_trigger is CallbackTrigger.DYNAMO:
+        if details.callback_trigger in _OFF_THE_DEVICE:
             device.acquire()
 
-    if torch.cuda.is_available():
-        torch.zeros(1, device="cuda")  # a context takes a second to make, which needs no turn
+    _load_libraries()
+    prepare()
     started = []
     while job := parent.recv():
         device.acquire()
@@ -68,9 +80,12 @@ def _reporting_failure(job: Job) -> Iterator[Row]:
         yield {"failed": str(job)}
 
 
-def in_turns(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
+def in_turns(
+    jobs: Sequence[Job], processes: int, prepare: Callable[[], object] = tuple
+) -> Iterator[Row]:
+    """Each process calls `prepare` before its first turn, for what is slow and needs no device."""
     failures = []
-    for row in _rows_of(jobs, processes):
+    for row in _rows_of(jobs, processes, prepare):
         if "failed" in row:
             failures.append(row["failed"])
         else:
@@ -79,12 +94,14 @@ def in_turns(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
         raise SystemExit(f"failed: {', '.join(failures)}")
 
 
-def _rows_of(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
+def _rows_of(jobs: Sequence[Job], processes: int, prepare: Callable[[], object]) -> Iterator[Row]:
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
     device = context.Lock()
     pipes = [context.Pipe() for _ in range(min(processes, len(jobs)))]
     # Not daemons, which could not start a backend's own compile workers.
-    children = [context.Process(target=_work, args=(device, theirs)) for _, theirs in pipes]
+    children = [
+        context.Process(target=_work, args=(device, theirs, prepare)) for _, theirs in pipes
+    ]
     for child, (_, theirs) in zip(children, pipes, strict=True):
         child.start()
         theirs.close()

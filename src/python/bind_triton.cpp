@@ -64,8 +64,8 @@ class PythonToolchain final : public triton::Toolchain {
       return {binary.c_str(), binary.size()};
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
-      throw UserError(cat("Triton could not compile this kernel: ", nb::str(error.value()).c_str(),
-                          "\n\n", text));
+      throw BuildError(cat("Triton could not compile this kernel: ", nb::str(error.value()).c_str(),
+                           "\n\n", text));
     }
   }
 

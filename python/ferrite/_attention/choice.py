@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrite import _core, _runtime, _torch_private
+from ferrite import _core, _runtime
 from ferrite._attention.cuda_kernels import Cudnn, Efficient, Flash
 from ferrite._attention.kernel import Kernel, Problem
 from ferrite._attention.portable_kernels import Composed, Cpu
+from ferrite._device_time import seconds_on_device
 
 CUDNN, FLASH, EFFICIENT, CPU, COMPOSED = range(5)
 KERNELS: tuple[Kernel, ...] = (Cudnn(), Flash(), Efficient(), Cpu(), Composed())
@@ -17,7 +18,6 @@ _MOST_REMEMBERED = 4096
 # Below this many multiplications launching takes longer than any kernel, and cuDNN's longest.
 _SMALL_PROBLEM = 1 << 27
 _TIMED_RUNS = 3
-_HEAD_START_CYCLES = (4_000_000, 16_000_000, 64_000_000, 256_000_000)
 
 
 class Policy(NamedTuple):
@@ -90,13 +90,13 @@ def _fastest(problem: Problem, policy: Policy, candidates: list[int]) -> int:
         if torch.cuda.is_current_stream_capturing():
             return candidates[0]
         with torch.cuda.device(problem.query.device):
-            name = min(by_name, key=lambda x: _milliseconds(KERNELS[by_name[x]], problem, policy))
+            name = min(by_name, key=lambda x: _seconds(KERNELS[by_name[x]], problem, policy))
         _core.remember(bucket, name, _runtime)
     _by_bucket[bucket] = name
     return by_name[name]
 
 
-def _milliseconds(kernel: Kernel, problem: Problem, policy: Policy) -> float:
+def _seconds(kernel: Kernel, problem: Problem, policy: Policy) -> float:
     def run() -> None:
         prepared = kernel.prepared(problem)
         forward = kernel.forward(prepared, policy.for_backward)
@@ -110,15 +110,9 @@ def _milliseconds(kernel: Kernel, problem: Problem, policy: Policy) -> float:
     except RuntimeError as error:
         _runtime.logger.debug("attention kernel %s is dropped: %s", kernel.name, error)
         return math.inf
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # Unless all runs are queued before the first starts, it is the host that gets timed.
-    for cycles in _HEAD_START_CYCLES:
-        _torch_private.keep_device_busy(cycles)
-        start.record()
+
+    def runs() -> None:
         for _ in range(_TIMED_RUNS):
             run()
-        end.record()
-        if not start.query():
-            break
-    end.synchronize()
-    return float(start.elapsed_time(end))
+
+    return seconds_on_device(runs, torch.cuda)

@@ -18,9 +18,11 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ferrite._torch_private.examples import leaves
 from ferrite._torch_private.operators import Operator
+from ferrite._torch_private.shortcut import needs_no_wrappers, unwrapped
 
 MARK_DYNAMIC = "torch._dynamo.maybe_mark_dynamic"  # as a script calls it
 
@@ -52,7 +54,9 @@ class _Cacheable(OutputCode):
         return self.made(inputs)
 
     def prepare_for_serialization(self) -> None:
-        if (stored := self.made.dumps()) is None:
+        with _disable_current_modes():  # constants are real, and are copied from their device
+            stored = self.made.dumps()
+        if stored is None:
             raise BypassAOTAutogradCache("the graph calls something other than operators")
         self.made = stored, hashlib.sha256(stored).digest()
 
@@ -60,7 +64,8 @@ class _Cacheable(OutputCode):
         stored, seal = self.made
         if hashlib.sha256(stored).digest() != seal:
             raise BypassAOTAutogradCache("the entry is damaged")
-        self.made = pickle.loads(stored)
+        with _disable_current_modes():
+            self.made = pickle.loads(stored)
         if not graph_kwargs.get("is_backward"):
             self.made.program()
 
@@ -68,14 +73,24 @@ class _Cacheable(OutputCode):
         pass
 
 
+def _metadata() -> Any:
+    """What AOTAutograd knows of the inputs and outputs of the graph that it is tracing."""
+    return getattr(TracingContext.try_get(), "fw_metadata", None)
+
+
 def through_autograd(
     module: fx.GraphModule, inputs: Sequence[Any], stages: Stages
 ) -> Callable[..., Any]:
     """Traces to functional ATen graphs, forward and backward, and compiles each."""
     public_outputs: list[int] = []
+    shortcuts: list[Callable[..., Any]] = []
+    # The wrappers turn autocast off, and flatten lists.
+    is_plain_call = not torch._C._is_any_autocast_enabled() and not any(
+        isinstance(x, (list, tuple, dict)) for x in inputs
+    )
 
     def announce(graph: fx.GraphModule) -> None:
-        metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+        metadata = _metadata()
         stages.traced(graph.graph, frozenset(metadata.static_input_indices if metadata else ()))
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +100,10 @@ def through_autograd(
 
     def inference(graph: fx.GraphModule) -> Any:
         announce(graph)
-        return stages.forward(graph.graph, None)
+        made = stages.forward(graph.graph, None)
+        if is_plain_call and needs_no_wrappers(graph.graph, _metadata(), len(inputs)):
+            shortcuts.append(unwrapped(made, _metadata()))
+        return made
 
     def compiler(stage: Callable[[fx.GraphModule], Any]) -> Any:
         def plain(graph: fx.GraphModule, _examples: Any) -> Any:
@@ -103,7 +121,7 @@ def through_autograd(
             bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=False
         ),
     ):
-        return aot_autograd(
+        wrapped = aot_autograd(
             fw_compiler=compiler(lambda graph: stages.forward(graph.graph, public_outputs[-1])),
             bw_compiler=compiler(lambda graph: stages.backward(graph.graph)),
             inference_compiler=compiler(inference),
@@ -111,6 +129,7 @@ def through_autograd(
             partition_fn=partition,
             keep_inference_input_mutations=True,
         )(module, inputs)
+    return shortcuts[0] if shortcuts else wrapped
 
 
 def autograd_origin(node: fx.Node) -> tuple[int, bool]:

@@ -80,6 +80,6 @@ def cann_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text.partition("RC")[0])[:3]))
 
 
-def keep_device_busy(cycles: int, device_module: Any = torch.cuda) -> None:
+def keep_device_busy(cycles: int, device_module: Any) -> None:
     if hasattr(device_module, "_sleep"):
         device_module._sleep(cycles)

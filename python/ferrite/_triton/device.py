@@ -9,11 +9,9 @@ import triton
 from triton.runtime import driver
 
 from ferrite import _core, _torch_private
+from ferrite._device_time import seconds_on_device
 from ferrite._triton import chips, compiler
 from ferrite._triton.toolchain import Launcher, form_of
-
-# About a quarter of a millisecond: time for Python to queue a job, whose pace is then not measured.
-_HEAD_START_CYCLES = 400_000
 
 
 def driven_type() -> str | None:
@@ -76,18 +74,8 @@ class Device:
         return launch
 
     def time(self, jobs: Sequence[Callable[[], None]]) -> list[float]:
-        intervals = []
         with self._module.device(self._index):
-            for job in jobs:
-                start, end = (self._module.Event(enable_timing=True) for _ in range(2))
-                _torch_private.keep_device_busy(_HEAD_START_CYCLES, self._module)
-                start.record()
-                job()
-                end.record()
-                intervals.append((start, end))
-        for _, end in intervals:
-            end.synchronize()
-        return [start.elapsed_time(end) / 1000 for start, end in intervals]
+            return [seconds_on_device(job, self._module) for job in jobs]
 
     def is_capturing(self) -> bool:
         if not hasattr(self._module, "is_current_stream_capturing"):

@@ -1,0 +1,85 @@
+"""Where a model's step goes on the GPU: one JSON line for each model, task and backend.
+
+    python profiles.py [--backends ferrite] [--only a,b] [--tasks infer,train,latency]
+
+`us` is the step's wall time, `host_us` the time to queue it, and `kernels` has each kernel's
+name, launches and total µs, the longest first.
+"""
+
+import argparse
+import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from suites import SUITES, import_models, model_names
+from timing import ON_GPU, Step
+from turns import Row, in_turns
+
+STEPS = 3
+
+
+def host_microseconds(step: Step) -> float:
+    times = []
+    for _ in range(STEPS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return round(min(times) * 1e6)
+
+
+def kernel_times(step: Step) -> list[tuple[str, int, float]]:
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(STEPS):
+            step()
+        torch.cuda.synchronize()
+    spans = sorted(
+        (event.time_range.start, event.time_range.end, event.name)
+        for event in profiler.events()
+        if event.device_type == torch.autograd.DeviceType.CUDA
+    )
+    times, latest = defaultdict(list), 0.0
+    for start, end, name in spans:  # a kernel that starts early only waits for the one before
+        times[name].append(max(end - max(start, latest), 0))
+        latest = max(latest, end)
+    rows = [(name, len(own) // STEPS, round(sum(own) / STEPS, 1)) for name, own in times.items()]
+    return sorted(rows, key=lambda row: -row[2])
+
+
+def job(name: str, backend: str, task: str) -> Iterator[Row]:
+    (trial,) = SUITES["models"].trials(name, backend, task)
+    trial.step()
+    yield {}
+    row = {"case": name, "task": task, "backend": backend} | trial.measure()
+    yield row | {"host_us": host_microseconds(trial.step), "kernels": kernel_times(trial.step)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--backends", default="ferrite")
+    parser.add_argument("--only", help="comma-separated model names")
+    parser.add_argument("--tasks", default="train,infer")
+    parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
+    options = parser.parse_args()
+    if not ON_GPU:
+        raise SystemExit("PyTorch finds no GPU")
+    jobs = [
+        partial(job, name, backend, task)
+        for task in options.tasks.split(",")
+        for name in (options.only.split(",") if options.only else model_names())
+        for backend in options.backends.split(",")
+    ]
+    for row in in_turns(jobs, options.processes, import_models):
+        print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Calls an inference graph without AOTAutograd's wrappers, where they would have nothing to do.
+
+They take longer than a kernel's launch.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._functorch._aot_autograd.runtime_wrappers import maybe_mark_dynamic_helper
+
+from ferrite._torch_private.operators import is_higher_order, operator_name
+
+# The wrappers check the aliasing of other operators' results.
+_TRUSTED_NAMESPACES = ("aten.", "prims.", "ferrite.")
+
+
+def _passes_values_straight(graph: fx.Graph, input_count: int, output_count: int) -> bool:
+    """Subclasses, duplicate inputs, effect tokens and mutated inputs all show in this."""
+    inputs = [node.meta.get("desc") for node in graph.find_nodes(op="placeholder")]
+    outputs = list(graph.output_node().meta.get("desc", ()))
+    return inputs == list(map(PlainAOTInput, range(input_count))) and outputs == list(
+        map(PlainAOTOutput, range(output_count))
+    )
+
+
+def _is_trusted(node: fx.Node) -> bool:
+    name = operator_name(node.target)
+    return not is_higher_order(node.target) and (not name or name.startswith(_TRUSTED_NAMESPACES))
+
+
+def needs_no_wrappers(graph: fx.Graph, metadata: Any, input_count: int) -> bool:
+    return (
+        metadata is not None
+        and _passes_values_straight(graph, input_count, metadata.num_outputs)
+        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+        and metadata.num_outputs_aliased == 0
+        and metadata.grad_enabled_mutation is None
+        and all(map(_is_trusted, graph.nodes))
+    )
+
+
+def unwrapped(run: Callable[[list[Any]], Any], metadata: Any) -> Callable[..., Sequence[Any]]:
+    dynamic = [(i, x.dynamic_dims) for i, x in enumerate(metadata.output_info) if x.dynamic_dims]
+    is_grad_enabled, set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+
+    def call(*arguments: Any) -> Sequence[Any]:
+        if is_grad_enabled():
+            set_grad_enabled(False)
+            try:
+                return call(*arguments)
+            finally:
+                set_grad_enabled(True)
+        outputs: Sequence[Any] = run(list(arguments))
+        for position, dimensions in dynamic:
+            maybe_mark_dynamic_helper(outputs[position], dimensions)
+        return outputs
+
+    return call
