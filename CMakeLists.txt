@@ -95,6 +95,8 @@ if(FERRITE_TESTS)
   file(GLOB emulator_sources CONFIGURE_DEPENDS tests/emulator/*.cpp)
   add_library(cuda_emulator SHARED ${emulator_sources})
   build_by_folder(cuda_emulator)
+  # The checked longjmp refuses to change stacks.
+  target_compile_options(cuda_emulator PRIVATE -U_FORTIFY_SOURCE)
   target_compile_definitions(cuda_emulator PRIVATE
     EMULATOR_FOLDER="${PROJECT_SOURCE_DIR}/tests/emulator" HOST_COMPILER="${CMAKE_CXX_COMPILER}")
   target_link_libraries(cuda_emulator PRIVATE ${CMAKE_DL_LIBS})

@@ -263,7 +263,7 @@ Program lowered_whole(Graph graph) {
   for (const Node& node : graph.nodes) {
     for (const ValueId id : node.results) {
       if (id == kNoValue) continue;
-      graph.outputs.push_back({Argument::Reference{id}});
+      graph.outputs.emplace_back().content = Argument::Reference{id};
       const std::optional<TensorType>& type = graph.values[id].type;
       if (type && std::ranges::find(devices, type->device) == devices.end()) {
         devices.push_back(type->device);

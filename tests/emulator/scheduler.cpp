@@ -1,6 +1,3 @@
-// The checked longjmp refuses to change stacks.
-#undef _FORTIFY_SOURCE
-
 #include "scheduler.h"
 
 #include <sys/mman.h>
