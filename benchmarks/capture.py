@@ -13,6 +13,7 @@ import random
 import time
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ferrite import _core
@@ -20,7 +21,23 @@ from timing import DEVICE, ON_GPU, compiled, wall_seconds
 
 CALLS, ROUNDS = 2000, 7
 SHAPES, PASSES = 500, 3
-WIDTH, MOST_BATCH, MOST_LENGTH = 512, 16, 512
+LAYERS, WIDTH, HEADS = 4, 512, 8
+MOST_BATCH, MOST_LENGTH = 16, 512
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
+        self.mix = nn.Linear(WIDTH, WIDTH)
+        self.feed = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.project(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.mix(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.feed(x)
 
 
 def host() -> None:
@@ -44,8 +61,7 @@ def host() -> None:
 @torch.no_grad()
 def serve(backend: str, shapes: list[tuple[int, int]]) -> dict[str, object]:
     """Builds and tunes first, which is the same work either way."""
-    layer = nn.TransformerEncoderLayer(WIDTH, 8, batch_first=True, dropout=0.0)
-    model = nn.TransformerEncoder(layer, 4).to(DEVICE, torch.bfloat16)
+    model = nn.Sequential(*(Block() for _ in range(LAYERS))).to(DEVICE, torch.bfloat16)
     source = torch.randn(MOST_BATCH * MOST_LENGTH * WIDTH, device=DEVICE, dtype=torch.bfloat16)
     inputs = [source[: b * n * WIDTH].view(b, n, WIDTH).detach() for b, n in shapes]
 

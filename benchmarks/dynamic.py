@@ -66,9 +66,10 @@ def sweep_job(name: str, backend: str) -> Iterator[Row]:
             labels = {"suite": "sweeps", "case": name, "backend": backend, "size": size}
             yield labels | {"dynamic": is_dynamic, "error": error, "us": min(times)}
 
-    for size in exact_sizes:
-        [step() for step in prepare(size)[1].values()]
-    yield {}
+    if not ON_GPU:  # a GPU's time is not disturbed while others compile
+        for size in exact_sizes:
+            [step() for step in prepare(size)[1].values()]
+        yield {}
     for size in sweep.sizes:
         yield from measure(size)
 

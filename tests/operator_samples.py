@@ -64,7 +64,11 @@ class Case:
         given = list(op.sample_inputs(self.device, dtype, requires_grad=trains))
         random.Random(str(self)).shuffle(given)
         for sample in given[:most]:
-            own = sample if self.contiguous else sample.noncontiguous()
+            is_sparse = any(
+                isinstance(x, Tensor) and x.layout != torch.strided
+                for x in tree_leaves((sample.input, sample.args))
+            )
+            own = sample if self.contiguous or is_sparse else sample.noncontiguous()
             yield (own.input, *own.args), own.kwargs
 
 

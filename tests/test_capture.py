@@ -252,21 +252,28 @@ def test_changing_shapes_are_right_and_recordings_are_bounded():
 
 
 def test_memory_returns_when_the_model_is_dropped():
-    def reserved_after_use():
+    def pools():
+        return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}
+
+    def use_and_drop():
+        before = pools()
         fast = captured(network(nn.Dropout(), width=256))
         with replaying():
             for _ in range(CALLS):
                 fast(rows(256, 256)).sum().backward()
-        while_used = torch.cuda.memory_reserved()
+        own_pools = pools() - before
         del fast
         gc.collect()
         torch.cuda.empty_cache()
-        return while_used, torch.cuda.memory_reserved()
+        return own_pools
 
-    _, baseline = reserved_after_use()  # libraries keep their workspaces
+    use_and_drop()  # libraries keep their workspaces
+    baseline = torch.cuda.memory_reserved()
     for _ in range(2):
-        while_used, after = reserved_after_use()
-        assert after <= baseline < while_used
+        own_pools = use_and_drop()
+        assert own_pools
+        assert not own_pools & pools()
+        assert torch.cuda.memory_reserved() <= baseline
 
 
 def train_beside_eager(layer, all_ends, dtype=torch.bfloat16):

@@ -5,7 +5,7 @@ import shutil
 from faulty_build import faulty_python
 
 MODEL = """\
-import torch
+import torch, ferrite
 
 def model(x, w):
     y = (x @ w).tanh() * 4
@@ -22,7 +22,6 @@ try:
     torch.compile(crashing, backend="ferrite", dynamic=True)(x)
 except RuntimeError as error:
     print(error)
-import ferrite
 with ferrite.explain() as report:
     try:
         torch.compile(model, backend="ferrite", dynamic=True, options=options)(x, w)

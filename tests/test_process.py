@@ -60,7 +60,8 @@ def test_interrupt_ends_a_build_and_the_next_call_works(tmp_path):
 
 def test_forked_worker_calls_and_compiles():
     compiled = compile_whole(lambda x: (x * 2).sum(-1), dynamic=True)
-    compiled(randn(600, 600))
+    # Equal sizes make the worker trace again, which Dynamo cannot do after a fork if it has a GPU.
+    compiled(randn(600, 500 if torch.cuda.is_available() else 600))
 
     class Rows(torch.utils.data.Dataset):
         def __len__(self):
