@@ -1,5 +1,7 @@
 """Threads, forks, interrupts and exhausted memory."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,22 +60,39 @@ def test_interrupt_ends_a_build_and_the_next_call_works(tmp_path):
     assert process.stdout == "interrupted [2.0, 2.0]\n", process.stderr
 
 
-def test_forked_worker_calls_and_compiles():
-    compiled = compile_whole(lambda x: (x * 2).sum(-1), dynamic=True)
-    # Equal sizes make the worker trace again, which Dynamo cannot do after a fork if it has a GPU.
-    compiled(randn(600, 500 if torch.cuda.is_available() else 600))
+def test_forked_worker_compiles_after_a_thread_that_has_ended():
+    process = run_python(
+        """
+        import threading, torch, ferrite
+        compiled = torch.compile(lambda x: (x * 2).sum(-1), backend="ferrite", dynamic=True)
+        first = threading.Thread(target=compiled, args=[torch.randn(600, 600)])
+        first.start()
+        first.join()
 
-    class Rows(torch.utils.data.Dataset):
-        def __len__(self):
-            return 2
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 2
 
-        def __getitem__(self, number):
-            return compiled(torch.ones(600 + number, 600 if number else 7))[0]
+            def __getitem__(self, number):
+                return compiled(torch.ones(600 + number, 600 if number else 7))[0]
 
-    loader = torch.utils.data.DataLoader(
-        Rows(), num_workers=1, timeout=120, multiprocessing_context="fork"
+        loader = torch.utils.data.DataLoader(
+            Rows(), num_workers=1, timeout=120, multiprocessing_context="fork"
+        )
+        print([x.item() for x in loader])
+        """,
+        CUDA_VISIBLE_DEVICES="",  # Dynamo cannot trace after a fork if it has a GPU
     )
-    assert [x.item() for x in loader] == [14, 1200]
+    assert process.stdout == "[14.0, 1200.0]\n", process.stderr
+
+
+def test_a_dropped_model_is_freed(device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.GELU()).to(device)
+    weight = weakref.ref(model[0].weight.untyped_storage())
+    compile_whole(model)(randn(2, 4, device=device)).sum().backward()
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def test_the_users_names_stay_out_of_generated_source(device):

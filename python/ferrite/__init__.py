@@ -18,3 +18,4 @@ __all__ = [
 
 # An installed Ferrite is found by its entry point; this serves a checkout on the path.
 _torch_private.announce_backend("ferrite", "ferrite._backend:compile_graph")
+_torch_private.pin_stand_in_gpu()

@@ -16,7 +16,7 @@ def has_round_lengths(*operands: Tensor) -> bool:
     return not any(x.shape[2] % _ROUND_LENGTH for x in operands)
 
 
-def _empty_result(query: Tensor, width: int) -> Tensor:
+def empty_result(query: Tensor, width: int) -> Tensor:
     """As the likeliest kernel lays it out: CUDA's for fp32 always puts heads inside rows."""
     follows_query = not (query.is_cuda and query.dtype == torch.float32)
     if follows_query and query.shape[3] == width and query.stride(3) == 1:
@@ -28,7 +28,7 @@ def _empty_result(query: Tensor, width: int) -> Tensor:
 def empty_saved(query: Tensor, value: Tensor, for_backward: bool) -> Saved:
     wide = torch.promote_types(query.dtype, torch.float32)
     return Saved(
-        _empty_result(query, value.shape[3]),
+        empty_result(query, value.shape[3]),
         query.new_empty(query.shape[:3] if for_backward else (0,), dtype=wide),
         query.new_empty(_STATE_SIZES[0], dtype=torch.int64),
         torch.empty(_STATE_SIZES[1], dtype=torch.int64, device="cpu"),
@@ -70,7 +70,8 @@ def restored_state(saved: Saved, dropout: float) -> tuple[int, Tensor | None]:
     return number, state if dropout else None
 
 
-def forward(problem: Problem, policy: Policy) -> Saved:
+def _run(problem: Problem, policy: Policy) -> tuple[Tensor, int, Forward]:
+    """The result in its promised layout, the kernel's number, and what the kernel made."""
     query, width = problem.query, problem.value.shape[3]
     problem = _with_positive_scale(problem)
     number = choose(problem, policy)
@@ -78,7 +79,17 @@ def forward(problem: Problem, policy: Policy) -> Saved:
     made = kernel.forward(kernel.prepared(problem), policy.for_backward)
     result = made.result
     if not _fits(result, query) or width != query.shape[3] or query.dtype == torch.float32:
-        result = _as(_empty_result(query, width), result)
+        result = _as(empty_result(query, width), result)
+    return result, number, made
+
+
+def result_alone(problem: Problem, policy: Policy) -> Tensor:
+    return _run(problem, policy)[0]
+
+
+def forward(problem: Problem, policy: Policy) -> Saved:
+    query = problem.query
+    result, number, made = _run(problem, policy)
     if policy.for_backward:
         logsumexp = made.logsumexp.reshape(query.shape[:3]).contiguous()
     else:

@@ -64,6 +64,22 @@ def _attention(
     return dense.forward(problem, Policy(for_backward, bias_gradient, uses_cudnn, timed))
 
 
+def _attention_result(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    causal: bool,
+    timed: bool,
+    shapes_vary: bool,
+) -> Tensor:
+    """With no gradient and no dropout there is nothing to save, and no generator to capture."""
+    uses_cudnn = not shapes_vary or dense.has_round_lengths(query, key)
+    problem = Problem(query, key, value, bias, scale, 0.0, None, 0 if causal else None)
+    return dense.result_alone(problem, Policy(False, False, uses_cudnn, timed))
+
+
 def _attention_backward(
     query: Tensor,
     key: Tensor,
@@ -138,6 +154,12 @@ attention = _torch_private.define_operator(
     _attention,
     _fake_attention,
     is_random=True,
+)
+attention_result = _torch_private.define_operator(
+    "attention_result(Tensor query, Tensor key, Tensor value, Tensor? bias, Scalar scale, "
+    "bool causal, bool timed, bool shapes_vary) -> Tensor",
+    _attention_result,
+    lambda query, _key, value, *_: dense.empty_result(query, value.shape[3]),
 )
 _backward = _torch_private.define_operator(
     f"attention_backward({_OPERANDS}, bool bias_gradient, Tensor gradient, Tensor result, "

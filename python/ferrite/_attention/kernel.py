@@ -1,6 +1,7 @@
 """What the attention kernels have in common."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -91,12 +92,16 @@ def aligned_width(*widths: int) -> int:
     return -(-max(widths) // _ALIGNMENT) * _ALIGNMENT
 
 
+@lru_cache(maxsize=4096)
+def _are_aligned(strides: tuple[int, ...]) -> bool:
+    return strides[-1] == 1 and all(s and not s % _ALIGNMENT for s in strides[:-1])
+
+
 def aligned(tensor: Tensor, width: int) -> Tensor:
     """With rows of this width, each contiguous and at an aligned address of its own."""
     if tensor.shape[-1] != width:
         tensor = F.pad(tensor, (0, width - tensor.shape[-1]))
-    *outer, inner = tensor.stride()
-    if inner == 1 and not tensor.data_ptr() % 16 and all(s and not s % _ALIGNMENT for s in outer):
+    if _are_aligned(tensor.stride()) and not tensor.data_ptr() % 16:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -117,22 +117,19 @@ class Replacement:
             filled, any_saturated = scores.filled, fused_operator.any_on_host(saturated)
         elif saturated is not None:
             query, saturated = torch.where(saturated, 0, query), None
-        options = self._options
+        found, options = site.found, self._options
+        operands = (query, self._operand(site, found.key), self._operand(site, found.value), bias)
+        timed = options.search != "none" and not options.deterministic
+        shapes_vary = not all(isinstance(size, int) for size in site.sizes)
+        if not (site.needs_gradient or found.dropout):
+            return fused_operator.attention_result(
+                *operands, scores.scale, found.causal, timed, shapes_vary
+            )
         return fused_operator.attention(
-            query,
-            self._operand(site, site.found.key),
-            self._operand(site, site.found.value),
-            bias,
-            saturated,
-            filled,
-            any_saturated,
-            scores.scale,
-            site.found.dropout,
-            site.found.causal,
-            site.needs_gradient,
-            site.bias_needs_gradient,
-            options.search != "none" and not options.deterministic,
-            not all(isinstance(size, int) for size in site.sizes),
+            *operands,
+            *(saturated, filled, any_saturated),
+            *(scores.scale, found.dropout, found.causal),
+            *(site.needs_gradient, site.bias_needs_gradient, timed, shapes_vary),
         )[0]
 
     def _result(self, site: Site, fused: Any) -> Any:

@@ -73,36 +73,29 @@ class _Cacheable(OutputCode):
         pass
 
 
-def _metadata() -> Any:
-    """What AOTAutograd knows of the inputs and outputs of the graph that it is tracing."""
-    return getattr(TracingContext.try_get(), "fw_metadata", None)
-
-
 def through_autograd(
     module: fx.GraphModule, inputs: Sequence[Any], stages: Stages
 ) -> Callable[..., Any]:
     """Traces to functional ATen graphs, forward and backward, and compiles each."""
     public_outputs: list[int] = []
     shortcuts: list[Callable[..., Any]] = []
+    input_count = len(inputs)  # the stages outlive this call, and must not keep the tensors
     # The wrappers turn autocast off, and flatten lists.
     is_plain_call = not torch._C._is_any_autocast_enabled() and not any(
         isinstance(x, (list, tuple, dict)) for x in inputs
     )
 
-    def announce(graph: fx.GraphModule) -> None:
-        metadata = _metadata()
-        stages.traced(graph.graph, frozenset(metadata.static_input_indices if metadata else ()))
-
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        announce(joint)
+        stages.traced(joint.graph, frozenset(kwargs.get("static_lifetime_input_indices") or ()))
         public_outputs.append(kwargs["num_fwd_outputs"])
         return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     def inference(graph: fx.GraphModule) -> Any:
-        announce(graph)
+        metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+        stages.traced(graph.graph, frozenset(metadata.static_input_indices if metadata else ()))
         made = stages.forward(graph.graph, None)
-        if is_plain_call and needs_no_wrappers(graph.graph, _metadata(), len(inputs)):
-            shortcuts.append(unwrapped(made, _metadata()))
+        if is_plain_call and needs_no_wrappers(graph.graph, metadata, input_count):
+            shortcuts.append(unwrapped(made, metadata))
         return made
 
     def compiler(stage: Callable[[fx.GraphModule], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +22,17 @@ EXTENSION_PATH: str = torch._C.__file__
 PROFILER_STATE = vars(torch.autograd.profiler)
 IS_PROFILING = "_is_profiler_enabled"
 profiler_range = torch._C._profiler._RecordFunctionFast
+
+
+def pin_stand_in_gpu() -> None:
+    """Without a GPU, PyTorch's first trace makes a stand-in that belongs to the tracing thread.
+
+    A trace that comes after that thread has ended crashes the process.
+    """
+    make = getattr(torch._C, "_ensureCUDADeviceGuardSet", None)
+    is_lasting = threading.current_thread() is threading.main_thread()
+    if make and is_lasting and torch.cuda.device_count() == 0:
+        make()
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
