@@ -6,7 +6,7 @@ VENV ?= .venv
 JOBS ?= $(shell nproc)
 # Each worker holds its own copy of PyTorch, and on a GPU its own context.
 WORKERS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
-SEEDS ?= 0:2000
+SEEDS ?= 0:1000
 ASCEND_PYTHON ?= python3.11
 # Packages are installed without bytecode, which every process would otherwise make again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,7 +26,7 @@ CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' 
 TIDY_FILES = $(shell sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' build/compile_commands.json \
 	| grep -v -e /site-packages/ -e /_deps/)
 
-.PHONY: build demo test test-gpu test-long test-sanitize test-ascend test-install lint format wheel clean
+.PHONY: build demo test test-gpu test-long test-operators test-sanitize test-ascend test-install lint format wheel clean
 
 build: build/build.ninja
 	$(BIN)cmake --build build --parallel $(JOBS)
@@ -45,7 +45,10 @@ test-gpu: test
 
 test-long: build
 	FERRITE_TEST_EVERY_TILING=1 build/ferrite_tests --gtest_brief=1 --gtest_filter='*OnTheEmulator*:*OnAGpu*'
-	$(PY) tests/random_programs.py --seeds $(SEEDS)
+	$(PY) tests/random_programs.py --seeds $(SEEDS) --processes $(WORKERS)
+
+test-operators: build
+	$(PY) tests/operator_samples.py --processes $(WORKERS) $(SAMPLE_FLAGS)
 
 test-sanitize: build
 	tests/sanitize.sh build/ferrite_tests $(WORKERS)

@@ -70,3 +70,11 @@ def test_assignment_through_a_mask_and_an_inner_index(check):
         return y
 
     check(program, randn(6, 10), tensor([7, 1]))
+
+
+def test_fills_and_scatters_that_are_traced_as_simpler_ones(check):
+    def program(x, source, i):
+        summed = x.scatter_reduce(0, i[:, None].expand(4, 9), x * 2, "sum", include_self=False)
+        return x.t().index_fill(1, i - 1, 2), x.masked_scatter(x > 0, source), summed, x.take(i)
+
+    check(program, randn(4, 9), randn(40), tensor([0, 2, 2, 1]))

@@ -76,3 +76,21 @@ def test_optimiser_step(check):
         weight.add_(momentum, alpha=-0.1)
 
     check(program, randn(13, 7), randn(13, 7), randn(13, 7))
+
+
+def test_write_through_windows_leaves_the_gaps_alone(check):
+    def program(x, y):
+        x.t().unfold(0, 2, 3).add_(1)
+        y.unfold(1, 2, 4).neg_()  # the last window ends the row
+
+    check(program, randn(4, 10), randn(3, 10), lowered=False)
+
+
+def test_scatter_in_place_keeps_the_layout(check):
+    def program(x, i):
+        y = x * 2
+        y.scatter_(0, i, 1).tril_()
+        y.contiguous().zero_()  # a copy, as long as y is still transposed
+        return y
+
+    check(program, randn(5, 4).t(), tensor([[3, 0, 1, 1, 2]]))

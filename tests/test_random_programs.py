@@ -1,11 +1,24 @@
 import pytest
 
+from program_text import shrunk
 from random_programs import check_program, generate
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_program(device, seed):
     check_program(generate(seed), device)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_writes(device, seed):
+    check_program(generate(seed, "mutation"), device, lowered=False)
+
+
+def test_a_failure_shrinks_to_the_lines_that_it_needs():
+    program = generate(2, "mutation")
+    small = shrunk(program, lambda x: "masked_fill_" in x.source)
+    assert len(program.statements) > 5
+    assert (len(small.inputs), len(small.statements), small.results) == (1, 1, ())
 
 
 def test_a_seed_names_one_program():

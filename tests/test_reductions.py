@@ -76,6 +76,12 @@ def test_cumsum(check, shape):
     )
 
 
+def test_running_extremes_take_the_latest_tie_and_nan(check):
+    x = torch.randint(9, (5, 300)).float()
+    x[1, 7] = x[1, 90] = x[3, 7] = torch.nan
+    check(lambda x, i: (*x.cummax(1), *x.cummin(0), *i.cummin(1)), x, torch.randint(99, (3, 70)))
+
+
 def test_chained_reductions_over_different_axes(check):
     def program(x):
         centred = x - x.mean(0)

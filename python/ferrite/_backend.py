@@ -9,6 +9,7 @@ from ferrite import _decompositions, _options, _report, _torch_private, _trace_c
 from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
 from ferrite._passes import PassCompiler
+from ferrite._repairs import repair_writes
 
 
 def compile_graph(
@@ -21,6 +22,7 @@ def compile_graph(
     settings = _options.parse(mode, options)
     with _report.stage("attention"):
         decisions = fuse_attention(module, settings)
+    repair_writes(module)
     compiler = PassCompiler(settings)
     stages = _torch_private.Stages(
         decompositions=_decompositions_for(settings),

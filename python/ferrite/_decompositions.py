@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ferrite import _torch_private
 
@@ -27,9 +28,11 @@ _OTHERS = """
     nll_loss_forward nll_loss2d_forward binary_cross_entropy_with_logits
     nan_to_num frac xlogy logaddexp sinc heaviside isposinf isneginf deg2rad rad2deg
     linalg_vector_norm norm nansum count_nonzero aminmax trace
-    detach stack unfold_backward index_fill diag_embed pixel_shuffle pixel_unshuffle
+    detach stack unfold_backward diag_embed pixel_shuffle pixel_unshuffle
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _weight_norm_interface
+    take im2col channel_shuffle binary_cross_entropy_backward
+    _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
 """
 # Their lists are walked in step; the core then bundles the small kernels.
 _FOREACH = """
@@ -61,6 +64,36 @@ def _nll_loss_backward(
     return torch.where(classes == target.unsqueeze(channel), at_target, 0)
 
 
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    """The stock one writes in place, which no traced graph may, and takes no negative index."""
+    if x.dim() == 0:
+        return NotImplemented
+    if not isinstance(value, Tensor):
+        value = torch.scalar_tensor(value, dtype=x.dtype, device=x.device)
+    return aten.index_put(x, [*[None] * (dim % x.dim()), index], value.to(x.device, x.dtype))
+
+
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    """A gather, at the count of the mask so far."""
+    if not statically_known_true(source.numel() > 0):
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    positions = (mask.flatten().cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.flatten()[positions].view(x.shape), x).contiguous()
+
+
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Any:
+    if reduce != "sum":
+        return NotImplemented
+    return (x if include_self else x.scatter(dim, index, 0)).scatter_add(dim, index, source)
+
+
+def _norm_of_each(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
+
+
 def _for_each(name: str, *args: Any, **kwargs: Any) -> Any:
     if name.startswith("addc") and len(args) > 3 and isinstance(args[3], Tensor):
         return NotImplemented
@@ -80,6 +113,13 @@ def table() -> dict[Any, Callable[..., Any]]:
     names += [name + suffix for name in _WITH_BACKWARD.split() for suffix in ("", "_backward")]
     stock = _torch_private.stock_decompositions(getattr(aten, name) for name in names)
     own: dict[Any, Callable[..., Any]] = {
+        aten.index_fill.int_Scalar: _index_fill,
+        aten.index_fill.int_Tensor: _index_fill,
+        aten.masked_scatter.default: _masked_scatter,
+        aten.scatter_reduce.two: _scatter_reduce,
+        aten._foreach_norm.Scalar: _norm_of_each,
+        aten._foreach_copy.default: lambda into, of, *_: list(map(aten.copy, into, of)),
+        aten._foreach_zero.default: lambda tensors: list(map(torch.zeros_like, tensors)),
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
     }

@@ -142,20 +142,42 @@ void softmax_backward(Builder& b) {
   b.define([&](Point& p) { return (p(grad) - p(sum)) * p(y).to(grad.dtype); });
 }
 
+Tensor define_by_scan(const Reduction& reduction, int position, Reducer reducer,
+                      const Formula& formula) {
+  Builder& b = reduction.b;
+  if (reduction.dtype == DType::Bool) throw Unsupported("it scans booleans");
+  const Tensor result = b.allocate(b.result_type(position));
+  b.set_result(position, result);
+  if (result.elements() == 0) return result;
+  b.loop(result.sizes, reduction.dims, [&](Point& p) {
+    const Scalar element = formula(p);
+    const Op prefix{.kind = OpKind::Scan,
+                    .dtype = element.dtype(),
+                    .args = {element.id(), kNoOp, kNoOp},
+                    .ref = static_cast<int>(reducer)};
+    p.store(result, p.index(), p.add(prefix));
+  });
+  return result;
+}
+
 Lowering scan(Reducer reducer) {
   return [reducer](Builder& b) {
     const Reduction reduction(b);
-    if (reduction.dtype == DType::Bool) throw Unsupported("it scans booleans");
-    const Tensor result = b.allocate(b.result_type());
-    b.set_result(0, result);
-    if (result.elements() == 0) return;
-    b.loop(result.sizes, reduction.dims, [&](Point& p) {
-      const Scalar element = p.exactly("self", result.dtype);
-      const Op prefix{.kind = OpKind::Scan,
-                      .dtype = element.dtype(),
-                      .args = {element.id(), kNoOp, kNoOp},
-                      .ref = static_cast<int>(reducer)};
-      p.store(result, p.index(), p.add(prefix));
+    define_by_scan(reduction, 0, reducer,
+                   [&](Point& p) { return p.exactly("self", reduction.dtype); });
+  };
+}
+
+// The latest tie wins, and so does the latest NaN.
+Lowering running_extreme(Reducer reducer) {
+  return [reducer](Builder& b) {
+    const Reduction reduction(b);
+    const Tensor& x = reduction.x;
+    if (x.rank() == 0) throw Unsupported("it scans a scalar");
+    const Tensor extremes = define_by_scan(reduction, 0, reducer, [&](Point& p) { return p(x); });
+    define_by_scan(reduction, 1, Reducer::Max, [&](Point& p) {
+      const Scalar position = p.value_of(p[reduction.dims[0]]);
+      return where(equal(p(x), p(extremes)), position, where(is_nan(p(x)), position, 0));
     });
   };
 }
@@ -182,6 +204,8 @@ void add_reductions(Registry& r) {
   r.add("_softmax_backward_data", softmax_backward);
   r.add("cumsum", scan(Sum));
   r.add("cumprod", scan(Product));
+  r.add_discontinuous("cummax", running_extreme(Max));
+  r.add_discontinuous("cummin", running_extreme(Min));
 }
 
 }  // namespace ferrite

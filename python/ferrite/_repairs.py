@@ -1,0 +1,68 @@
+"""Respells the writes in Dynamo's graph that AOTAutograd's functionalisation gets wrong."""
+
+import torch
+from torch import Tensor, fx
+
+from ferrite import _torch_private
+
+# Each stands for an operator whose result is contiguous, which would become the tensor's layout.
+_LOSE_STRIDES = """
+    scatter_ scatter_add_ scatter_reduce_ index_add_ index_copy_ index_fill_ index_reduce_ put_
+    masked_fill_ masked_scatter_ tril_ triu_ cumsum_ cumprod_ renorm_ addmm_ addbmm_ baddbmm_ addr_
+"""
+
+
+def repair_writes(root: fx.GraphModule) -> None:
+    lose_strides = set(_LOSE_STRIDES.split())
+    for module in root.modules():
+        if not isinstance(module, fx.GraphModule):
+            continue
+        repairs = []
+        for node in module.graph.nodes:
+            example = node.meta.get("example_value")
+            if node.op != "call_method" or not _torch_private.is_plain_example(example):
+                continue
+            if node.target == "unfold" and _torch_private.was_mutated(example):
+                repairs.append((_respell_unfold, node))
+            elif node.target in lose_strides and not _is_contiguous(example):
+                repairs.append((_write_through_copy, node))
+        for repair, node in repairs:
+            repair(module.graph, node)
+        if repairs:
+            module.recompile()
+
+
+def _is_contiguous(example: Tensor) -> bool:
+    """In the example call, which adds no guard. Copying is right for any layout."""
+    step = 1
+    for size, stride in zip(reversed(example.shape), reversed(example.stride()), strict=True):
+        if _torch_private.hint_of(size) != 1 and _torch_private.hint_of(stride) != step:
+            return False
+        step *= _torch_private.hint_of(size)
+    return True
+
+
+def _respell_unfold(_graph: fx.Graph, windows: fx.Node) -> None:
+    windows.op, windows.target = "call_function", _unfold
+
+
+def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """A write through `unfold` itself would zero the elements that lie in no window."""
+    windows = x.unfold(dimension, size, step)
+    if x.dim() == 0 or step < size:  # PyTorch refuses a write to windows that overlap
+        return windows
+    dim = dimension % x.dim()
+    count = windows.shape[dim]
+    if count * step > x.shape[dim]:  # PyTorch refuses a write to this if `x` is a view too
+        return x.as_strided(windows.shape, windows.stride())
+    steps = x.narrow(dim, 0, count * step).unflatten(dim, (count, step))
+    return steps.narrow(dim + 1, 0, size).movedim(dim + 1, -1)
+
+
+def _write_through_copy(graph: fx.Graph, write: fx.Node) -> None:
+    target, *operands = write.args
+    with graph.inserting_before(write):
+        copy = graph.call_function(torch.clone, (target,))
+        changed = graph.call_method(str(write.target), (copy, *operands), write.kwargs)
+    copy.meta, changed.meta = write.meta.copy(), write.meta.copy()
+    write.target, write.args, write.kwargs = "copy_", (target, changed), {}

@@ -1,0 +1,20 @@
+"""A seeded slice of PyTorch's operator samples. `make test-operators` runs them all."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+import operator_samples
+import operator_table
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_slice_of_the_samples(device):
+    cases = random.Random(0).sample(operator_samples.all_cases(device), 24)
+    assert [line for case in cases for line in operator_samples.failures_of(case, 1)[0]] == []
+
+
+def test_the_table_of_operators_is_current():
+    written = (Path(__file__).parents[1] / "docs" / "operators.md").read_text()
+    assert written == operator_table.page() + "\n"
