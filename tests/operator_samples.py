@@ -8,10 +8,12 @@ case that `aot_eager` fails too is the front end's fault, and is listed but not 
 
 import argparse
 import itertools
+import logging
 import multiprocessing
 import random
 import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -169,6 +171,7 @@ def failures_of(case, most_samples):
 
 def _work(job):
     warnings.simplefilter("ignore")
+    logging.disable()
     return failures_of(*job)
 
 
@@ -186,8 +189,9 @@ def main():
     cases = all_cases(options.device, names, options.dtypes.split(","))
     cases = random.Random(options.seed).sample(cases, round(len(cases) * options.share))
     failed = 0
-    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
-        for ours, front_end in pool.imap_unordered(_work, [(x, options.samples) for x in cases]):
+    # Unlike multiprocessing's pool, this one does not hang if a worker crashes.
+    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
+        for ours, front_end in pool.map(_work, [(x, options.samples) for x in cases]):
             failed += bool(ours)
             for line in (*(f"WRONG {x}" for x in ours), *(f"front end {x}" for x in front_end)):
                 print(line, flush=True)

@@ -6,6 +6,7 @@ A program that `aot_eager` fails too is the front end's fault, and is listed but
 """
 
 import argparse
+import logging
 import multiprocessing
 import sys
 import warnings
@@ -72,10 +73,13 @@ def failure_of(program, device, backend):
 def verdict_on(kind, seed, device):
     """Whether Ferrite is at fault, and what to print."""
     warnings.simplefilter("ignore")
+    logging.disable()
     program = generate(seed, kind)
-    if failure_of(program, device, "ferrite") is None:
+    if (failure := failure_of(program, device, "ferrite")) is None:
         return False, None
     is_ours = not failure_of(program, device, "aot_eager")
+    if not is_ours and not failure.startswith("AssertionError"):  # at least it is not silent
+        return False, f"front end, {kind} {seed}: {failure}"
 
     def fails(x):
         if not is_ours:

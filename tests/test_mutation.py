@@ -94,3 +94,8 @@ def test_scatter_in_place_keeps_the_layout(check):
         return y
 
     check(program, randn(5, 4).t(), tensor([[3, 0, 1, 1, 2]]))
+
+
+def test_aliased_inputs_whose_storage_goes_on_after_them(check):
+    x = randn(7, 10)[:, ::2]
+    check(lambda x, y: (x.mul_(2).sum(), y.add_(1).sum()), x, x[1:], lowered=False)

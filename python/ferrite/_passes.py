@@ -37,6 +37,7 @@ class Pass:
     devices: set[torch.device]
     example_sizes: dict[int, int]  # by symbol, for a reproducer
     capture: tuple[torch.device, list[bool]] | None
+    storage_lengths: dict[int, int]  # of the inputs that may come longer than they were traced
     _program: _core.Program | None = None
     _run: Callable[[list[Any]], Any] | None = None
 
@@ -49,6 +50,9 @@ class Pass:
 
     def __call__(self, arguments: list[Any]) -> Any:
         arguments += self.constants
+        for position, length in self.storage_lengths.items():
+            if arguments[position].dim() == 1:
+                arguments[position] = arguments[position][:length]
         while self._run is None:
             self.program()
         return self._run(arguments)
@@ -133,4 +137,5 @@ class PassCompiler:
                 if isinstance(x, torch.SymInt)
             },
             marks.capture_of(graph, len(imported.constants)) if self._settings.capture else None,
+            _torch_private.storage_inputs(graph),
         )

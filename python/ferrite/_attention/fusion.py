@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ferrite import _torch_private
-from ferrite._attention import dense
+from ferrite._attention import ascend, dense
 from ferrite._attention.choice import Policy
 from ferrite._attention.kernel import Saved
 from ferrite._attention.packed import Packed
@@ -21,12 +21,11 @@ _ARGUMENTS = (
     "int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False"
 )
 _PSE = Request._fields.index("pse")
-_STATISTIC_WIDTH = 8  # Ascend repeats each statistic this many times
 
 
 def _outputs(request: Request, saved: Saved) -> tuple[Tensor, ...]:
     logsumexp = saved.logsumexp[0].t() if request.layout == PACKED else saved.logsumexp
-    shape = (*logsumexp.shape, _STATISTIC_WIDTH)
+    shape = (*logsumexp.shape, ascend.STATISTIC_WIDTH)
     return (
         request.in_layout(saved.result).detach(),
         logsumexp[..., None].expand(shape).detach(),
@@ -39,6 +38,8 @@ def _outputs(request: Request, saved: Saved) -> tuple[Tensor, ...]:
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     request = Request(*arguments).checked()
+    if ascend.serves(request.query.device):
+        return ascend.forward(request)
     # Whether cuDNN serves depends on its version, and with it would the dropout mask.
     is_plain = request.keep_prob == 1 and request.pse is None and request.mask is None
     uses_cudnn = (
@@ -56,6 +57,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     request = Request(*arguments).checked()
+    if ascend.serves(request.query.device):
+        return ascend.fake_forward(request)
     query, _, value = request.operands()
     result, logsumexp, *states = dense.empty_saved(query, value, True)
     if request.layout == PACKED and request.actual_seq_qlen is not None:
@@ -68,6 +71,8 @@ def _backward(
     gradient: Tensor, outputs: list[Tensor], pse_gradient: bool, *arguments: Any
 ) -> list[Tensor]:
     request = Request(*arguments)
+    if ascend.serves(request.query.device):
+        return ascend.backward(request, outputs, gradient, pse_gradient)
     result, statistic, *states = outputs
     logsumexp = statistic[..., 0].t()[None] if request.layout == PACKED else statistic[..., 0]
     saved = Saved(request.by_head(result, request.head_num), logsumexp.contiguous(), *states)
@@ -91,19 +96,22 @@ def _fake_backward(_: Tensor, _outputs: Any, pse_gradient: bool, *arguments: Any
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.others = {i: x for i, x in enumerate(inputs) if not isinstance(x, Tensor)}
-    ctx.save_for_backward(*output[:2], *output[4:], *(x for x in inputs if isinstance(x, Tensor)))
+    # Elsewhere the first statistic is the whole logsumexp.
+    outputs = (*output[: 3 if ascend.serves(output[0].device) else 2], *output[4:])
+    ctx.output_count = len(outputs)
+    ctx.save_for_backward(*outputs, *(x for x in inputs if isinstance(x, Tensor)))
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    tensors = iter(saved[4:])
+    tensors = iter(saved[ctx.output_count :])
     inputs = [
         ctx.others[i] if i in ctx.others else next(tensors) for i in range(len(Request._fields))
     ]
     pse_gradient = ctx.needs_input_grad[_PSE : _PSE + 1] == (True,)
-    gradients = _backward_operator(gradient, list(saved[:4]), pse_gradient, *inputs)
+    gradients = _backward_operator(gradient, list(saved[: ctx.output_count]), pse_gradient, *inputs)
     by_position = dict(zip((0, 1, 2, _PSE), gradients, strict=False))
     return tuple(by_position.get(position) for position in range(len(inputs)))
 

@@ -5,13 +5,14 @@ from collections.abc import Callable
 import torch
 
 from ferrite import _runtime, _torch_private
+from ferrite._attention import ascend
 from ferrite._attention.site import Site, absorbing_magnitude
 from ferrite._options import Options
 
 _WIDEST_HEAD = 256
 
 Guard = tuple[tuple[str, ...], Callable[[Site, Options], bool], str]
-_ANY_DEVICE = ("cpu", "cuda")
+_ANY_DEVICE = ("cpu", "cuda", "npu")
 
 
 def _has_wide_heads(site: Site, _: Options) -> bool:
@@ -21,6 +22,15 @@ def _has_wide_heads(site: Site, _: Options) -> bool:
 def _mixes_weak_fill_with_addend(site: Site, _: Options) -> bool:
     weak = (-a.number < absorbing_magnitude(_runtime.DTYPES[a.dtype]) for a in site.fills)
     return bool(site.addends) and any(weak)
+
+
+def _has_mask_or_bias(site: Site, _: Options) -> bool:
+    return bool(site.addends or site.fills)
+
+
+def _has_wider_values(site: Site, _: Options) -> bool:
+    key_width, value_width = map(_torch_private.hint_of, site.sizes[4:])
+    return value_width > key_width
 
 
 def _must_be_deterministic(site: Site, options: Options) -> bool:
@@ -36,14 +46,18 @@ _GUARDS: list[Guard] = [
     (("cpu",), lambda site, _: site.bias_needs_gradient, "the CPU's kernel has no bias gradient"),
     (("cuda",), lambda site, _: site.dtype == torch.float64, "CUDA's kernels have no float64"),
     (("cuda",), _must_be_deterministic, "the fused backward is not deterministic"),
+    (("npu",), _has_mask_or_bias, "Ascend's operator is given no mask but a causal one"),
+    (("npu",), lambda site, _: site.dtype == torch.float64, "Ascend has no float64"),
+    (("npu",), _has_wider_values, "Ascend's operator takes no values wider than its keys"),
 ]
 
 
 def objection_to(site: Site, options: Options) -> str | None:
-    if site.device.type not in _ANY_DEVICE:
-        return f"there is no fused kernel for {site.device.type}"
+    kind = "npu" if ascend.serves(site.device) else site.device.type
+    if kind not in _ANY_DEVICE:
+        return f"there is no fused kernel for {kind}"
     for devices, applies, reason in _GUARDS:
-        if site.device.type in devices and applies(site, options):
+        if kind in devices and applies(site, options):
             return reason
     return None
 

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ferrite import _core, _runtime, _torch_private
-from ferrite._attention import fused_operator, regions
+from ferrite._attention import ascend, fused_operator, regions
 from ferrite._attention.regions import example_of
 from ferrite._attention.scores import Scores
 from ferrite._attention.site import Site, evaluated
@@ -119,6 +119,8 @@ class Replacement:
             query, saturated = torch.where(saturated, 0, query), None
         found, options = site.found, self._options
         operands = (query, self._operand(site, found.key), self._operand(site, found.value), bias)
+        if ascend.serves(site.device):
+            return ascend.attention(*operands[:3], scores.scale, found.dropout, found.causal)
         timed = options.search != "none" and not options.deterministic
         shapes_vary = not all(isinstance(size, int) for size in site.sizes)
         if not (site.needs_gradient or found.dropout):

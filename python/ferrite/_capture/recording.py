@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ferrite import _torch_private
-from ferrite._capture import cuda
+from ferrite._capture import cuda, npu
 from ferrite._capture.graph import DeviceGraph, Needs, Recorder
 
-RECORDERS: dict[str, Recorder] = {"cuda": cuda.record}
+RECORDERS: dict[str, Recorder] = {"cuda": cuda.record, "npu": npu.record}
 
 
 class Recording:

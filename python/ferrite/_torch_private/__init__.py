@@ -9,6 +9,7 @@ from ferrite._torch_private.autograd import (
     module_of,
     seconds_in_dynamo,
     stock_decompositions,
+    storage_inputs,
     through_autograd,
 )
 from ferrite._torch_private.devices import (
@@ -97,6 +98,7 @@ __all__ = [
     "stock_decompositions",
     "storage_holders",
     "storage_identity",
+    "storage_inputs",
     "through_autograd",
     "tracing_like",
     "unflatten",

@@ -14,6 +14,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -123,6 +124,16 @@ def through_autograd(
             keep_inference_input_mutations=True,
         )(module, inputs)
     return shortcuts[0] if shortcuts else wrapped
+
+
+def storage_inputs(graph: fx.Graph) -> dict[int, int]:
+    """Inputs that alias are passed as their whole storage, but traced as the part that they span."""
+    return {
+        position: length
+        for position, node in enumerate(graph.find_nodes(op="placeholder"))
+        if isinstance(node.meta.get("desc"), SyntheticBaseAOTInput)
+        and isinstance(length := node.meta["val"].numel(), int)
+    }
 
 
 def autograd_origin(node: fx.Node) -> tuple[int, bool]:
