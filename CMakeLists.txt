@@ -3,13 +3,17 @@ project(ferrite VERSION 0.1.0 LANGUAGES CXX)
 
 option(FERRITE_PYTHON "Build the Python extension" ON)
 option(FERRITE_TESTS "Build the C++ tests and the CUDA emulator" OFF)
+option(FERRITE_SANITIZE "Check addresses and undefined behaviour" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-if(NOT CMAKE_BUILD_TYPE)
+if(FERRITE_SANITIZE)
+  add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+elseif(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O1)  # quick to build, and quick enough to run
 endif()
 

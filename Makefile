@@ -7,6 +7,7 @@ JOBS ?= $(shell nproc)
 # Each worker holds its own copy of PyTorch, and on a GPU its own context.
 WORKERS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
 SEEDS ?= 0:1000
+ASAN_TESTS ?= -Each/*
 ASCEND_PYTHON ?= python3.11
 # Packages are installed without bytecode, which every process would otherwise make again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,8 +26,10 @@ CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' 
 # The build makes one translation unit of each folder.
 TIDY_FILES = $(shell sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' build/compile_commands.json \
 	| grep -v -e /site-packages/ -e /_deps/)
+IN_SHARDS = seq 0 $$(( $(WORKERS) - 1 )) | xargs -P $(WORKERS) -I {} \
+	env GTEST_SHARD_INDEX={} GTEST_TOTAL_SHARDS=$(WORKERS)
 
-.PHONY: build demo test test-gpu test-long test-operators test-sanitize test-ascend test-install lint format wheel clean
+.PHONY: build demo test test-gpu test-long test-operators test-asan test-sanitize test-ascend test-install lint format wheel clean
 
 build: build/build.ninja
 	$(BIN)cmake --build build --parallel $(JOBS)
@@ -36,19 +39,27 @@ demo: build/build.ninja
 	$(PY) examples/demo.py
 
 test: build
-	seq 0 $$(( $(WORKERS) - 1 )) | xargs -P $(WORKERS) -I {} env GTEST_SHARD_INDEX={} \
-		GTEST_TOTAL_SHARDS=$(WORKERS) build/ferrite_tests --gtest_brief=1
+	$(IN_SHARDS) build/ferrite_tests --gtest_brief=1
 	$(PY) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
 
 test-gpu: PYTEST_FLAGS += --require-cuda
 test-gpu: test
 
 test-long: build
-	FERRITE_TEST_EVERY_TILING=1 build/ferrite_tests --gtest_brief=1 --gtest_filter='*OnTheEmulator*:*OnAGpu*'
+	$(IN_SHARDS) FERRITE_TEST_EVERY_TILING=1 build/ferrite_tests --gtest_brief=1 \
+		--gtest_filter='*OnTheEmulator*:*OnAGpu*'
 	$(PY) tests/random_programs.py --seeds $(SEEDS) --processes $(WORKERS)
 
 test-operators: build
 	$(PY) tests/operator_samples.py --processes $(WORKERS) $(SAMPLE_FLAGS)
+
+# The samples spend their time in generated code and on the emulator's own stacks, which the
+# sanitizers do not see.
+test-asan: $(INSTALLED)
+	$(BIN)cmake -S . -B build/asan -G Ninja -DFERRITE_TESTS=ON -DFERRITE_PYTHON=OFF \
+		-DFERRITE_SANITIZE=ON
+	$(BIN)cmake --build build/asan --parallel $(JOBS)
+	$(IN_SHARDS) build/asan/ferrite_tests --gtest_brief=1 --gtest_filter='$(ASAN_TESTS)'
 
 test-sanitize: build
 	tests/sanitize.sh build/ferrite_tests $(WORKERS)

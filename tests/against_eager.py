@@ -106,7 +106,7 @@ def assert_outcomes_match(got, want, tolerance=None):
         for position, (ours, eager) in enumerate(pairs):
             assert_values_match(ours, eager, f"{part}[{position}]", tolerance)
     for position, (ours, eager) in enumerate(zip(got.results, want.results, strict=True)):
-        assert significant_strides(ours) == significant_strides(eager), f"results[{position}]"
+        assert significant_strides(ours) == significant_strides(eager), f"strides of {position}"
     assert got.aliases == want.aliases
 
 

@@ -2,7 +2,8 @@
 
     python tests/random_programs.py --seeds 0:1000 [--kinds mutation] [--device cuda]
 
-A program that `aot_eager` fails too is the front end's fault, and is listed but not counted.
+A failure is the front end's, and is listed but not counted, if `aot_eager` fails too or PyTorch
+traces the wrong strides.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
+from torch._subclasses import FakeTensorMode
 
 import ferrite
 import random_arithmetic
@@ -43,7 +45,7 @@ def _compare(program, compiled, sizes, device):
     got, want = (f(*arguments(sizes, device)) for f in (compiled, function))
     for name, ours, eager in zip(program.results, got, want, strict=True):
         assert_values_match(ours, eager, f"{name} at sizes {sizes}", program.tolerances[name])
-        assert significant_strides(ours) == significant_strides(eager), f"{name} at sizes {sizes}"
+        assert significant_strides(ours) == significant_strides(eager), f"strides of {name}"
 
 
 def check_program(program, device="cpu", compiler=compile_whole, lowered=True, **settings):
@@ -70,6 +72,15 @@ def failure_of(program, device, backend):
     return None
 
 
+def has_mistraced_strides(program):
+    """PyTorch predicts a result's strides otherwise than its kernel makes them."""
+    function, arguments = program.define()
+    real = arguments(program.sizes[0], "cpu")
+    with FakeTensorMode() as mode:
+        traced = function(*map(mode.from_tensor, real))
+    return list(map(significant_strides, traced)) != list(map(significant_strides, function(*real)))
+
+
 def verdict_on(kind, seed, device):
     """Whether Ferrite is at fault, and what to print."""
     warnings.simplefilter("ignore")
@@ -88,6 +99,7 @@ def verdict_on(kind, seed, device):
 
     program = shrunk(program, fails)
     failure = failure_of(program, device, "ferrite")
+    is_ours = is_ours and not ("strides" in failure and has_mistraced_strides(program))
     return is_ours, f"{'WRONG' if is_ours else 'front end'}, {kind} {seed}: {failure}\n{program}"
 
 

@@ -1,7 +1,8 @@
+import pytest
 import torch
 from torch import randn, tensor
 
-from against_eager import leaf
+from against_eager import check_calls, leaf
 
 
 def test_in_place_operators_return_their_input(check):
@@ -99,3 +100,22 @@ def test_scatter_in_place_keeps_the_layout(check):
 def test_aliased_inputs_whose_storage_goes_on_after_them(check):
     x = randn(7, 10)[:, ::2]
     check(lambda x, y: (x.mul_(2).sum(), y.add_(1).sum()), x, x[1:], lowered=False)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_view_of_a_mutated_input_is_returned(device, trains):
+    def program(cache, new):
+        cache[:, -1] = new
+        return cache[:, : new.shape[0]].t(), new * 2
+
+    calls = [[randn(3, n, 14)[1, :, ::2], randn(n, requires_grad=trains)] for n in (4, 5)]
+    check_calls(program, calls, device=device, dynamic=True)
+
+
+def test_a_view_of_one_of_two_aliased_inputs_is_returned(check):
+    x = randn(6)
+    check(lambda x, y: (x.neg_().sum(), y[1:]), x, x[1::3], lowered=False)
+
+
+def test_write_to_one_copy_of_an_expanded_tensor(check):
+    check(lambda x: x.expand(2, -1)[1:].clamp_(min=0).sum(), torch.arange(-8.0, 8)[::2])

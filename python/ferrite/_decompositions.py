@@ -90,6 +90,13 @@ def _scatter_reduce(
     return (x if include_self else x.scatter(dim, index, 0)).scatter_add(dim, index, source)
 
 
+def _into_distinct_elements(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The result would be traced with the strides of an expanded `x`, which cannot hold it."""
+    if not any(statically_known_true(stride == 0) for stride in x.stride()):
+        return NotImplemented
+    return op(x.clone(memory_format=torch.contiguous_format), *args, **kwargs)
+
+
 def _norm_of_each(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
     return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
 
@@ -115,6 +122,7 @@ def table() -> dict[Any, Callable[..., Any]]:
     own: dict[Any, Callable[..., Any]] = {
         aten.index_fill.int_Scalar: _index_fill,
         aten.index_fill.int_Tensor: _index_fill,
+        aten.zero.default: torch.zeros_like,  # or it is traced as contiguous
         aten.masked_scatter.default: _masked_scatter,
         aten.scatter_reduce.two: _scatter_reduce,
         aten._foreach_norm.Scalar: _norm_of_each,
@@ -123,6 +131,8 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
     }
+    for packet in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter):
+        own[packet.default] = partial(_into_distinct_elements, packet.default)
     for name in _FOREACH.split():
         packet = getattr(aten, f"_foreach_{name}")
         for overload in packet.overloads():

@@ -53,6 +53,8 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
         return windows
     dim = dimension % x.dim()
     count = windows.shape[dim]
+    if count == 1:
+        step = size
     if count * step > x.shape[dim]:  # PyTorch refuses a write to this if `x` is a view too
         return x.as_strided(windows.shape, windows.stride())
     steps = x.narrow(dim, 0, count * step).unflatten(dim, (count, step))

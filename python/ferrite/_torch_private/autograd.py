@@ -21,6 +21,8 @@ from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ferrite._torch_private.aliased_outputs import view_the_inputs_instead
+from ferrite._torch_private.devices import storage_identity
 from ferrite._torch_private.examples import leaves
 from ferrite._torch_private.operators import Operator
 from ferrite._torch_private.shortcut import needs_no_wrappers, unwrapped
@@ -74,6 +76,17 @@ class _Cacheable(OutputCode):
         pass
 
 
+def _metadata() -> Any:
+    """What AOTAutograd knows of the inputs and outputs of the graph that it is compiling."""
+    return getattr(TracingContext.try_get(), "fw_metadata", None)
+
+
+def _share_storage(inputs: Sequence[Any]) -> bool:
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+    plain = [x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter)]
+    return len(set(map(storage_identity, plain))) < len(plain)
+
+
 def through_autograd(
     module: fx.GraphModule, inputs: Sequence[Any], stages: Stages
 ) -> Callable[..., Any]:
@@ -91,8 +104,13 @@ def through_autograd(
         public_outputs.append(kwargs["num_fwd_outputs"])
         return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
+    def forward(graph: fx.GraphModule) -> Any:
+        view_the_inputs_instead(graph.graph, _metadata())
+        return stages.forward(graph.graph, public_outputs[-1])
+
     def inference(graph: fx.GraphModule) -> Any:
-        metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+        metadata = _metadata()
+        view_the_inputs_instead(graph.graph, metadata)
         stages.traced(graph.graph, frozenset(metadata.static_input_indices if metadata else ()))
         made = stages.forward(graph.graph, None)
         if is_plain_call and needs_no_wrappers(graph.graph, metadata, input_count):
@@ -114,9 +132,13 @@ def through_autograd(
         torch._functorch.config.patch(
             bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=False
         ),
+        # The views of one such input would be replayed on the storage that stands for them all.
+        torch._functorch.config.patch(
+            {"view_replay_for_aliased_outputs": False} if _share_storage(inputs) else {}
+        ),
     ):
         wrapped = aot_autograd(
-            fw_compiler=compiler(lambda graph: stages.forward(graph.graph, public_outputs[-1])),
+            fw_compiler=compiler(forward),
             bw_compiler=compiler(lambda graph: stages.backward(graph.graph)),
             inference_compiler=compiler(inference),
             decompositions=stages.decompositions,
