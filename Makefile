@@ -7,7 +7,8 @@ JOBS ?= $(shell nproc)
 # Each worker holds its own copy of PyTorch, and on a GPU its own context.
 WORKERS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
 SEEDS ?= 0:1000
-ASAN_TESTS ?= -Each/*
+# The samples take minutes unoptimised, most of it in the tests' own interpreter.
+ASAN_TESTS ?= -Each/*:Samples/*:CudaSamples.*
 ASCEND_PYTHON ?= python3.11
 # Packages are installed without bytecode, which every process would otherwise make again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,6 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ifneq ($(VENV),)
 BIN := $(abspath $(VENV))/bin/
 PY := $(BIN)python
+BUILD_TOOLS := $(VENV)/.build-tools
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 else
@@ -29,7 +31,8 @@ TIDY_FILES = $(shell sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' build/compile_comma
 IN_SHARDS = seq 0 $$(( $(WORKERS) - 1 )) | xargs -P $(WORKERS) -I {} \
 	env GTEST_SHARD_INDEX={} GTEST_TOTAL_SHARDS=$(WORKERS)
 
-.PHONY: build demo test test-gpu test-long test-operators test-asan test-sanitize test-ascend test-install lint format wheel clean
+.PHONY: build build-tools build-asan demo test test-gpu test-long test-operators test-asan \
+	test-sanitize test-ascend test-install lint format wheel clean
 
 build: build/build.ninja
 	$(BIN)cmake --build build --parallel $(JOBS)
@@ -53,12 +56,13 @@ test-long: build
 test-operators: build
 	$(PY) tests/operator_samples.py --processes $(WORKERS) $(SAMPLE_FLAGS)
 
-# The samples spend their time in generated code and on the emulator's own stacks, which the
-# sanitizers do not see.
-test-asan: $(INSTALLED)
+# It needs no PyTorch, so it can be built while that installs.
+build-asan: $(BUILD_TOOLS)
 	$(BIN)cmake -S . -B build/asan -G Ninja -DFERRITE_TESTS=ON -DFERRITE_PYTHON=OFF \
 		-DFERRITE_SANITIZE=ON
 	$(BIN)cmake --build build/asan --parallel $(JOBS)
+
+test-asan: build-asan
 	$(IN_SHARDS) build/asan/ferrite_tests --gtest_brief=1 --gtest_filter='$(ASAN_TESTS)'
 
 test-sanitize: build
@@ -98,9 +102,15 @@ build/build.ninja: $(INSTALLED)
 	$(BIN)cmake -S . -B build -G Ninja -DFERRITE_TESTS=ON -DPython_EXECUTABLE=$(PY)
 	touch $@
 
-# The editable install holds only the path and the entry point: `build` makes the extension.
-$(VENV)/.installed: requirements-dev.txt pyproject.toml
+build-tools: $(BUILD_TOOLS)
+
+$(VENV)/.build-tools: requirements-dev.txt
 	test -x $(PY) || $(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install --quiet --constraint requirements-dev.txt cmake ninja
+	touch $@
+
+# The editable install holds only the path and the entry point: `build` makes the extension.
+$(VENV)/.installed: $(BUILD_TOOLS) requirements-dev.txt pyproject.toml
 	$(PY) -m pip install --quiet --no-compile --requirement requirements-dev.txt
 	$(PY) -m pip install --quiet --no-build-isolation --no-deps --editable . \
 		--config-settings wheel.cmake=false --config-settings editable.mode=inplace

@@ -8,13 +8,17 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
-from torch._functorch._aot_autograd.runtime_wrappers import maybe_mark_dynamic_helper
 
 from ferrite._torch_private.operators import is_higher_order, operator_name
 
 # The wrappers check the aliasing of other operators' results.
 _TRUSTED_NAMESPACES = ("aten.", "prims.", "ferrite.")
+# Tells the next graph which sizes vary. Its name differs between releases.
+_mark_dynamic: Any = getattr(runtime_wrappers, "maybe_mark_dynamic_helper", None) or getattr(
+    runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None
+)
 
 
 def _passes_values_straight(graph: fx.Graph, input_count: int, output_count: int) -> bool:
@@ -37,6 +41,7 @@ def needs_no_wrappers(graph: fx.Graph, metadata: Any, input_count: int) -> bool:
         and _passes_values_straight(graph, input_count, metadata.num_outputs)
         and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
         and metadata.num_outputs_aliased == 0
+        and (_mark_dynamic is not None or not metadata.dynamic_outputs)
         and metadata.grad_enabled_mutation is None
         and all(map(_is_trusted, graph.nodes))
     )
@@ -55,7 +60,7 @@ def unwrapped(run: Callable[[list[Any]], Any], metadata: Any) -> Callable[..., S
                 set_grad_enabled(True)
         outputs: Sequence[Any] = run(list(arguments))
         for position, dimensions in dynamic:
-            maybe_mark_dynamic_helper(outputs[position], dimensions)
+            _mark_dynamic(outputs[position], dimensions)
         return outputs
 
     return call
