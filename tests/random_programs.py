@@ -64,9 +64,10 @@ def check_program(program, device="cpu", compiler=compile_whole, lowered=True, *
 
 
 def failure_of(program, device, backend):
-    lowered = backend == "ferrite" and program.tolerances is not None
+    is_arithmetic = program.tolerances is not None
+    compiler = partial(torch.compile, backend=backend, fullgraph=is_arithmetic)
     try:
-        check_program(program, device, partial(torch.compile, backend=backend), lowered)
+        check_program(program, device, compiler, lowered=is_arithmetic and backend == "ferrite")
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return None

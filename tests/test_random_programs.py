@@ -1,4 +1,7 @@
+from functools import partial
+
 import pytest
+import torch
 
 from program_text import shrunk
 from random_programs import check_program, generate
@@ -11,7 +14,9 @@ def test_random_program(device, seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_writes(device, seed):
-    check_program(generate(seed, "mutation"), device, lowered=False)
+    # Some releases break the graph at `out=`.
+    with_breaks = partial(torch.compile, backend="ferrite")
+    assert check_program(generate(seed, "mutation"), device, with_breaks, lowered=False).kernels
 
 
 def test_a_failure_shrinks_to_the_lines_that_it_needs():

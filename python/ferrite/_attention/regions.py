@@ -18,6 +18,7 @@ _LAYOUTS = """
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze getitem getattr narrow
     transpose t permute swapaxes swapdims movedim moveaxis expand expand_as broadcast_to
     repeat_interleave contiguous clone to type type_as float double half bfloat16
+    mT mH numpy_T matrix_H adjoint
 """
 _ARITHMETIC = """
     add sub rsub subtract neg sqrt abs amax max detach dropout where masked_fill tril triu
