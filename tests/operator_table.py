@@ -8,9 +8,9 @@ PAGE = """\
 # Operators
 
 These ATen operators run in generated kernels. So do views, and whatever PyTorch itself traces as
-them, such as `interpolate`, `instance_norm` and `cross_entropy`. Matmuls, convolutions and attention
-go to libraries. Any other runs through PyTorch and is listed in `report.fallbacks`, as is a call whose
-arguments a lowering does not take.
+them, such as `interpolate`, `instance_norm` and `cross_entropy`. Matmuls, convolutions and
+attention go to libraries. Any other runs through PyTorch and is listed in `report.fallbacks`, as is
+a call whose arguments a lowering does not take.
 
 `python tests/operator_table.py > docs/operators.md` writes this page.
 

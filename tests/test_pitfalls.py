@@ -1,11 +1,21 @@
 """Programs on which a plausible optimisation gives the wrong answer."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn, tensor
 
 from against_eager import assert_as_accurate_as_eager, compile_whole, leaf
+
+TARGETS = {"native": {}, "triton": {"target": "triton"}, "ascend": {"chip": "Ascend910B1"}}
+
+
+@pytest.fixture(params=TARGETS)
+def check(check, request):
+    """Ascend leaves some operators to its vendor."""
+    return partial(check, options=TARGETS[request.param], lowered=request.param != "ascend")
 
 
 def heads(make=randn):

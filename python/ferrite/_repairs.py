@@ -1,5 +1,7 @@
 """Respells the writes in Dynamo's graph that AOTAutograd's functionalisation gets wrong."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, fx
 
@@ -17,7 +19,7 @@ def repair_writes(root: fx.GraphModule) -> None:
     for module in root.modules():
         if not isinstance(module, fx.GraphModule):
             continue
-        repairs = []
+        repairs: list[tuple[Callable[[fx.Graph, fx.Node], None], fx.Node]] = []
         for node in module.graph.nodes:
             example = node.meta.get("example_value")
             if node.op != "call_method" or not _torch_private.is_plain_example(example):
@@ -57,7 +59,7 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
         step = size
     if count * step > x.shape[dim]:  # PyTorch refuses a write to this if `x` is a view too
         return x.as_strided(windows.shape, windows.stride())
-    steps = x.narrow(dim, 0, count * step).unflatten(dim, (count, step))
+    steps: Tensor = x.narrow(dim, 0, count * step).unflatten(dim, (count, step))
     return steps.narrow(dim + 1, 0, size).movedim(dim + 1, -1)
 
 

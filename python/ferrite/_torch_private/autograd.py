@@ -149,7 +149,7 @@ def through_autograd(
 
 
 def storage_inputs(graph: fx.Graph) -> dict[int, int]:
-    """Inputs that alias are passed as their whole storage, but traced as the part that they span."""
+    """Inputs that alias are passed as their whole storage, but traced as the part they span."""
     return {
         position: length
         for position, node in enumerate(graph.find_nodes(op="placeholder"))

@@ -8,6 +8,12 @@ namespace ferrite::cuda {
 namespace {
 
 constexpr size_t kQuickCandidates = 6;
+// Build time grows with this, and a quick search waits for its slowest build.
+constexpr int kQuickElementsPerThread = 64;
+
+int held_per_thread(const Tiling& tiling) {
+  return tiling.resident ? tiling.lanes * tiling.unroll : 0;
+}
 
 Tilings candidates(const Problem& problem) {
   if (problem.nest.body.has(OpKind::Scan)) return scan_tilings(problem);
@@ -29,6 +35,8 @@ std::vector<Tiling> propose_tilings(const LoopNest& nest, const Workload& worklo
     }
   }
   if (workload.search != Search::Wide) {
+    const int most = std::max(kQuickElementsPerThread, held_per_thread(distinct.at(0)));
+    std::erase_if(distinct, [&](const Tiling& tiling) { return held_per_thread(tiling) > most; });
     distinct.resize(
         std::min(distinct.size(), workload.search == Search::None ? 1 : kQuickCandidates));
   }
