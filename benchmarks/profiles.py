@@ -2,14 +2,13 @@
 
     python profiles.py [--backends ferrite] [--only a,b] [--tasks infer,train,latency]
 
-`us` is the step's wall time, `host_us` the time to queue it, and `kernels` has each kernel's
-name, launches and total µs, the longest first.
+`kernels` has each kernel's name, launches and total µs, the longest first. The rest of the time
+that measure.py gives is spent waiting for the host.
 """
 
 import argparse
 import json
 import os
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -22,16 +21,6 @@ from timing import ON_GPU, Step
 from turns import Row, in_turns
 
 STEPS = 3
-
-
-def host_microseconds(step: Step) -> float:
-    times = []
-    for _ in range(STEPS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return round(min(times) * 1e6)
 
 
 def kernel_times(step: Step) -> list[tuple[str, int, float]]:
@@ -54,10 +43,11 @@ def kernel_times(step: Step) -> list[tuple[str, int, float]]:
 
 def job(name: str, backend: str, task: str) -> Iterator[Row]:
     (trial,) = SUITES["models"].trials(name, backend, task)
-    trial.step()
-    yield {}
-    row = {"case": name, "task": task, "backend": backend} | trial.measure()
-    yield row | {"host_us": host_microseconds(trial.step), "kernels": kernel_times(trial.step)}
+    for _ in range(STEPS):  # so that a capture has been made
+        trial.step()
+    kernels = kernel_times(trial.step)
+    total = round(sum(row[2] for row in kernels))
+    yield {"case": name, "task": task, "backend": backend, "device_us": total, "kernels": kernels}
 
 
 def main() -> None:
