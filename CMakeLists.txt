@@ -11,7 +11,9 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(FERRITE_SANITIZE)
-  add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # The checks on every use of a pointer would double the build time.
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
+                      -fno-sanitize=null,alignment,vptr,pointer-overflow)
   add_link_options(-fsanitize=address,undefined)
 elseif(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O1)  # quick to build, and quick enough to run

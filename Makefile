@@ -41,6 +41,9 @@ demo: build/build.ninja
 	$(BIN)cmake --build build --parallel $(JOBS) --target _core
 	$(PY) examples/demo.py
 
+# Workers share the cores, so a thread that spins while it waits takes another's time.
+test test-long test-operators: export OMP_WAIT_POLICY = PASSIVE
+
 test: build
 	$(IN_SHARDS) build/ferrite_tests --gtest_brief=1
 	$(PY) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)

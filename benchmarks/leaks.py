@@ -2,7 +2,7 @@
 
 python leaks.py [--calls 100000] [--cycles 500]
 
-Prints the MiB that are resident, and on a GPU those that are reserved too, after each fifth.
+Prints the anonymous MiB that are resident, plus those reserved on a GPU, after each fifth.
 """
 
 import argparse
@@ -24,7 +24,8 @@ PARTS = 5
 def megabytes() -> float:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    pages = resident - of_files
     on_device = torch.cuda.memory_reserved() if ON_GPU else 0
     return round((pages * resource.getpagesize() + on_device) / 2**20, 1)
 
