@@ -102,14 +102,16 @@ def test_aliased_inputs_whose_storage_goes_on_after_them(check):
     check(lambda x, y: (x.mul_(2).sum(), y.add_(1).sum()), x, x[1:], lowered=False)
 
 
-@pytest.mark.parametrize("trains", [False, True])
-def test_a_view_of_a_mutated_input_is_returned(device, trains):
+@pytest.mark.parametrize(("trains", "prints"), [(False, False), (True, False), (False, True)])
+def test_a_view_of_a_mutated_input_is_returned(device, trains, prints):
     def program(cache, new):
+        if prints:
+            torch.ops.aten._print("an effect")
         cache[:, -1] = new
         return cache[:, : new.shape[0]].t(), new * 2
 
     calls = [[randn(3, n, 14)[1, :, ::2], randn(n, requires_grad=trains)] for n in (4, 5)]
-    check_calls(program, calls, device=device, dynamic=True)
+    check_calls(program, calls, device=device, dynamic=True, lowered=not prints)
 
 
 def test_a_view_of_one_of_two_aliased_inputs_is_returned(check):

@@ -19,13 +19,14 @@ def view_the_inputs_instead(graph: fx.Graph, metadata: Any) -> None:
     """Only the layout of such an output is used, so it does not matter when the view is taken."""
     if metadata is None or not metadata.num_outputs_aliased:
         return
-    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    tokens = len(metadata.tokens)  # which order effects, and come first on both sides
+    inputs, output = graph.find_nodes(op="placeholder")[tokens:], graph.output_node()
     results: Any = output.args[0]
     results, returned = list(results), metadata.mutated_inp_runtime_indices
-    new_values = {inputs[index]: results[i] for i, index in enumerate(returned)}
+    new_values = {inputs[index]: results[i] for i, index in enumerate(returned, tokens)}
     for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         new_values[copy.args[0]] = copy.args[1]
-    for position, info in enumerate(metadata.output_info, len(returned)):
+    for position, info in enumerate(metadata.output_info, tokens + len(returned)):
         if info.output_type is not OutputType.alias_of_input:
             continue
         base = inputs[info.base_idx]
