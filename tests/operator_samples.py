@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ferrite  # noqa: F401
-from against_eager import assert_values_match, gradients_of, significant_strides
+from against_eager import assert_values_match, gradients_of, significant_strides, whole_storage
 
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4}
@@ -89,7 +89,7 @@ def fresh(arguments, widen=False):
     def copy(x):
         if x.layout != torch.strided:
             return x.detach().clone().requires_grad_(x.requires_grad)
-        whole = torch.empty(0, dtype=x.dtype, device=x.device).set_(x.untyped_storage().clone())
+        whole = whole_storage(x).clone()
         whole = whole.double() if widen and x.is_floating_point() else whole
         copied = whole.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
         return copied.requires_grad_(x.requires_grad)

@@ -64,7 +64,9 @@ def test_forked_worker_compiles_after_a_thread_that_has_ended():
     process = run_python(
         """
         import threading, torch, ferrite
-        compiled = torch.compile(lambda x: (x * 2).sum(-1), backend="ferrite", dynamic=True)
+        compiled = torch.compile(
+            lambda x: (x * 2).sum(-1), backend="ferrite", dynamic=True, fullgraph=True
+        )
         first = threading.Thread(target=compiled, args=[torch.randn(600, 600)])
         first.start()
         first.join()

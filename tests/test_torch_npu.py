@@ -62,13 +62,13 @@ def backward(q, k, v, dy, _heads, layout, **named):
     return of_scores @ k, of_scores.mT @ q, weights.mT @ dy, q.new_empty(0), q.new_empty(0)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def operators():
+    """Once dropped they would stay listed in `torch.ops`, which breaks importing Inductor."""
     library = torch.library.Library("npu", "FRAGMENT")
     for schema, function in ((FORWARD, forward), (BACKWARD, backward)):
         library.impl(library.define(schema), function, "CPU")
-    yield
-    del library
+    return library
 
 
 @pytest.fixture
@@ -145,8 +145,8 @@ def test_graphs_share_a_pool_unless_they_keep_results(device_module, monkeypatch
         return npu.record(torch.device("cpu"), lambda: events.append("launch"), needs)
 
     graphs = [record(keeps) for keeps in (True, False, False, True)]
-    pools = [made.graph.pool() for made in graphs]
+    pools = [made.pool() for made in graphs]
     assert [pools.index(pool) for pool in pools] == [0, 1, 1, 3]
     assert events[:5] == ["wait", "thread_local", "launch", "end", "wait"]
     del graphs
-    assert record(False).graph.pool() not in pools
+    assert record(False).pool() not in pools

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -14,15 +14,7 @@ class _Lane:
 
     def __init__(self, side: Any) -> None:
         self.side = side
-        self.in_arena: weakref.WeakSet[_Graph] = weakref.WeakSet()
-
-
-class _Graph:
-    def __init__(self, graph: Any) -> None:
-        self.graph = graph
-
-    def replay(self) -> None:
-        self.graph.replay()
+        self.in_arena: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 _lanes: dict[Any, _Lane] = {}
@@ -42,14 +34,13 @@ def record(device: torch.device, launch: Callable[[], None], needs: Needs) -> De
         graph = npu.NPUGraph()
         lane.side.wait_stream(user)
         with npu.stream(lane.side):
-            pool = neighbour.graph.pool() if neighbour else None
+            pool = neighbour.pool() if neighbour else None
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 launch()
             finally:
                 graph.capture_end()
         user.wait_stream(lane.side)
-    made = _Graph(graph)
     if not needs.keeps_memory:
-        lane.in_arena.add(made)
-    return made
+        lane.in_arena.add(graph)
+    return cast(DeviceGraph, graph)
