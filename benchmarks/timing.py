@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import os
 import statistics
 import sys
 import time
@@ -15,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 Step = Callable[[], list[Tensor]]
 
+# Otherwise asking starts CUDA, which does not survive a fork.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 HEAD_START_CYCLES = (20_000_000, 80_000_000, 320_000_000)

@@ -1,11 +1,12 @@
 """Runs jobs in processes that compile side by side, but take turns on the device.
 
 A job is a generator of measurements. Until it yields an empty one it compiles and makes its first
-calls, and holds the device except while torch.compile is at work, so that no backend tunes beside
-another. Once all jobs have come that far, each in turn yields the rest.
+calls, and holds the device except while torch.compile or a build is at work, so that no backend tunes
+beside another. Once all jobs have come that far, each in turn yields the rest.
 """
 
 import importlib
+import logging
 import multiprocessing
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -34,14 +35,28 @@ def _leave(device: Lock) -> None:
 
 def _load_libraries() -> None:
     """It takes seconds, and needs no turn."""
-    for module in ("ferrite._backend", "torch._inductor.compile_fx"):
-        importlib.import_module(module)
     if torch.cuda.is_available():
         x = torch.randn(1, 8, 8, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         torch.conv2d(x @ x, x).sum().backward()
 
 
-def _work(device: Lock, parent: Connection, prepare: Callable[[], object]) -> None:
+def _leave_while_building(device: Lock) -> None:
+    """Ferrite builds at a graph's first run, after torch.compile has returned."""
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.getMessage().startswith("building "):
+            _leave(device)
+        elif record.getMessage().startswith("built "):
+            device.acquire()
+        return record.levelno > logging.DEBUG
+
+    logger = logging.getLogger("ferrite")
+    logger.setLevel(logging.DEBUG)
+    logger.addFilter(note)
+    logging.getLogger("ferrite.stages").setLevel(logging.INFO)
+
+
+def _work(device: Lock, parent: Connection) -> None:
     @on_compile_start
     def _(details: CallbackArgs) -> None:
         if details.callback_trigger is CallbackTrigger.DYNAMO:
@@ -54,8 +69,8 @@ def _work(device: Lock, parent: Connection, prepare: Callable[[], object]) -> No
         if details.callback_trigger in _OFF_THE_DEVICE:
             device.acquire()
 
+    _leave_while_building(device)
     _load_libraries()
-    prepare()
     started = []
     while job := parent.recv():
         device.acquire()
@@ -83,9 +98,12 @@ def _reporting_failure(job: Job) -> Iterator[Row]:
 def in_turns(
     jobs: Sequence[Job], processes: int, prepare: Callable[[], object] = tuple
 ) -> Iterator[Row]:
-    """Each process calls `prepare` before its first turn, for what is slow and needs no device."""
+    """`prepare` runs before the processes are forked, for what is slow and needs no device."""
+    for module in ("ferrite._backend", "torch._inductor.compile_fx"):
+        importlib.import_module(module)
+    prepare()
     failures = []
-    for row in _rows_of(jobs, processes, prepare):
+    for row in _rows_of(jobs, processes):
         if "failed" in row:
             failures.append(row["failed"])
         else:
@@ -94,14 +112,12 @@ def in_turns(
         raise SystemExit(f"failed: {', '.join(failures)}")
 
 
-def _rows_of(jobs: Sequence[Job], processes: int, prepare: Callable[[], object]) -> Iterator[Row]:
-    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+def _rows_of(jobs: Sequence[Job], processes: int) -> Iterator[Row]:
+    context = multiprocessing.get_context("fork")
     device = context.Lock()
     pipes = [context.Pipe() for _ in range(min(processes, len(jobs)))]
     # Not daemons, which could not start a backend's own compile workers.
-    children = [
-        context.Process(target=_work, args=(device, theirs, prepare)) for _, theirs in pipes
-    ]
+    children = [context.Process(target=_work, args=(device, theirs)) for _, theirs in pipes]
     for child, (_, theirs) in zip(children, pipes, strict=True):
         child.start()
         theirs.close()

@@ -79,6 +79,8 @@ void BuildBatch::run(const std::function<void(int)>& progress) {
     ++done;
     return true;
   };
+  if (builds() == 0) return;
+  host_.log(Host::Level::Debug, cat("building ", builds(), " binaries"));
   std::vector<std::jthread> workers;
   for (int worker = 1; worker < std::min(parallelism(), builds()); ++worker) {
     // The token ends the work early if `progress` throws, as it does when the user interrupts.
@@ -89,6 +91,7 @@ void BuildBatch::run(const std::function<void(int)>& progress) {
   }
   while (build_one()) progress(done);
   for (std::jthread& worker : workers) worker.join();
+  host_.log(Host::Level::Debug, cat("built ", builds(), " binaries"));
 
   const std::shared_ptr<DiskCache> cache = disk_cache();
   for (const auto* entry : missing_) {
