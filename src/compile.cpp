@@ -20,7 +20,10 @@ Outlook outlook_for(const std::vector<DeviceTarget>& targets, const Options& opt
               [&](const Device& device) {
                 const auto target = find_target(targets, device);
                 return target && target->matrix_library() != nullptr;
-              }};
+              },
+          .is_staggered = [&](const TensorType& a,
+                              const TensorType& b) { return Matmul::staggers(a, b, options); },
+          .may_time = options.may_time()};
 }
 
 }  // namespace
@@ -52,13 +55,12 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   compiled.refusals = fuse(program);
   trace("fuse", program);
   std::vector<Segment> segments;
-  if (capture) segments = partition(program, graph, capture->device);
-  Plan plan = make_plan(std::move(program), std::move(segments));
+  if (capture) segments = partition(program, graph, *capture);
+  Plan plan = make_plan(std::move(program), std::move(segments), options.allows(kInPlace));
   if (capture) find_boundaries(plan, *capture, graph.public_outputs);
   trace("plan", plan);
   compiled.executor = std::make_unique<Executor>(std::move(plan), targets, options);
-  if (const int count = compiled.executor->direct_matmuls())
-    compiled.rewrites[kDirectMatmul] = count;
+  compiled.rewrites.merge(compiled.executor->rewrites());
   compiled.graph = std::move(graph);
   compiled.targets = targets;
   return compiled;

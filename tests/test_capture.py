@@ -251,6 +251,22 @@ def test_changing_shapes_are_right_and_recordings_are_bounded():
     assert _core.counters().recordings - before < 20
 
 
+def test_a_large_result_is_written_outside_the_recording_and_stays_valid():
+    model = network(nn.Linear(32, 1 << 15))
+    eager, fast, inputs = copy.deepcopy(model), captured(model), [rows(1024) for _ in range(CALLS)]
+    outputs = []
+    with ferrite.explain() as report, replaying(CALLS):
+        for x in inputs:
+            for run in (eager, fast):
+                output = run(x)
+                output.square().mean().backward()
+            outputs.append(output.detach())
+    assert not all(segment.captured for segment in report.segments)
+    assert_values_match(gradients(model), gradients(eager))
+    for x, output in zip(inputs, outputs, strict=True):
+        assert_values_match(output, eager(x).detach())
+
+
 def test_memory_returns_when_the_model_is_dropped():
     def pools():
         return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}

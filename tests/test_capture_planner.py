@@ -142,3 +142,19 @@ def test_a_failed_recording_warns_once_and_the_steps_are_launched():
         results = [compiled(x) for _ in range(5)]
     assert len(caught) == 1
     torch.testing.assert_close(results, [program(x)] * 5)
+
+
+def test_steps_beside_a_large_result_and_its_gradient_are_launched():
+    def program(x, w, head):
+        for _ in range(8):
+            x = (x @ w).tanh()
+        return x @ head
+
+    operands = leaf(4096, 2), leaf(2, 2), leaf(2, 8192)
+    with ferrite.explain() as report:
+        result = torch.compile(program, backend="ferrite", mode="reduce-overhead")(*operands)
+        result.backward(result.detach())
+    assert kinds(report) == [True, False, False, True]
+    assert {reason for s in report.segments for _, reason in s.cuts} == {
+        "launching it spares a large copy"
+    }

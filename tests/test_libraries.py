@@ -16,6 +16,7 @@ from torch.library import _scoped_library
 import against_eager
 from against_eager import leaf
 from emulated_gpu import emulated_gpu
+from ferrite import _host_matmul
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
 check_on_gpu = partial(against_eager.check, device=GPU)
@@ -190,3 +191,82 @@ def test_patches_give_their_weight_its_gradient():
     image = randn(2, 3, 9, 12, dtype=torch.bfloat16)
     report = as_accurate_on_gpu(lambda x, w: F.conv2d(x, w, stride=4), image, half(16, 3, 4, 4))
     assert report.rewrites["convolution_as_matmul"] == 2
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    ("window", "settings", "count"),
+    [
+        ((3, 3), {"padding": 1}, 1),
+        ((5, 2), {"padding": (3, 0), "dilation": (1, 2)}, 1),
+        ((3, 3), {"padding": 3}, 0),
+        ((3, 3), {"stride": 2}, 0),
+    ],
+)
+def test_a_depthwise_gradient_is_a_convolution(window, settings, count):
+    report = as_accurate_on_gpu(
+        lambda x, w, b: F.conv2d(x, w, b, groups=8, **settings),
+        *(half(2, 8, 9, 12), half(8, 1, *window), half(8)),
+    )
+    assert report.rewrites.get("depthwise_gradient", 0) == count
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    ("channels", "window", "settings", "count"),
+    [
+        (3, (7, 7), {"stride": 2, "padding": 3}, 2),
+        (1, (2, 3), {"stride": (1, 3), "padding": (0, 2), "dilation": (3, 2)}, 2),
+        (4, (3, 2), {}, 2),
+        (3, (3, 1), {}, 0),
+        (8, (3, 3), {}, 0),
+    ],
+)
+def test_a_thin_convolution_is_widened(channels, window, settings, count):
+    image = randn(2, channels, 9, 12, dtype=torch.bfloat16)
+    report = as_accurate_on_gpu(
+        lambda x, w, b: F.conv2d(x, w, b, **settings), image, half(16, channels, *window), half(16)
+    )
+    assert report.rewrites.get("thin_convolution", 0) == count
+
+
+@pytest.mark.skipif(GPU == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("columns", [16386, 16391])
+def test_a_large_unaligned_result_is_staggered(columns):
+    report = as_accurate_on_gpu(F.linear, half(2048, 64), half(columns, 64), half(columns))
+    assert report.rewrites["staggered_matmul"] == 1
+
+
+@pytest.mark.parametrize("library", ["blas", "onednn"])
+def test_either_of_the_hosts_libraries_gives_eagers_product(monkeypatch, tmp_path, library):
+    def products(bias, a, b, transposed, sliced):
+        return a @ b, torch.addmm(bias, a, transposed), sliced @ b
+
+    monkeypatch.setenv("FERRITE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(_host_matmul, "_chosen", {})
+    monkeypatch.setattr(_host_matmul, "_fastest", lambda *_: library)
+    kinds = ("plain", "plain", "transposed", "unaligned")
+    operands = [randn(256), *(MATRICES[kind](256, 256) / 4 for kind in kinds)]
+    assert against_eager.check(products, *operands, device="cpu").rewrites["host_matmul"] == 3
+    assert set(_host_matmul._chosen.values()) == {_host_matmul._LIBRARIES[library]}
+    steady = against_eager.check(products, *operands, device="cpu", options={"deterministic": True})
+    assert "host_matmul" not in steady.rewrites
+
+
+USES_OF_A_PRODUCT = {
+    "its last": (lambda y: F.gelu(y.view(2, 4, 8)), 1),
+    "read twice": (lambda y: y * y.sin(), 1),
+    "read transposed too": (lambda y: y + y.t(), 0),
+    "read shifted too": (lambda y: y + y.roll(1, 0), 0),
+    "a row of it broadcast": (lambda y: y - y[0], 0),
+    "returned too": (lambda y: (y, y.relu()), 0),
+    "needed later": (lambda y: y.relu() @ y, 0),
+    "in another type": (lambda y: y.double().relu(), 0),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_A_PRODUCT)
+def test_a_map_overwrites_only_what_nothing_else_needs(check, use):
+    function, count = USES_OF_A_PRODUCT[use]
+    report = check(lambda x: function(x @ x), randn(8, 8))
+    assert report.rewrites.get("in_place", 0) == count

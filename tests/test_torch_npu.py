@@ -141,7 +141,7 @@ def test_graphs_share_a_pool_unless_they_keep_results(device_module, monkeypatch
     monkeypatch.setattr(npu, "_lanes", {})
 
     def record(keeps_memory):
-        needs = Needs(False, False, keeps_memory, False)
+        needs = Needs(False, False, keeps_memory)
         return npu.record(torch.device("cpu"), lambda: events.append("launch"), needs)
 
     graphs = [record(keeps) for keeps in (True, False, False, True)]

@@ -3,7 +3,7 @@
 import operator
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +36,7 @@ class Pass:
     constants: list[torch.Tensor]
     devices: set[torch.device]
     example_sizes: dict[int, int]  # by symbol, for a reproducer
-    capture: tuple[torch.device, list[bool]] | None
+    capture: marks.Capture | None
     storage_lengths: dict[int, int]  # of the inputs that may come longer than they were traced
     _program: _core.Program | None = None
     _run: Callable[[list[Any]], Any] | None = None
@@ -62,7 +62,7 @@ class Pass:
         _core.set_cache_folder(_targets.cache_folder())
         request = None
         if self.capture is not None:
-            request = _core.CaptureRequest(core_device(self.capture[0]), self.capture[1])
+            request = _core.CaptureRequest(core_device(self.capture.device), *self.capture[1:])
         graph = _core.Graph.from_bytes(self.graph)
         objects = [_resolved(thing) for thing in self.objects]
         oversight = Oversight(objects, self.settings)
@@ -98,6 +98,7 @@ class PassCompiler:
 
     def __init__(self, settings: Options) -> None:
         self._settings = settings
+        self._saved: set[str] = set()
         self._saved_orders: dict[str, list[int]] = {}
 
     def forward(self, graph: fx.Graph, public_outputs: int | None) -> Callable[[list[Any]], Any]:
@@ -106,8 +107,10 @@ class PassCompiler:
             imported = ImportedGraph(graph)
         if public_outputs is not None:
             imported.graph.public_outputs = public_outputs
-        made = self._pass_of(graph, imported)
+        made = self._pass_of(graph, imported, ())
         outputs: Any = graph.output_node().args[0]
+        saved = () if public_outputs is None else outputs[public_outputs:]
+        self._saved = {node.name for node in saved if isinstance(node, fx.Node)}
         orders = made.program().output_orders()
         self._saved_orders = {outputs[position].name: order for position, order in orders.items()}
         return made
@@ -121,9 +124,10 @@ class PassCompiler:
             for position, node in enumerate(graph.find_nodes(op="placeholder"))
             if node.name in self._saved_orders
         }
-        return self._pass_of(graph, imported)
+        return self._pass_of(graph, imported, self._saved)
 
-    def _pass_of(self, graph: fx.Graph, imported: ImportedGraph) -> Pass:
+    def _pass_of(self, graph: fx.Graph, imported: ImportedGraph, saved: Collection[str]) -> Pass:
+        constants = len(imported.constants)
         return Pass(
             self._settings,
             imported.graph.to_bytes(),
@@ -136,6 +140,6 @@ class PassCompiler:
                 for symbol, x in imported.numbers.items()
                 if isinstance(x, torch.SymInt)
             },
-            marks.capture_of(graph, len(imported.constants)) if self._settings.capture else None,
+            marks.capture_of(graph, constants, saved) if self._settings.capture else None,
             _torch_private.storage_inputs(graph),
         )

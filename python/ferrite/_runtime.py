@@ -29,6 +29,7 @@ EXCHANGE_TABLE = torch.Tensor.__dlpack_c_exchange_api__
 
 reinterpret = _torch_private.reinterpret
 record = recording.record
+reclaim = recording.reclaim
 current_stream = triton_targets.current_stream  # of a device that DLPack does not serve
 
 logger = logging.getLogger("ferrite")

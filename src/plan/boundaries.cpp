@@ -4,9 +4,7 @@
 #include <set>
 
 namespace ferrite {
-namespace {
 
-// By buffer: whether the backward is its only holder outside the program.
 std::vector<bool> saved_only(const Program& program, int public_outputs) {
   std::vector<bool> saved(program.buffers.size());
   for (int output = static_cast<int>(program.outputs.size()); output-- > 0;) {
@@ -21,8 +19,6 @@ std::vector<bool> saved_only(const Program& program, int public_outputs) {
   }
   return saved;
 }
-
-}  // namespace
 
 void find_boundaries(Plan& plan, const CaptureRequest& request, int public_outputs) {
   using Passing = Segment::Passing;
@@ -41,10 +37,7 @@ void find_boundaries(Plan& plan, const CaptureRequest& request, int public_outpu
     std::set<int> symbols;
     for (int step = segment.begin; step < segment.end; ++step) {
       const Instruction& instruction = plan.instructions[step];
-      for (const auto& [buffer, donor] : instruction.allocations) {
-        alive.erase(donor);
-        alive.insert(buffer);
-      }
+      for (const Allocation& allocation : instruction.allocations) alive.insert(allocation.buffer);
       alive.insert(instruction.received.begin(), instruction.received.end());
       const Footprint footprint = footprint_of(program, program.steps[step]);
       for (const BufferId id : footprint.reads) {
@@ -54,6 +47,7 @@ void find_boundaries(Plan& plan, const CaptureRequest& request, int public_outpu
       for (const BufferId id : footprint.writes) {
         if (!alive.contains(id)) inputs[id] = settled[id] ? Passing::Settled : Passing::Mutated;
       }
+      for (const Allocation& allocation : instruction.allocations) alive.erase(allocation.donor);
       for (const BufferId id : instruction.released) {
         if (alive.erase(id) == 0) segment.released.push_back(id);
       }

@@ -4,6 +4,9 @@
 
 namespace ferrite {
 
+// By buffer: whether the backward is its only holder outside the program.
+std::vector<bool> saved_only(const Program& program, int public_outputs);
+
 // Fills in what passes into and out of each captured segment of the plan.
 void find_boundaries(Plan& plan, const CaptureRequest& request, int public_outputs);
 

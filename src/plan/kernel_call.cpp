@@ -42,7 +42,8 @@ std::string name_for(const Program& program, const Step& step, const LoopNest& n
 
 }  // namespace
 
-KernelCall make_kernel_call(const Program& program, const Step& step) {
+KernelCall make_kernel_call(const Program& program, const Step& step,
+                            const std::map<BufferId, BufferId>& overwritten) {
   const LoopNest& nest = step.nest;
   KernelCall call{.name = "", .nest = {}, .buffers = {}, .symbols = symbols_of(nest)};
   std::unordered_map<int, Expr> symbols;
@@ -64,6 +65,7 @@ KernelCall make_kernel_call(const Program& program, const Step& step) {
   for (OpId id = 0; id < nest.body.size(); ++id) {
     Op op = copier.translate(id);
     if (op.accesses_memory()) {
+      if (overwritten.contains(op.ref)) op.ref = overwritten.at(op.ref);
       const auto number =
           std::find(call.buffers.begin(), call.buffers.end(), op.ref) - call.buffers.begin();
       if (number == call.buffers.size()) call.buffers.push_back(op.ref);

@@ -4,6 +4,8 @@
 
 namespace ferrite {
 
-KernelCall make_kernel_call(const Program& program, const Step& step);
+// `overwritten` maps operands to the results that take their memory.
+KernelCall make_kernel_call(const Program& program, const Step& step,
+                            const std::map<BufferId, BufferId>& overwritten = {});
 
 }  // namespace ferrite

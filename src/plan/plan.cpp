@@ -2,11 +2,17 @@
 
 #include <algorithm>
 
+#include "plan/in_place.h"
 #include "plan/kernel_call.h"
 #include "support/text.h"
 
 namespace ferrite {
 namespace {
+
+bool gives_fresh_memory(const Call& call) {
+  const Node& node = call.node;
+  return call.kind == CallKind::Library && node.results.size() == 1 && node.mutated.empty();
+}
 
 class Planner {
  public:
@@ -15,11 +21,12 @@ class Planner {
         program_(plan_.program),
         first_use_(program_.buffers.size(), kUnused),
         reusable_(program_.buffers.size(), true),
+        own_(program_.buffers.size()),
         last_use_(program_.buffers.size(), kUnused) {
     plan_.layout_matters.resize(program_.buffers.size());
   }
 
-  Plan run() {
+  Plan run(bool in_place) {
     const int count = static_cast<int>(program_.steps.size());
     for (int i = 0; i < count; ++i) plan_.instructions.push_back(instruction_for(i));
     for (const ValueId id : references_in(program_.outputs)) {
@@ -40,6 +47,7 @@ class Planner {
                 segment.begin);
     }
     for (int i = 1; i < count; ++i) {
+      if (in_place) overwrite(i, segment_start[i]);
       reuse(plan_.instructions[i - 1], plan_.instructions[i], segment_start[i]);
     }
     return std::move(plan_);
@@ -51,7 +59,8 @@ class Planner {
   void touch(BufferId id, int step, Instruction& instruction) {
     if (first_use_[id] == kUnused) {
       first_use_[id] = step;
-      if (program_.buffers[id].computed) instruction.allocations.push_back({id});
+      own_[id] = program_.buffers[id].computed;
+      if (own_[id]) instruction.allocations.push_back({id});
     }
     last_use_[id] = step;
   }
@@ -81,18 +90,41 @@ class Planner {
       if (id == kNoValue) continue;
       touch(program_.values[id].buffer, index, instruction);
       instruction.received.push_back(program_.values[id].buffer);
+      own_[program_.values[id].buffer] = gives_fresh_memory(*step.call);
     }
     return instruction;
+  }
+
+  bool is_spare(BufferId id, int segment_start) const {
+    return own_[id] && reusable_[id] && first_use_[id] >= segment_start;
+  }
+
+  void overwrite(int index, int segment_start) {
+    const Step& step = program_.steps[index];
+    Instruction& instruction = plan_.instructions[index];
+    std::map<BufferId, BufferId> overwritten;
+    for (Allocation& allocation : instruction.allocations) {
+      const auto donor = std::ranges::find_if(instruction.released, [&](BufferId id) {
+        return is_spare(id, segment_start) && first_use_[id] < index &&
+               can_overwrite(program_, step, id, allocation.buffer);
+      });
+      if (donor == instruction.released.end()) continue;
+      overwritten[allocation.donor = *donor] = allocation.buffer;
+      instruction.released.erase(donor);
+    }
+    instruction.overwrites = !overwritten.empty();
+    if (instruction.overwrites) instruction.kernel = make_kernel_call(program_, step, overwritten);
   }
 
   // Only from one step to the next: holding a buffer any longer could raise the peak. Memory
   // does not pass between segments, as a replay has its own.
   void reuse(Instruction& previous, Instruction& next, int segment_start) const {
     for (Allocation& allocation : next.allocations) {
+      if (allocation.donor != kNoBuffer) continue;
       const auto donor =
           std::find_if(previous.released.begin(), previous.released.end(), [&](BufferId id) {
             const Buffer& buffer = program_.buffers[id];
-            return buffer.computed && reusable_[id] && first_use_[id] >= segment_start &&
+            return buffer.computed && is_spare(id, segment_start) &&
                    buffer.type == program_.buffers[allocation.buffer].type;
           });
       if (donor == previous.released.end()) continue;
@@ -105,13 +137,14 @@ class Planner {
   const Program& program_;
   std::vector<int> first_use_;
   std::vector<bool> reusable_;
+  std::vector<bool> own_;  // made by the plan or a library, with a storage to itself
   std::vector<int> last_use_;
 };
 
 }  // namespace
 
-Plan make_plan(Program program, std::vector<Segment> segments) {
-  return Planner(std::move(program), std::move(segments)).run();
+Plan make_plan(Program program, std::vector<Segment> segments, bool in_place) {
+  return Planner(std::move(program), std::move(segments)).run(in_place);
 }
 
 bool is_whole(const Program& program, const Tensor& operand) {

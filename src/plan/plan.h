@@ -14,7 +14,7 @@ struct KernelCall {
 
 struct Allocation {
   BufferId buffer = kNoBuffer;
-  BufferId donor = kNoBuffer;  // a finished buffer whose memory it takes over
+  BufferId donor = kNoBuffer;  // a buffer, finished or being overwritten, whose memory it takes
 };
 
 // What happens around one step of the program.
@@ -23,6 +23,7 @@ struct Instruction {
   std::optional<KernelCall> kernel{};
   std::vector<BufferId> received{};  // from the call, to be inspected
   std::vector<BufferId> released{};
+  bool overwrites = false;  // the kernel stores a result where an operand lay
 };
 
 struct Plan {
@@ -37,7 +38,7 @@ struct Plan {
 };
 
 // Decides when each buffer is made, reused and let go.
-Plan make_plan(Program program, std::vector<Segment> segments = {});
+Plan make_plan(Program program, std::vector<Segment> segments = {}, bool in_place = false);
 
 // Whether the operand is its buffer as it stands, not a view of it.
 bool is_whole(const Program& program, const Tensor& operand);

@@ -4,6 +4,8 @@
 #include <array>
 
 #include "fuse/step_graph.h"
+#include "plan/boundaries.h"
+#include "plan/bulky_ends.h"
 #include "support/text.h"
 
 namespace ferrite {
@@ -29,7 +31,11 @@ class Judge {
     }
     const std::string reason = step.call ? objection_to_call(step) : objection_to_kernel(step);
     if (reason.empty()) return std::nullopt;
-    return Cut{step.call ? step.call->node.op : graph_.nodes[step.origins.back()].op, reason};
+    return cut_for(step, reason);
+  }
+
+  Cut cut_for(const Step& step, const std::string& reason) const {
+    return {step.call ? step.call->node.op : graph_.nodes[step.origins.back()].op, reason};
   }
 
  private:
@@ -97,8 +103,9 @@ Runs alternating_runs(const StepGraph& graph, const std::vector<bool>& captured,
 
 }  // namespace
 
-std::vector<Segment> partition(Program& program, const Graph& graph, const Device& device) {
-  const Judge judge(program, graph, device);
+std::vector<Segment> partition(Program& program, const Graph& graph,
+                               const CaptureRequest& request) {
+  const Judge judge(program, graph, request.device);
   std::vector<std::optional<Cut>> cuts;
   std::vector<bool> captured;
   for (const Step& step : program.steps) {
@@ -114,19 +121,30 @@ std::vector<Segment> partition(Program& program, const Graph& graph, const Devic
         return std::ranges::count_if(candidate, [&](const auto& run) { return captured[run[0]]; });
       });
 
+  const std::vector<bool> saved = saved_only(program, graph.public_outputs);
+  std::vector<int> order;
+  for (const std::span<const int> run : runs) {
+    order.insert(order.end(), run.begin(), run.end());
+    if (!captured[run[0]]) continue;
+    const auto [head, tail] = bulky_ends(program, request, saved, run);
+    for (const std::span<const int> end : {run.first(head), run.last(tail)}) {
+      for (const int id : end)
+        cuts[id] = judge.cut_for(program.steps[id], "launching it spares a large copy");
+    }
+  }
+
   std::vector<Step> steps;
   std::vector<Segment> segments;
-  for (const std::vector<int>& run : runs) {
-    Segment& segment = segments.emplace_back(Segment{.begin = static_cast<int>(steps.size())});
-    for (const int id : run) {
-      const std::optional<Cut>& cut = cuts[id];
-      if (cut && std::ranges::find(segment.cuts, *cut) == segment.cuts.end()) {
-        segment.cuts.push_back(*cut);
-      }
-      const Step& step = steps.emplace_back(std::move(program.steps[id]));
-      segment.calls_libraries |= step.call && step.call->kind != CallKind::Bookkeeping;
-      segment.draws |= step.call && step.call->node.may_draw;
-    }
+  for (const int id : order) {
+    const std::optional<Cut>& cut = cuts[id];
+    if (segments.empty() || segments.back().is_captured() == cut.has_value())
+      segments.push_back({.begin = static_cast<int>(steps.size())});
+    Segment& segment = segments.back();
+    if (cut && std::ranges::find(segment.cuts, *cut) == segment.cuts.end())
+      segment.cuts.push_back(*cut);
+    const Step& step = steps.emplace_back(std::move(program.steps[id]));
+    segment.calls_libraries |= step.call && step.call->kind != CallKind::Bookkeeping;
+    segment.draws |= step.call && step.call->node.may_draw;
     segment.end = static_cast<int>(steps.size());
   }
   program.steps = std::move(steps);

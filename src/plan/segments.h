@@ -8,6 +8,7 @@ namespace ferrite {
 struct CaptureRequest {
   Device device;
   std::vector<bool> settled;  // by input: it keeps its address between calls, as a parameter does
+  std::vector<bool> saved;    // by input: the forward's recording may keep it
 };
 
 struct Cut {
@@ -44,6 +45,6 @@ struct Segment {
 
 // Reorders the steps so that those that can be captured make few runs. The segments' boundaries
 // are left for the planner. `graph` is what the program was lowered from.
-std::vector<Segment> partition(Program& program, const Graph& graph, const Device& device);
+std::vector<Segment> partition(Program& program, const Graph& graph, const CaptureRequest& request);
 
 }  // namespace ferrite

@@ -108,7 +108,8 @@ void bind_program(nb::module_& module) {
           "upcast_to_fp32"_a, "search"_a, "tune_ahead"_a, "deterministic"_a, "allows_tf32"_a,
           "disabled"_a);
   nb::class_<CaptureRequest>(module, "CaptureRequest")
-      .def(nb::init<Device, std::vector<bool>>(), "device"_a, "settled"_a);
+      .def(nb::init<Device, std::vector<bool>, std::vector<bool>>(), "device"_a, "settled"_a,
+           "saved"_a);
   bind_parts(module);
   using Self = const PythonProgram&;
   nb::class_<PythonProgram>(module, "Program")

@@ -68,7 +68,14 @@ class PythonProgram::PythonFrame final : public Frame {
     slots_[buffer] = owner_.runtime_.attr("rearranged")(slots_[buffer], sizes, strides);
   }
 
-  void move(BufferId from, BufferId to) override { slots_[to] = std::move(slots_[from]); }
+  void move(BufferId from, BufferId to, std::span<const int64_t> symbols) override {
+    slots_[to] = std::move(slots_[from]);
+    const TensorType& type = program_.type_of(to);
+    if (type == program_.type_of(from)) return;
+    const auto [sizes, strides] = evaluated(owner_.buffer_layouts_[to], type, symbols);
+    slots_[to] = owner_.reinterpret_(slots_[to], sizes, strides, 0);
+  }
+
   void release(BufferId buffer) override { slots_[buffer].reset(); }
 
   void call(int step, std::span<const int64_t> symbols) override {
@@ -111,11 +118,15 @@ class PythonProgram::PythonFrame final : public Frame {
     const bool keeps_memory = std::ranges::any_of(request.segment.kept, [&](BufferId buffer) {
       return program_.type_of(buffer).device == request.device;
     });
-    nb::object made = owner_.runtime_.attr("record")(
-        to_python(request.device), launch_and_keep, watched, request.segment.draws,
-        request.segment.calls_libraries, keeps_memory, request.reclaims_memory);
+    nb::object made = owner_.runtime_.attr("record")(to_python(request.device), launch_and_keep,
+                                                     watched, request.segment.draws,
+                                                     request.segment.calls_libraries, keeps_memory);
     if (made.is_none()) return nullptr;
     return std::make_unique<PythonRecording>(std::move(made), request.segment.kept);
+  }
+
+  void reclaim(const Device& device) override {
+    owner_.runtime_.attr("reclaim")(to_python(device));
   }
 
   void* stream(const Device& device) override { return owner_.host(device).stream(); }

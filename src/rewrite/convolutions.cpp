@@ -8,20 +8,6 @@
 namespace ferrite {
 namespace {
 
-constexpr const char* kForward = "aten.convolution.default";
-constexpr const char* kBackward = "aten.convolution_backward.default";
-constexpr int kAlignedChannels = 8;
-enum Gradient : uint8_t { kOfInput, kOfWeight, kOfBias };
-
-Argument& argument_named(Node& node, std::string_view name) {
-  return node.arguments[std::ranges::find(node.names, name) - node.names.begin()];
-}
-
-bool goes_to_cudnn(const Node& node, const Editor& editor, const Outlook& outlook) {
-  return is_convolution(node, editor) &&
-         outlook.has_tensor_cores(editor.type(operand(node, "input")).device);
-}
-
 bool split_bias(Node& node, Editor& editor) {
   const ValueId bias = operand(node, "bias");
   if (bias == kNoValue) return false;
@@ -43,7 +29,7 @@ bool split_bias(Node& node, Editor& editor) {
 }
 
 bool split_bias_gradient(Node& node, Editor& editor) {
-  const ValueId result = std::exchange(node.results[kOfBias], kNoValue);
+  const ValueId result = take_gradient(node, kOfBias);
   if (result == kNoValue) return false;
   const ValueId gradient = operand(node, "grad_output");
   Shape dims{0};
@@ -51,20 +37,8 @@ bool split_bias_gradient(Node& node, Editor& editor) {
   editor.call("aten.sum.dim_IntList",
               {{"self", reference(gradient)}, {"dim", list_of(dims)}, {"keepdim", {false}}},
               result);
-  std::get<Argument::List>(argument_named(node, "output_mask").content)[kOfBias] = {false};
   editor.keep(std::move(node));
   return true;
-}
-
-// A list of one stands for all dimensions.
-bool is_everywhere(const Node& node, std::string_view name, const Shape& wanted) {
-  const auto* list = node[name].as<Argument::List>();
-  if (list == nullptr || list->empty()) return false;
-  return list->front() == Argument{wanted.front()} && list->back() == Argument{wanted.back()};
-}
-
-Shape channels_last(const Shape& sizes) {
-  return {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
 }
 
 class Windows {
@@ -74,18 +48,19 @@ class Windows {
         editor_(editor),
         input_(editor.type(operand(node, "input"))),
         weight_(editor.type(operand(node, "weight"))),
-        image_(editor.type(node.op == kForward ? node.results[0] : operand(node, "grad_output"))) {}
+        image_(editor.type(node.op == kConvolution ? node.results[0]
+                                                   : operand(node, "grad_output"))) {}
 
   bool make_a_matmul() const {
     if (input_.rank() != 4 || !is_half(input_.dtype) || operand(node_, "bias") != kNoValue)
       return false;
     if (node_["transposed"] != Argument{false} || node_["groups"] != Argument{Expr(1)})
       return false;
-    if (!is_everywhere(node_, "stride", window()) || !is_everywhere(node_, "padding", {0}) ||
-        !is_everywhere(node_, "dilation", {1}) || !is_channels_last(image_)) {
+    if (pair_of(node_, "stride") != window() || pair_of(node_, "padding") != Shape{0, 0} ||
+        pair_of(node_, "dilation") != Shape{1, 1} || !is_channels_last(image_)) {
       return false;
     }
-    const bool is_backward = node_.op == kBackward;
+    const bool is_backward = node_.op == kConvolutionBackward;
     if (is_backward && node_.results[kOfBias] != kNoValue) return false;
     if (product(window()) == 1) return is_channels_last(input_);
     const Expr& channels = input_.sizes[1];
@@ -100,7 +75,7 @@ class Windows {
     const auto weight = [&] {
       return editor_.with_strides(operand(node_, "weight"), contiguous_strides(weight_.sizes));
     };
-    if (node_.op == kForward) {
+    if (node_.op == kConvolution) {
       multiply(editor_.view(patches(), {pixels, depth}, {depth, 1}),
                editor_.view(weight(), {depth, outputs}, {1, depth}), image_.strides,
                node_.results[0]);
@@ -109,8 +84,8 @@ class Windows {
     const ValueId gradient = operand(node_, "grad_output");
     if (node_.results[kOfInput] != kNoValue) {
       multiply(editor_.view(gradient, {pixels, outputs}, {outputs, 1}),
-               editor_.view(weight(), {outputs, depth}, {depth, 1}), channels_last(input_.sizes),
-               node_.results[kOfInput]);
+               editor_.view(weight(), {outputs, depth}, {depth, 1}),
+               channels_last_strides(input_.sizes), node_.results[kOfInput]);
     }
     if (node_.results[kOfWeight] != kNoValue) {
       multiply(editor_.view(gradient, {outputs, pixels}, {1, outputs}),
@@ -121,7 +96,7 @@ class Windows {
 
  private:
   static bool is_channels_last(const TensorType& type) {
-    return same_layout(type, {.sizes = type.sizes, .strides = channels_last(type.sizes)});
+    return same_layout(type, {.sizes = type.sizes, .strides = channels_last_strides(type.sizes)});
   }
 
   Shape window() const { return {weight_.sizes[2], weight_.sizes[3]}; }
@@ -159,7 +134,8 @@ class Windows {
 }  // namespace
 
 bool is_convolution(const Node& node, const Editor& editor) {
-  if (node.kind != NodeKind::Operator || (node.op != kForward && node.op != kBackward))
+  if (node.kind != NodeKind::Operator ||
+      (node.op != kConvolution && node.op != kConvolutionBackward))
     return false;
   const auto is_plain = [&](ValueId id) { return id == kNoValue || editor.has_type(id); };
   // A rule for capture names the call as the program made it.
@@ -167,12 +143,14 @@ bool is_convolution(const Node& node, const Editor& editor) {
          std::ranges::all_of(node.results, is_plain);
 }
 
-int split_convolution_biases(Graph& graph, const Outlook& outlook) {
+int edit_convolutions(Graph& graph, const Outlook& outlook,
+                      const std::function<bool(Node&, Editor&)>& replace) {
   Editor editor(graph);
   int count = 0;
   editor.edit([&](Node& node) {
-    const auto split = node.op == kForward ? split_bias : split_bias_gradient;
-    if (goes_to_cudnn(node, editor, outlook) && split(node, editor)) {
+    if (is_convolution(node, editor) &&
+        outlook.has_tensor_cores(editor.type(operand(node, "input")).device) &&
+        replace(node, editor)) {
       ++count;
     } else {
       editor.keep(std::move(node));
@@ -181,18 +159,37 @@ int split_convolution_biases(Graph& graph, const Outlook& outlook) {
   return count;
 }
 
-int convolutions_to_matmuls(Graph& graph, const Outlook& outlook) {
-  Editor editor(graph);
-  int count = 0;
-  editor.edit([&](Node& node) {
-    if (goes_to_cudnn(node, editor, outlook) && Windows(node, editor).make_a_matmul()) {
-      Windows(node, editor).write_as_matmuls();
-      ++count;
-    } else {
-      editor.keep(std::move(node));
-    }
+Shape pair_of(const Node& node, std::string_view name) {
+  const auto* list = node[name].as<Argument::List>();
+  if (list == nullptr || list->empty()) return {};
+  const Expr *down = list->front().as<Expr>(), *across = list->back().as<Expr>();
+  if (down == nullptr || across == nullptr || !down->is_constant() || !across->is_constant())
+    return {};
+  return {*down, *across};
+}
+
+ValueId take_gradient(Node& node, Gradient gradient) {
+  std::get<Argument::List>(argument_named(node, "output_mask").content)[gradient] = {false};
+  return std::exchange(node.results[gradient], kNoValue);
+}
+
+Shape channels_last_strides(const Shape& sizes) {
+  return {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
+}
+
+int split_convolution_biases(Graph& graph, const Outlook& outlook) {
+  return edit_convolutions(graph, outlook, [](Node& node, Editor& editor) {
+    return (node.op == kConvolution ? split_bias : split_bias_gradient)(node, editor);
   });
-  return count;
+}
+
+int convolutions_to_matmuls(Graph& graph, const Outlook& outlook) {
+  return edit_convolutions(graph, outlook, [](const Node& node, Editor& editor) {
+    Windows windows(node, editor);
+    if (!windows.make_a_matmul()) return false;
+    windows.write_as_matmuls();
+    return true;
+  });
 }
 
 }  // namespace ferrite

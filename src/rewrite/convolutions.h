@@ -5,8 +5,25 @@
 
 namespace ferrite {
 
+inline constexpr const char* kConvolution = "aten.convolution.default";
+inline constexpr const char* kConvolutionBackward = "aten.convolution_backward.default";
+inline constexpr int kAlignedChannels = 8;
+enum Gradient : uint8_t { kOfInput, kOfWeight, kOfBias };
+
 // A convolution or its backward, of plain tensors.
 bool is_convolution(const Node& node, const Editor& editor);
+
+// Offers `replace` each one that goes to cuDNN, and keeps those that it declines.
+int edit_convolutions(Graph& graph, const Outlook& outlook,
+                      const std::function<bool(Node&, Editor&)>& replace);
+
+// A setting down and across an image; empty unless it is static.
+Shape pair_of(const Node& node, std::string_view name);
+
+// Relieves a backward of one result, which is returned; kNoValue if it was not asked for.
+ValueId take_gradient(Node& node, Gradient gradient);
+
+Shape channels_last_strides(const Shape& sizes);
 
 // cuDNN adds a bias, and sums its gradient, in passes of their own. As operators they fuse.
 // Returns how many convolutions it changed, as does the next.

@@ -1,5 +1,6 @@
 #include "rewrite/editor.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "graph/layout.h"
@@ -89,6 +90,10 @@ Argument list_of(const Shape& numbers) {
   Argument::List list;
   for (const Expr& number : numbers) list.push_back({number});
   return {std::move(list)};
+}
+
+Argument& argument_named(Node& node, std::string_view name) {
+  return node.arguments[std::ranges::find(node.names, name) - node.names.begin()];
 }
 
 ValueId operand(const Node& node, std::string_view name) {

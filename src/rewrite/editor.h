@@ -50,6 +50,8 @@ class Editor {
 inline Argument reference(ValueId id) { return {Argument::Reference{id}}; }
 Argument list_of(const Shape& numbers);
 
+Argument& argument_named(Node& node, std::string_view name);
+
 // kNoValue unless the argument is a value.
 ValueId operand(const Node& node, std::string_view name);
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kAlignment = 8;  // elements
 // In seconds, on a data-centre GPU.
-constexpr double kLostPerUnalignedProduct = 5e-15, kPerCopiedElement = 1.4e-12, kLaunches = 8e-6;
+constexpr double kLostPerUnalignedProduct = 6e-15, kPerCopiedElement = 1.2e-12, kLaunches = 8e-6;
 
 Expr aligned(const Expr& size) {
   return size.is_constant() ? ceil_div(size, kAlignment) * kAlignment : size;
@@ -56,6 +56,7 @@ class Padder {
     const TensorType whole = editor_.type(result);
     if (!is_half(whole.dtype) || !outlook_.has_tensor_cores(whole.device)) return false;
     if (has_bias && editor_.type(operands[0]).sizes != Shape{whole.sizes[1]}) return false;
+    if (outlook_.is_staggered(a, b)) return false;
 
     // Only an extent along which some matrix is contiguous matters.
     const Expr m = is_transposed(a) ? aligned(a.sizes[0]) : a.sizes[0];

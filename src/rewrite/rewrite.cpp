@@ -4,9 +4,11 @@
 
 #include "rewrite/channels_last.h"
 #include "rewrite/convolutions.h"
+#include "rewrite/host_matmuls.h"
 #include "rewrite/padding.h"
 #include "rewrite/rules.h"
 #include "rewrite/simplify.h"
+#include "rewrite/slow_convolutions.h"
 
 namespace ferrite {
 namespace {
@@ -18,9 +20,12 @@ struct Pass {
 
 constexpr std::array kPasses{
     Pass{"convolution_bias", split_convolution_biases},
+    Pass{"depthwise_gradient", flip_depthwise_gradients},
     Pass{"channels_last", lay_out_channels_last},
     Pass{"convolution_as_matmul", convolutions_to_matmuls},
+    Pass{"thin_convolution", widen_thin_convolutions},
     Pass{"pad_matmul", pad_matmuls},
+    Pass{"host_matmul", choose_host_matmuls},
 };
 
 }  // namespace
@@ -37,7 +42,7 @@ RewriteCounts rewrite(Graph& graph, const Options& options, const Outlook& outlo
 }
 
 std::vector<std::string> rewrite_names() {
-  std::vector<std::string> names{kCommonSubexpression, kDirectMatmul};
+  std::vector<std::string> names{kCommonSubexpression, kDirectMatmul, kStaggeredMatmul, kInPlace};
   for (const Rule& rule : rewrite_rules()) names.push_back(rule.name);
   for (const Pass& pass : kPasses) names.emplace_back(pass.name);
   return names;

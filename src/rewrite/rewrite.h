@@ -16,6 +16,9 @@ struct Outlook {
   std::function<bool(const Node&)> is_lowered;
   // Whether the device's matmuls and convolutions run on tensor cores, through cuBLAS and cuDNN.
   std::function<bool(const Device&)> has_tensor_cores;
+  // Whether a @ b is quick there although its result's rows are not aligned.
+  std::function<bool(const TensorType& a, const TensorType& b)> is_staggered;
+  bool may_time = false;
 };
 
 // Removes work, and then arranges the rest as the libraries want it.

@@ -84,7 +84,7 @@ class Executor::Run {
       if (donor == kNoBuffer) {
         frame_.allocate(buffer, symbols_);
       } else {
-        frame_.move(donor, buffer);
+        frame_.move(donor, buffer, symbols_);
       }
       locate(buffer);
     }
@@ -231,9 +231,16 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
   }
 }
 
-int Executor::direct_matmuls() const {
-  return static_cast<int>(
-      std::ranges::count_if(matmuls_, [](const auto& x) { return x != nullptr; }));
+std::map<std::string, int> Executor::rewrites() const {
+  std::map<std::string, int> counts;
+  for (const auto& matmul : matmuls_) {
+    if (matmul) ++counts[kDirectMatmul];
+    if (matmul && matmul->is_staggered()) ++counts[kStaggeredMatmul];
+  }
+  for (const Instruction& instruction : plan_.instructions) {
+    if (instruction.overwrites) ++counts[kInPlace];
+  }
+  return counts;
 }
 
 std::vector<int64_t> Executor::run(Frame& frame, Watcher* watcher) const {

@@ -31,7 +31,8 @@ class Executor {
   // The symbols' values in the latest run that threw.
   std::vector<int64_t> failed_at() const;
 
-  int direct_matmuls() const;
+  // How often each of the rewrites that follow fusion applies.
+  std::map<std::string, int> rewrites() const;
 
  private:
   class Run;

@@ -32,7 +32,6 @@ struct RecordingRequest {
   const Device& device;
   const Segment& segment;
   const std::vector<BufferId>& shared;  // the inputs that are not copied
-  bool reclaims_memory = false;         // of recordings that have just been dropped
 };
 
 // The objects of one run of a plan, a slot for each buffer. The bindings keep PyTorch's tensors in
@@ -44,10 +43,11 @@ class Frame {
   virtual Strided inspect(BufferId buffer) = 0;
   virtual int64_t read(BufferId buffer, const Binding& binding) = 0;
 
-  // Both give the buffer its planned layout; `rearrange` keeps its elements.
+  // These give the buffer its planned layout. `rearrange` keeps its elements, and `move` takes the
+  // memory of another.
   virtual void allocate(BufferId buffer, std::span<const int64_t> symbols) = 0;
   virtual void rearrange(BufferId buffer, std::span<const int64_t> symbols) = 0;
-  virtual void move(BufferId from, BufferId to) = 0;
+  virtual void move(BufferId from, BufferId to, std::span<const int64_t> symbols) = 0;
   virtual void release(BufferId buffer) = 0;
 
   // Runs the step's call and keeps its results.
@@ -57,6 +57,9 @@ class Frame {
   // after a warning.
   virtual std::unique_ptr<Recording> record(const RecordingRequest& request,
                                             const std::function<void(Frame&)>& launch) = 0;
+
+  // Has the allocator give back the memory that it has cached.
+  virtual void reclaim(const Device& device) = 0;
 
   virtual void* stream(const Device& device) = 0;
   virtual Host& host(const Device& device) = 0;

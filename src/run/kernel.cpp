@@ -9,10 +9,14 @@
 #include "run/footprint.h"
 #include "run/representative.h"
 #include "run/tuner.h"
+#include "schedule/access.h"
 #include "support/error.h"
 
 namespace ferrite {
 namespace {
+
+// Each race costs several builds, and a few kernels do most of a large graph's work.
+constexpr size_t kMostQuickRaces = 8;
 
 // The launches that one variant serves.
 struct Slot {
@@ -30,6 +34,7 @@ class BucketedKernel final : public Kernel {
         guards_(blueprint_.nest, blueprint_.target->chip()),
         symbol_count_(symbol_bounds(blueprint_.nest).size()),
         buffer_count_(buffer_count(blueprint_.nest)),
+        traffic_(traffic_of(blueprint_.nest)),
         table_(static_cast<size_t>(buckets_.size()) * Facts::kCombinations) {}
 
   const std::string& name() const override { return blueprint_.name; }
@@ -82,7 +87,10 @@ class BucketedKernel final : public Kernel {
     BucketedKernel* kernel;
     Slot slot;
     std::span<const int64_t> symbols;
+    bool is_minor = false;
   };
+
+  int64_t traffic(std::span<const int64_t> symbols) const { return evaluate(traffic_, symbols); }
 
   // Locks are taken only with the host unblocked, for their holder may be waiting on the host.
   static void make(const std::vector<Need>& needs, void* stream, Host& host) {
@@ -132,9 +140,15 @@ class BucketedKernel final : public Kernel {
 
   void request(const Need& need, void* stream, Batch& batch) {
     if (is_ready(need.slot, stream)) return;
+    const size_t first = batch.requests.size();
     request(need.slot, need.symbols, true, batch);
-    if (!blueprint_.options.tune_ahead || is_tuned_ahead_ ||
-        blueprint_.target->is_capturing(stream) || !batch.tuned_ahead.insert(this).second) {
+    const Options& options = blueprint_.options;
+    if (need.is_minor && options.search == Search::Quick && !options.tune_ahead &&
+        first < batch.requests.size()) {
+      batch.requests[first].workload.search = Search::None;
+    }
+    if (!options.tune_ahead || is_tuned_ahead_ || blueprint_.target->is_capturing(stream) ||
+        !batch.tuned_ahead.insert(this).second) {
       return;
     }
     for (int bucket = 0; bucket < buckets_.size(); ++bucket) {
@@ -179,6 +193,7 @@ class BucketedKernel final : public Kernel {
   const Buckets buckets_;
   const Guards guards_;
   const size_t symbol_count_, buffer_count_;
+  const Expr traffic_;
 
   // Launches read these without a lock. A variant is never dropped: a recorded graph may use it.
   std::vector<Entry> table_;
@@ -189,6 +204,19 @@ class BucketedKernel final : public Kernel {
   mutable std::mutex making_;
   std::vector<std::pair<std::string, std::shared_ptr<const Variant>>> variants_;  // with labels
 };
+
+// Ties go to the earlier launch, so that another process finds the same ones tuned.
+std::set<const Kernel*> busiest_kernels(std::span<const Upcoming> launches) {
+  std::vector<const Kernel*> kernels;
+  std::map<const Kernel*, double> bytes;
+  for (const auto& [kernel, symbols] : launches) {
+    if (!bytes.contains(kernel)) kernels.push_back(kernel);
+    bytes[kernel] += static_cast<double>(static_cast<BucketedKernel*>(kernel)->traffic(symbols));
+  }
+  std::ranges::stable_sort(kernels, std::greater{}, [&](const Kernel* x) { return bytes[x]; });
+  kernels.resize(std::min(kernels.size(), kMostQuickRaces));
+  return {kernels.begin(), kernels.end()};
+}
 
 }  // namespace
 
@@ -214,7 +242,10 @@ void prepare(std::span<const Upcoming> launches, void* stream, Host& host) {
     const Slot slot = kernel->slot_of(launch.symbols, {});
     if (!kernel->is_ready(slot, stream)) needs.push_back({kernel, slot, launch.symbols});
   }
-  if (!needs.empty()) BucketedKernel::make(needs, stream, host);
+  if (needs.empty()) return;
+  const std::set<const Kernel*> busiest = busiest_kernels(launches);
+  for (BucketedKernel::Need& need : needs) need.is_minor = !busiest.contains(need.kernel);
+  BucketedKernel::make(needs, stream, host);
 }
 
 }  // namespace ferrite

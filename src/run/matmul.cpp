@@ -9,6 +9,7 @@
 #include "run/counters.h"
 #include "run/disk_cache.h"
 #include "run/race.h"
+#include "run/staggered.h"
 #include "support/text.h"
 
 namespace ferrite {
@@ -21,7 +22,7 @@ constexpr size_t kMostRemembered = 8192;
 
 // Layers share their choices. Null stands for a product that the library cannot compute.
 struct Choices {
-  using Key = std::tuple<std::shared_ptr<Target>, Product, int>;
+  using Key = std::tuple<std::shared_ptr<Target>, Product, int, bool>;
   std::mutex mutex;
   std::map<Key, std::shared_ptr<const Multiplier>> made;
 };
@@ -31,12 +32,26 @@ Choices& choices() {
   return *all;
 }
 
-Product::Strides strides_of(const Tensor& matrix, std::span<const int64_t> symbols) {
+Product::Strides strides_of(const TensorType& matrix, std::span<const int64_t> symbols) {
   Product::Strides strides{};
   for (int dim = 0; dim < matrix.rank(); ++dim) {
     strides[3 - matrix.rank() + dim] = evaluate(matrix.strides[dim], symbols);
   }
   return strides;
+}
+
+Product product_of(const TensorType& a, const TensorType& b, std::span<const int64_t> symbols) {
+  const auto size = [&](const TensorType& type, int from_last) {
+    return from_last < type.rank() ? evaluate(type.sizes[type.rank() - 1 - from_last], symbols) : 1;
+  };
+  return {.batch = size(a, 2),
+          .rows = size(a, 1),
+          .columns = size(b, 0),
+          .depth = size(a, 0),
+          .a = strides_of(a, symbols),
+          .b = strides_of(b, symbols),
+          .result_stride = size(b, 0),
+          .dtype = a.dtype};
 }
 
 void launch_with_workspace(const Multiplier& multiplier, ProductOperands operands, void* stream,
@@ -88,31 +103,30 @@ std::unique_ptr<Matmul> Matmul::of(
   made->target_ = target_for(result.device);
   if (made->target_->matrix_library() == nullptr) return nullptr;
   made->allows_tf32_ = options.allows_tf32;
+  made->is_staggered_ = staggers(made->a_, made->b_, options);
   // Tiles fit each size differently, so a winner says little about the sizes around it.
   const Expr work = result.elements() * made->a_.sizes.back();
-  if (work.is_constant() && nominal(work) >= kFewestTimedProducts && !options.deterministic &&
-      options.search != Search::None) {
+  if (work.is_constant() && nominal(work) >= kFewestTimedProducts && options.may_time()) {
     made->most_timed_ = options.search == Search::Wide ? kTimedWidely : kTimedQuickly;
   }
   return made;
 }
 
+bool Matmul::staggers(const TensorType& a, const TensorType& b, const Options& options) {
+  if (!options.allows(kDirectMatmul) || !options.allows(kStaggeredMatmul)) return false;
+  for (const Shape* shape : {&a.sizes, &a.strides, &b.sizes, &b.strides}) {
+    if (!std::ranges::all_of(*shape, &Expr::is_constant)) return false;
+  }
+  Product product = product_of(a, b, {});
+  product.alignment = kMostAlignment;
+  return is_worth_staggering(product);
+}
+
 bool Matmul::launch(Frame& frame, std::span<void* const> data,
                     std::span<const int64_t> symbols) const {
-  const auto size = [&](const Tensor& tensor, int from_last) {
-    return from_last < tensor.rank()
-               ? evaluate(tensor.sizes[tensor.rank() - 1 - from_last], symbols)
-               : 1;
-  };
-  Product product{.batch = size(a_, 2),
-                  .rows = size(a_, 1),
-                  .columns = size(b_, 0),
-                  .depth = size(a_, 0),
-                  .a = strides_of(a_, symbols),
-                  .b = strides_of(b_, symbols),
-                  .dtype = result_.dtype,
-                  .has_bias = bias_.has_value(),
-                  .allows_tf32 = allows_tf32_};
+  Product product = product_of(a_, b_, symbols);
+  product.has_bias = bias_.has_value();
+  product.allows_tf32 = allows_tf32_;
   if (std::min({product.batch, product.rows, product.columns, product.depth}) == 0) return false;
 
   int64_t address_bits = kMostAlignment;
@@ -142,13 +156,15 @@ bool Matmul::launch(Frame& frame, std::span<void* const> data,
 std::shared_ptr<const Multiplier> Matmul::multiplier_for(const Product& product,
                                                          const ProductOperands& operands,
                                                          void* stream, Host& host) const {
-  const Choices::Key key{target_, product, most_timed_};
+  const Choices::Key key{target_, product, most_timed_, is_staggered_};
   {
     const std::scoped_lock lock(choices().mutex);
     if (const auto known = choices().made.find(key); known != choices().made.end())
       return known->second;
   }
-  const auto multipliers = target_->matrix_library()->multipliers(product, most_timed_);
+  const auto multipliers = is_staggered_ && can_stagger(product)
+                               ? staggered_multipliers(*target_, product, most_timed_)
+                               : target_->matrix_library()->multipliers(product, most_timed_);
   std::shared_ptr<const Multiplier> chosen = multipliers.empty() ? nullptr : multipliers[0];
   if (multipliers.size() > 1) {
     if (target_->is_capturing(stream)) return chosen;
@@ -164,7 +180,8 @@ int Matmul::fastest(std::span<const std::shared_ptr<const Multiplier>> multiplie
                     const Product& product, ProductOperands operands, void* stream,
                     Host& host) const {
   const std::string key =
-      cat("matmul ", target_->matrix_library()->fingerprint(), " ", name_of(product.dtype), " ",
+      cat(is_staggered_ ? "staggered " : "", "matmul ", target_->matrix_library()->fingerprint(),
+          " ", name_of(product.dtype), " ",
           join(std::array<int64_t, 8>{product.batch, product.rows, product.columns, product.depth,
                                       product.alignment, product.has_bias, product.allows_tf32,
                                       std::ssize(multipliers)}),

@@ -14,6 +14,10 @@ class Matmul {
       const std::function<std::shared_ptr<Target>(const Device&)>& target_for,
       const Options& options);
 
+  // Whether a @ b will be computed in staggered rows, if its operands arrive aligned.
+  static bool staggers(const TensorType& a, const TensorType& b, const Options& options);
+  bool is_staggered() const { return is_staggered_; }
+
   // Gives the frame the result. False if PyTorch has to run the call. `data` is by buffer.
   bool launch(Frame& frame, std::span<void* const> data, std::span<const int64_t> symbols) const;
 
@@ -28,7 +32,7 @@ class Matmul {
   Tensor a_, b_, result_;
   std::optional<Tensor> bias_;
   std::shared_ptr<Target> target_;
-  bool allows_tf32_ = false;
+  bool allows_tf32_ = false, is_staggered_ = false;
   int most_timed_ = 1;
 };
 

@@ -9,14 +9,15 @@
 
 namespace ferrite {
 
-// result = a @ b, plus a bias for each column if there is one. The result is contiguous.
+// result = a @ b, plus a bias for each column if there is one. The result is row-major.
 struct Product {
   // Between batches, rows and columns, in elements.
   using Strides = std::array<int64_t, 3>;
 
   int64_t batch = 1, rows = 0, columns = 0, depth = 0;
   Strides a{}, b{};
-  int64_t alignment = 0;  // of every pointer, in bytes
+  int64_t result_stride = 0;  // between rows
+  int64_t alignment = 0;      // of every pointer, in bytes
   DType dtype = DType::F32;
   bool has_bias = false;
   bool allows_tf32 = false;

@@ -5,7 +5,9 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <utility>
 
+#include "plan/replay_costs.h"
 #include "run/counters.h"
 #include "support/hash.h"
 
@@ -14,9 +16,6 @@ namespace {
 
 using Passing = Segment::Passing;
 
-// The host's time in microseconds.
-constexpr double kPerKernel = 4, kPerCall = 12, kPerAllocation = 2.5, kPerReplay = 18;
-constexpr double kCopiedBytesPerMicrosecond = 1.2e6;
 // Where the device sets the pace, copies are pure loss: at most this share of the launches' time.
 constexpr double kMostCopyingShare = 0.15;
 
@@ -26,6 +25,8 @@ constexpr double kRecordingCost = 6, kReplayEarns = 0.5, kLaunchEarns = 0.02;
 constexpr double kFirstCredit = 4 * kRecordingCost, kMostCredit = 64 * kRecordingCost;
 
 constexpr size_t kMostRecordings = 64, kMostShapesRemembered = 4096;
+// In calls. Shapes that come back more seldom would crowd each other out.
+constexpr int64_t kMostCallsBetween = 2 * kMostRecordings;
 constexpr int64_t kMostHostBytes = 16 << 10;
 // Memory below this is not worth a recording to reclaim.
 constexpr int64_t kSmallMemory = 32 << 20;
@@ -109,9 +110,11 @@ Replayer::Replayer(const Plan& plan, const Segment& segment, std::shared_ptr<Tar
   for (const Segment::Input& input : segment.inputs) note(input.buffer);
   for (const BufferId id : united(segment.copied_out, segment.kept)) note(id);
   for (int step = segment.begin; step < segment.end; ++step) {
-    const Instruction& instruction = plan.instructions[step];
-    launch_microseconds_ += instruction.kernel ? kPerKernel : kPerCall;
-    launch_microseconds_ += kPerAllocation * static_cast<double>(instruction.allocations.size());
+    launch_microseconds_ += launch_microseconds(plan.program.steps[step]);
+    for (const BufferId id : footprint_of(plan.program, plan.program.steps[step]).writes) {
+      const TensorType& type = plan.program.type_of(id);
+      written_bytes_ = written_bytes_ + type.elements() * byte_size(type.dtype);
+    }
   }
 }
 
@@ -145,7 +148,7 @@ std::optional<Replayer::Call> Replayer::describe(const Arrival& arrival) const {
 
 bool Replayer::is_worth_replaying(const Call& call) const {
   const auto results = static_cast<double>(segment_.copied_out.size() + segment_.kept.size());
-  const double copying = static_cast<double>(call.copied_bytes) / kCopiedBytesPerMicrosecond;
+  const double copying = copy_microseconds(static_cast<double>(call.copied_bytes));
   return kPerReplay + kPerAllocation * results < launch_microseconds_ &&
          copying < kMostCopyingShare * launch_microseconds_;
 }
@@ -164,21 +167,27 @@ Replayer::Recorded* Replayer::find(const Call& call) {
 // A thread's first call at a shape is launched: it builds and tunes, and libraries set themselves
 // up.
 bool Replayer::has_earned_recording(const Call& call) {
-  if (seen_.size() > kMostShapesRemembered) seen_.clear();
+  if (last_seen_.size() > kMostShapesRemembered) last_seen_.clear();
   std::string key = call.shape + call.contents;
   append_bytes(key, std::hash<std::thread::id>{}(std::this_thread::get_id()));
-  const bool is_new = seen_.insert(hash_bytes(key)).second;
-  if (is_new || credit_ < kRecordingCost) return false;
+  const int64_t before = std::exchange(last_seen_[hash_bytes(key)], calls_);
+  if (before == 0 || calls_ - before > kMostCallsBetween || credit_ < kRecordingCost) return false;
   credit_ -= kRecordingCost;
   return true;
 }
 
-// Returns whether memory that is too small for this shape has been let go.
-bool Replayer::make_room(const Call& call, int64_t bytes) {
-  const bool has_outgrown =
-      !recordings_.empty() && bytes > kSmallMemory &&
-      static_cast<double>(bytes) > kMuchLarger * static_cast<double>(most_bytes_);
-  if (has_outgrown || recordings_.empty()) most_bytes_ = std::max(most_bytes_, bytes);
+// The memory that smaller shapes have left, in recordings and in the allocator's cache, is of no
+// use to a larger one.
+void Replayer::outgrow(const Arrival& arrival) {
+  const int64_t bytes = evaluate(written_bytes_, arrival.symbols);
+  if (static_cast<double>(bytes) <= kMuchLarger * static_cast<double>(most_bytes_)) return;
+  if (std::exchange(most_bytes_, bytes) == 0 || bytes <= kSmallMemory) return;
+  recordings_.clear();
+  arrival.frame.reclaim(device_);
+}
+
+// Returns whether much memory has been let go.
+bool Replayer::make_room(const Call& call) {
   const double allowance =
       std::max<double>(kSmallMemory, kShareForOtherShapes * static_cast<double>(most_bytes_));
   size_t count = 0;
@@ -186,22 +195,16 @@ bool Replayer::make_room(const Call& call, int64_t bytes) {
   recordings_.remove_if([&](const Recorded& old) {
     if (old.call.shape != call.shape) for_others += old.kept_bytes;
     const bool crowds = old.call.shape != call.shape && static_cast<double>(for_others) > allowance;
-    const bool goes =
-        has_outgrown || crowds || old.recording->is_gone() || ++count >= kMostRecordings;
+    const bool goes = crowds || old.recording->is_gone() || ++count >= kMostRecordings;
     if (goes) freed += old.kept_bytes;
     return goes;
   });
-  return has_outgrown || freed > kSmallMemory;
+  return freed > kSmallMemory;
 }
 
 Replayer::Recorded* Replayer::record(const Arrival& arrival, const Call& call) {
-  int64_t bytes = 0;
-  for (int step = segment_.begin; step < segment_.end; ++step) {
-    for (const BufferId id : footprint_of(plan_.program, plan_.program.steps[step]).writes) {
-      bytes += evaluate(span_of(plan_.program.type_of(id)), arrival.symbols);
-    }
-  }
-  const RecordingRequest request{device_, segment_, call.shared, make_room(call, bytes)};
+  if (make_room(call)) arrival.frame.reclaim(device_);
+  const RecordingRequest request{device_, segment_, call.shared};
   Recorded made{call};
   made.recording = arrival.frame.record(request, [&](Frame& inner) {
     for (const BufferId id : call.copied_in) {
@@ -232,6 +235,8 @@ bool Replayer::replay(const Arrival& arrival) {
 
   std::unique_lock lock(replay_mutex(), std::try_to_lock);
   if (!lock) arrival.frame.host(device_).unblocked([&] { lock.lock(); });
+  ++calls_;
+  outgrow(arrival);
   Recorded* found = find(*call);
   credit_ = std::min(credit_ + (found != nullptr ? kReplayEarns : kLaunchEarns), kMostCredit);
   if (found == nullptr && !has_failed_ && has_earned_recording(*call))

@@ -2,7 +2,7 @@
 
 #include <list>
 #include <map>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "plan/plan.h"
 #include "run/frame.h"
@@ -44,7 +44,8 @@ class Replayer {
   bool is_worth_replaying(const Call& call) const;
   Recorded* find(const Call& call);
   bool has_earned_recording(const Call& call);
-  bool make_room(const Call& call, int64_t bytes);
+  void outgrow(const Arrival& arrival);
+  bool make_room(const Call& call);
   Recorded* record(const Arrival& arrival, const Call& call);
 
   const Plan& plan_;
@@ -53,9 +54,11 @@ class Replayer {
   std::shared_ptr<Target> target_;
   std::map<BufferId, Expr> spans_;  // of what crosses the boundary: bytes from first to last
   double launch_microseconds_ = 0;
+  Expr written_bytes_;
 
-  std::list<Recorded> recordings_;  // the most recently used first
-  std::unordered_set<uint64_t> seen_;
+  std::list<Recorded> recordings_;                   // the most recently used first
+  std::unordered_map<uint64_t, int64_t> last_seen_;  // the call, counting from 1
+  int64_t calls_ = 0;
   double credit_;
   int64_t most_bytes_ = 0;
   bool has_failed_ = false;

@@ -9,6 +9,8 @@ namespace ferrite {
 enum class Search : uint8_t { None, Quick, Wide };
 
 inline constexpr const char* kDirectMatmul = "direct_matmul";
+inline constexpr const char* kStaggeredMatmul = "staggered_matmul";
+inline constexpr const char* kInPlace = "in_place";
 
 // The user's options that the core acts on, already validated.
 struct Options {
@@ -19,6 +21,7 @@ struct Options {
   bool allows_tf32 = false;  // in matmuls
   std::set<std::string, std::less<>> disabled{};
 
+  bool may_time() const { return search != Search::None && !deterministic; }
   bool allows(std::string_view name) const { return !disabled.contains(name); }
 };
 

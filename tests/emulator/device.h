@@ -21,7 +21,6 @@ inline To cast(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-// All arguments are eight bytes.
 template <class... Arguments>
 inline void call(void (*kernel)(Arguments...), void** arguments) {
   struct Ordered {

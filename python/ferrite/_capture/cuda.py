@@ -153,8 +153,6 @@ def record(device: torch.device, launch: Callable[[], None], needs: Needs) -> De
         if user not in _lanes:
             _lanes[user] = _Lane(device)
         lane = _lanes[user]
-        if needs.reclaims_memory:
-            torch.cuda.empty_cache()
         pool = _Pool(device) if needs.keeps_memory else lane.arena()
         with torch.cuda.stream(lane.side):
             if needs.calls_libraries:

@@ -10,7 +10,6 @@ class Needs(NamedTuple):
     draws: bool  # from the device's generator
     calls_libraries: bool
     keeps_memory: bool  # some results stay in it between replays, so it shares with no other
-    reclaims_memory: bool  # other graphs have just been dropped to make room
 
 
 class DeviceGraph(Protocol):

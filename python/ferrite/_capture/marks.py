@@ -4,7 +4,7 @@ A joint graph is marked before it is partitioned, and its nodes take their marks
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -60,9 +60,19 @@ def _mark_cuts(graph: fx.Graph, table: list[rules.Rule]) -> None:
                 forward_cuts[number] = f"it is the backward of {op}: {reason}"
 
 
-def capture_of(graph: fx.Graph, constants: int) -> tuple[torch.device, list[bool]] | None:
-    """The device to record on, and whether each input is settled. Constants follow the inputs."""
+class Capture(NamedTuple):
+    device: torch.device
+    settled: list[bool]  # by input
+    saved: list[bool]  # by input: the forward made it for the backward alone
+
+
+def capture_of(graph: fx.Graph, constants: int, saved: Collection[str]) -> Capture | None:
+    """Constants follow the inputs."""
     if (device := _recordable_device(graph)) is None:
         return None
-    settled = [_SETTLED in node.meta for node in graph.find_nodes(op="placeholder")]
-    return device, settled + [True] * constants
+    inputs = graph.find_nodes(op="placeholder")
+    return Capture(
+        device,
+        [_SETTLED in node.meta for node in inputs] + [True] * constants,
+        [node.name in saved for node in inputs] + [False] * constants,
+    )

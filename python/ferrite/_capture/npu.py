@@ -27,8 +27,6 @@ def record(device: torch.device, launch: Callable[[], None], needs: Needs) -> De
         if user not in _lanes:
             _lanes[user] = _Lane(npu.Stream())
         lane = _lanes[user]
-        if needs.reclaims_memory:
-            npu.empty_cache()
         # A pool lasts only as long as some graph in it.
         neighbour = None if needs.keeps_memory else next(iter(lane.in_arena), None)
         graph = npu.NPUGraph()

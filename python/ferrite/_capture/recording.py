@@ -58,3 +58,9 @@ def record(
         )
         return None
     return Recording(graph, kept, watched)
+
+
+def reclaim(device_name: str) -> None:
+    module = torch.get_device_module(torch.device(device_name).type)
+    if hasattr(module, "empty_cache"):
+        module.empty_cache()

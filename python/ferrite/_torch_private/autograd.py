@@ -3,10 +3,13 @@
 import hashlib
 import pickle
 import re
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -18,6 +21,7 @@ from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch._inductor.codecache import CacheBase
 from torch._inductor.output_code import OutputCode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -87,6 +91,22 @@ def _share_storage(inputs: Sequence[Any]) -> bool:
     return len(set(map(storage_identity, plain))) < len(plain)
 
 
+@contextmanager
+def _key_without_triton() -> Iterator[None]:
+    """PyTorch reads all of Triton's library for the cache's key, which no trace here rests on."""
+    usual, thread = CacheBase.get_system, threading.current_thread()
+
+    def system() -> Any:
+        if threading.current_thread() is not thread:
+            return usual()
+        has_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        name = torch.cuda.get_device_name() if has_gpu else ""
+        return {"device": {"name": name}, "hash": hashlib.sha256(name.encode()).hexdigest()}
+
+    with mock.patch.object(CacheBase, "get_system", staticmethod(system)):
+        yield
+
+
 def through_autograd(
     module: fx.GraphModule, inputs: Sequence[Any], stages: Stages
 ) -> Callable[..., Any]:
@@ -125,6 +145,7 @@ def through_autograd(
 
     tag = f"{torch.compiler.config.cache_key_tag} {stages.cache_tag}"
     with (
+        _key_without_triton() if stages.cache_tag else nullcontext(),
         # FX's "tracing" flag is global: other threads' compiled calls would take it for their own.
         torch._dynamo.config.patch(force_compile_during_fx_trace=True),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]

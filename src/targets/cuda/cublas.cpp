@@ -1,5 +1,6 @@
 #include "targets/cuda/cublas.h"
 
+#include <algorithm>
 #include <limits>
 #include <mutex>
 #include <optional>
@@ -127,8 +128,8 @@ struct Description {
                             compute_type(product), is_double ? kF64 : kF32)),
         first(layout_of(product, b)),
         second(layout_of(product, a)),
-        result(layout_of(product, {product.columns, product.rows, product.columns,
-                                   product.rows * product.columns, false})) {
+        result(layout_of(product, {product.columns, product.rows, product.result_stride,
+                                   product.rows * product.result_stride, false})) {
     api->set(api->set_description, operation, kTransposeA, int32_t{b.is_column_major});
     api->set(api->set_description, operation, kTransposeB, int32_t{a.is_column_major});
     if (product.has_bias) api->set(api->set_description, operation, kEpilogue, kBiasEpilogue);
@@ -201,23 +202,30 @@ class Cublas final : public MatrixLibrary {
     const Gpu::Entered entered(*api.gpu);
     const auto description = std::make_shared<Description>(api_, product, *a, *b);
     const Object preference = api.make(api.create_preference, api.destroy_preference);
-    api.set(api.set_preference, preference, kMostWorkspace, kWorkspaceBytes);
     api.set(api.set_preference, preference, kReductions, kReduceInComputeType);
     for (int matrix = kAlignmentOfA; matrix <= kAlignmentOfD; ++matrix) {
       api.set(api.set_preference, preference, matrix, static_cast<uint32_t>(product.alignment));
     }
-    std::vector<Heuristic> found(most);
-    int count = 0;
-    const Description& d = *description;
-    if (api.heuristics(api.handle, d.operation.get(), d.first.get(), d.second.get(), d.result.get(),
-                       d.result.get(), preference.get(), most, found.data(), &count) != 0) {
-      return {};
-    }
     std::vector<std::shared_ptr<const Multiplier>> algorithms;
-    for (int i = 0; i < count; ++i) {
-      if (found[i].status == 0)
-        algorithms.push_back(std::make_shared<Algorithm>(description, found[i]));
-    }
+    const auto add = [&](int wanted, uint64_t workspace_bytes) {
+      api.set(api.set_preference, preference, kMostWorkspace, workspace_bytes);
+      std::vector<Heuristic> found(wanted);
+      int count = 0;
+      const Description& d = *description;
+      if (api.heuristics(api.handle, d.operation.get(), d.first.get(), d.second.get(),
+                         d.result.get(), d.result.get(), preference.get(), wanted, found.data(),
+                         &count) != 0) {
+        return;
+      }
+      for (int i = 0; i < count; ++i) {
+        if (found[i].status == 0)
+          algorithms.push_back(std::make_shared<Algorithm>(description, found[i]));
+      }
+    };
+    add(most, kWorkspaceBytes);
+    // One that has a workspace clears it in a launch of its own, which the ranking overlooks.
+    const auto has_workspace = [](const auto& x) { return x->workspace_bytes() > 0; };
+    if (most > 1 && std::ranges::any_of(algorithms, has_workspace)) add(most / 2, 0);
     return algorithms;
   }
 

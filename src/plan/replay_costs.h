@@ -1,0 +1,16 @@
+#pragma once
+
+#include "lower/program.h"
+
+// Rough times in microseconds, by which capture weighs replaying against launching.
+namespace ferrite {
+
+inline constexpr double kPerReplay = 18, kPerAllocation = 2.5;
+
+// The host's.
+inline double launch_microseconds(const Step& step) { return step.call ? 20 : 7; }
+
+// The device's.
+inline double copy_microseconds(double bytes) { return bytes / 1.6e6; }
+
+}  // namespace ferrite
