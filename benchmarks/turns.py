@@ -17,6 +17,8 @@ from multiprocessing.synchronize import Lock
 import torch
 from torch._dynamo.callback import CallbackArgs, CallbackTrigger, on_compile_end, on_compile_start
 
+from ferrite import _build_ahead
+
 Row = dict[str, object]
 Job = Callable[[], Iterator[Row]]
 
@@ -44,9 +46,10 @@ def _leave_while_building(device: Lock) -> None:
     """Ferrite builds at a graph's first run, after torch.compile has returned."""
 
     def note(record: logging.LogRecord) -> bool:
-        if record.getMessage().startswith("building "):
+        is_waiting = not record.threadName.startswith(_build_ahead.THREAD_NAME)
+        if is_waiting and record.getMessage().startswith("building "):
             _leave(device)
-        elif record.getMessage().startswith("built "):
+        elif is_waiting and record.getMessage().startswith("built "):
             device.acquire()
         return record.levelno > logging.DEBUG
 

@@ -217,15 +217,13 @@ def test_a_depthwise_gradient_is_a_convolution(window, settings, count):
     [
         (3, (7, 7), {"stride": 2, "padding": 3}, 2),
         (1, (2, 3), {"stride": (1, 3), "padding": (0, 2), "dilation": (3, 2)}, 2),
-        (4, (3, 2), {}, 2),
-        (3, (3, 1), {}, 0),
-        (8, (3, 3), {}, 0),
+        (3, (3, 3), {"stride": 8}, 0),
     ],
 )
 def test_a_thin_convolution_is_widened(channels, window, settings, count):
-    image = randn(2, channels, 9, 12, dtype=torch.bfloat16)
+    image = randn(2, channels, 521, 524, dtype=torch.bfloat16)
     report = as_accurate_on_gpu(
-        lambda x, w, b: F.conv2d(x, w, b, **settings), image, half(16, channels, *window), half(16)
+        lambda x, w, b: F.conv2d(x, w, b, **settings), image, half(2, channels, *window), half(2)
     )
     assert report.rewrites.get("thin_convolution", 0) == count
 

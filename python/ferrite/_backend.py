@@ -1,6 +1,8 @@
 """The function that `torch.compile(backend="ferrite")` calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import fx
@@ -10,6 +12,18 @@ from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
 from ferrite._passes import PassCompiler
 from ferrite._repairs import repair_writes
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes many objects that all stay alive, and the collector would keep walking them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def compile_graph(
@@ -31,7 +45,7 @@ def compile_graph(
         backward=compiler.backward,
         cache_tag=_trace_cache.tag_for(module, settings),
     )
-    with _report.stage("autograd"):
+    with _report.stage("autograd"), _without_collections():
         compiled = _torch_private.through_autograd(module, example_inputs, stages)
     # Only now, as AOTAutograd may have had Dynamo start again.
     _report.record_decisions(decisions)

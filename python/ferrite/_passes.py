@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ferrite import _core, _report, _runtime, _targets, _torch_private
+from ferrite import _build_ahead, _core, _report, _runtime, _targets, _torch_private
 from ferrite._capture import marks
 from ferrite._import_graph import ImportedGraph
 from ferrite._options import Options
@@ -57,26 +57,47 @@ class Pass:
             self.program()
         return self._run(arguments)
 
+    def build_ahead(self) -> None:
+        """A backward is compiled aside, as reports are to hear of it only if it runs."""
+        _build_ahead.start(lambda: self._program or self._planned(self._graph(), self._objects()))
+
+    def _graph(self) -> _core.Graph:
+        return _core.Graph.from_bytes(self.graph)
+
+    def _objects(self) -> list[Any]:
+        return [_resolved(thing) for thing in self.objects]
+
     def _compile(self) -> tuple[_core.Program, Callable[[list[Any]], Any]]:
+        graph, objects = self._graph(), self._objects()
+        self._targets()  # a missing target is no fault of the graph's, and needs no reproducer
+        oversight = Oversight(objects, self.settings)
+        with oversight.compiling(graph, self.example_sizes):
+            program = self._planned(graph, objects, oversight.trace)
+        return program, oversight.runner(program)
+
+    def _targets(self) -> list[tuple[_core.Device, _core.Target]]:
         targets = _targets.targets_for(self.devices, self.settings)
+        return [(core_device(device), target) for device, target in targets.items()]
+
+    def _planned(
+        self,
+        graph: _core.Graph,
+        objects: list[Any],
+        trace: Callable[[str, str], None] | None = None,
+    ) -> _core.Program:
         _core.set_cache_folder(_targets.cache_folder())
         request = None
         if self.capture is not None:
             request = _core.CaptureRequest(core_device(self.capture.device), *self.capture[1:])
-        graph = _core.Graph.from_bytes(self.graph)
-        objects = [_resolved(thing) for thing in self.objects]
-        oversight = Oversight(objects, self.settings)
-        with oversight.compiling(graph, self.example_sizes):
-            program = _core.Program(
-                graph,
-                targets=[(core_device(device), target) for device, target in targets.items()],
-                options=self.settings.for_core(),
-                capture=request,
-                objects=objects,
-                runtime=_runtime,
-                trace=oversight.trace,
-            )
-        return program, oversight.runner(program)
+        return _core.Program(
+            graph,
+            targets=self._targets(),
+            options=self.settings.for_core(),
+            capture=request,
+            objects=objects,
+            runtime=_runtime,
+            trace=trace,
+        )
 
     def dumps(self) -> bytes | None:
         """None if it calls something other than operators."""
@@ -113,7 +134,7 @@ class PassCompiler:
         self._saved = {node.name for node in saved if isinstance(node, fx.Node)}
         orders = made.program().output_orders()
         self._saved_orders = {outputs[position].name: order for position, order in orders.items()}
-        return made
+        return self._begun(made, imported)
 
     def backward(self, graph: fx.Graph) -> Callable[[list[Any]], Any]:
         """A saved tensor that does not lie as it is said to here is copied when it arrives."""
@@ -124,7 +145,13 @@ class PassCompiler:
             for position, node in enumerate(graph.find_nodes(op="placeholder"))
             if node.name in self._saved_orders
         }
-        return self._pass_of(graph, imported, self._saved)
+        return self._begun(self._pass_of(graph, imported, self._saved), imported)
+
+    def _begun(self, made: Pass, imported: ImportedGraph) -> Pass:
+        types = {device.type for device in imported.devices}
+        if _build_ahead.is_worthwhile(imported.graph.operator_count, types, self._settings):
+            made.build_ahead()
+        return made
 
     def _pass_of(self, graph: fx.Graph, imported: ImportedGraph, saved: Collection[str]) -> Pass:
         constants = len(imported.constants)

@@ -119,6 +119,7 @@ void bind_program(nb::module_& module) {
           "run", [](PythonProgram& self, nb::list& arguments) { return self.run(arguments); },
           "arguments"_a)
       .def("watch", &watch, "arguments"_a, "perform"_a, "after"_a, "allows_replay"_a)
+      .def("build_ahead", &PythonProgram::build_ahead)
       .def("failed_at", [](Self self) { return self.compiled().executor->failed_at(); })
       .def_prop_ro("graph", [](Self self) -> const Graph& { return self.compiled().graph; })
       .def("steps",

@@ -264,6 +264,10 @@ PythonHost& PythonProgram::host(const Device& device) {
   return hosts_.emplace_back(runtime_, exchange_, device);
 }
 
+void PythonProgram::build_ahead() {
+  compiled_.executor->build_ahead([&](const Device& device) -> Host& { return host(device); });
+}
+
 nb::object PythonProgram::run(nb::list& arguments, Probe* probe) {
   const std::vector<BufferId>& inputs = program().inputs;
   if (arguments.size() != inputs.size()) {

@@ -17,6 +17,8 @@ class PythonProgram {
   // Takes the arguments out of the list, so that each is freed after its last use.
   nb::object run(nb::list& arguments, Probe* probe = nullptr);
 
+  void build_ahead();
+
  private:
   class PythonFrame;
 

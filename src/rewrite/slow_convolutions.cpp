@@ -10,6 +10,8 @@ namespace ferrite {
 namespace {
 
 constexpr int64_t kMostThinChannels = 4, kMostWidenedChannels = 32;
+// On fewer, cuDNN uses no tensor cores either way.
+constexpr double kFewestWidenedPixels = 1 << 17;
 
 // Of a convolution over images in a half type, with a static window, that is not transposed.
 struct Geometry {
@@ -111,14 +113,15 @@ bool widen(Node& node, Editor& editor) {
       channels.constant() > kMostWidenedChannels) {
     return false;
   }
-  const Expr across =
-      editor.type(is_backward ? operand(node, "grad_output") : node.results[0]).sizes[3];
+  const Shape image =
+      editor.type(is_backward ? operand(node, "grad_output") : node.results[0]).sizes;
+  if (nominal(image[0] * image[2] * image[3]) < kFewestWidenedPixels) return false;
   const ValueId input =
       padded_across(editor, operand(node, "input"), geometry->padding[1], geometry->padding[1]);
   const ValueId wide_weight = with_windows_as_channels(
       editor, operand(node, "weight"), 1, {geometry->window, {1, 1}, {0, 0}, {1, 1}}, channels);
   argument_named(node, "input") =
-      reference(with_windows_as_channels(editor, input, across, *geometry, channels));
+      reference(with_windows_as_channels(editor, input, image[3], *geometry, channels));
   argument_named(node, "weight") = reference(wide_weight);
   argument_named(node, "stride") = list_of({geometry->stride[0], 1});
   argument_named(node, "padding") = list_of({geometry->padding[0], 0});

@@ -5,6 +5,15 @@
 #include "support/error.h"
 
 namespace ferrite {
+namespace {
+
+void gather_symbols(const KernelCall& call, std::span<const int64_t> symbols,
+                    std::vector<int64_t>& values) {
+  values.clear();
+  for (const int symbol : call.symbols) values.push_back(symbols[symbol]);
+}
+
+}  // namespace
 
 class Executor::Run {
  public:
@@ -130,11 +139,6 @@ class Executor::Run {
     locate(buffer);
   }
 
-  void gather_symbols(const KernelCall& call, std::vector<int64_t>& values) const {
-    values.clear();
-    for (const int symbol : call.symbols) values.push_back(symbols_[symbol]);
-  }
-
   // A new shape may need many variants, which are quicker built together than as they come.
   void prepare_kernels() {
     {
@@ -142,22 +146,15 @@ class Executor::Run {
       if (executor_.prepared_for_ == symbols_) return;
     }
     for (int device = 0; device < streams_.size(); ++device) {
-      std::vector<Upcoming> launches;
-      for (int step = 0; step < plan_.instructions.size(); ++step) {
-        const std::optional<KernelCall>& call = plan_.instructions[step].kernel;
-        if (!call || !executor_.foreseeable_[step] || executor_.device_of_[step] != device)
-          continue;
-        launches.push_back({executor_.kernels_[step].get(), {}});
-        gather_symbols(*call, launches.back().symbols);
-      }
-      prepare(launches, streams_[device], frame_.host(executor_.devices_[device]));
+      prepare(executor_.upcoming(device, symbols_, executor_.from_input_), streams_[device],
+              frame_.host(executor_.devices_[device]));
     }
     const std::scoped_lock lock(executor_.mutex_);
     executor_.prepared_for_ = symbols_;
   }
 
   void launch(int step, const KernelCall& call) {
-    gather_symbols(call, kernel_symbols_);
+    gather_symbols(call, symbols_, kernel_symbols_);
     pointers_.clear();
     for (const BufferId buffer : call.buffers) pointers_.push_back(data_[buffer]);
     const int device = executor_.device_of_[step];
@@ -190,11 +187,10 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
     : plan_(std::move(plan)),
       kernels_(plan_.instructions.size()),
       device_of_(plan_.instructions.size()),
-      foreseeable_(plan_.instructions.size()),
+      from_input_(plan_.program.symbol_count),
       mutated_(plan_.program.buffers.size()) {
   const Program& program = plan_.program;
-  std::vector<bool> from_input(program.symbol_count);
-  for (const auto& [symbol, value] : program.fixed_symbols) from_input[symbol] = true;
+  for (const auto& [symbol, value] : program.fixed_symbols) from_input_[symbol] = true;
   const auto target_for = [&](const Device& device) {
     std::shared_ptr<Target> target = find_target(targets, device);
     FERRITE_ASSERT(target != nullptr);
@@ -208,7 +204,7 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
   }
   for (const BufferId input : program.inputs) {
     for (const Binding& binding : program.buffers[input].bindings)
-      from_input[binding.symbol] = true;
+      from_input_[binding.symbol] = true;
   }
   for (int step = 0; step < program.steps.size(); ++step) {
     if (program.steps[step].mutates) {
@@ -226,9 +222,34 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
     device_of_[step] =
         static_cast<int>(std::find(devices_.begin(), devices_.end(), device) - devices_.begin());
     if (device_of_[step] == devices_.size()) devices_.push_back(device);
-    foreseeable_[step] = std::all_of(call->symbols.begin(), call->symbols.end(),
-                                     [&](int symbol) { return from_input[symbol]; });
   }
+}
+
+std::vector<Upcoming> Executor::upcoming(int device, std::span<const int64_t> symbols,
+                                         const std::vector<bool>& known) const {
+  std::vector<Upcoming> launches;
+  for (int step = 0; step < plan_.instructions.size(); ++step) {
+    const std::optional<KernelCall>& call = plan_.instructions[step].kernel;
+    if (!call || device_of_[step] != device ||
+        !std::ranges::all_of(call->symbols, [&](int symbol) { return known[symbol]; })) {
+      continue;
+    }
+    launches.push_back({kernels_[step].get(), {}});
+    gather_symbols(*call, symbols, launches.back().symbols);
+  }
+  return launches;
+}
+
+void Executor::build_ahead(const std::function<Host&(const Device&)>& host_for) const {
+  std::vector<int64_t> symbols(plan_.program.symbol_count);
+  std::vector<bool> known(symbols.size());
+  for (const auto& [symbol, value] : plan_.program.fixed_symbols) {
+    symbols[symbol] = value;
+    known[symbol] = true;
+  }
+  if (known != from_input_) return;
+  for (int device = 0; device < devices_.size(); ++device)
+    build_into_cache(upcoming(device, symbols, known), host_for(devices_[device]));
 }
 
 std::map<std::string, int> Executor::rewrites() const {

@@ -31,18 +31,25 @@ class Executor {
   // The symbols' values in the latest run that threw.
   std::vector<int64_t> failed_at() const;
 
+  // Where all sizes are static, builds what the first run will need into the cache.
+  void build_ahead(const std::function<Host&(const Device&)>& host_for) const;
+
   // How often each of the rewrites that follow fusion applies.
   std::map<std::string, int> rewrites() const;
 
  private:
   class Run;
 
+  // The launches on a device whose symbols are all `known`.
+  std::vector<Upcoming> upcoming(int device, std::span<const int64_t> symbols,
+                                 const std::vector<bool>& known) const;
+
   Plan plan_;
   std::vector<std::shared_ptr<Kernel>> kernels_;
-  std::vector<Device> devices_;    // that kernels run on
-  std::vector<int> device_of_;     // by step
-  std::vector<bool> foreseeable_;  // by step: a launch whose sizes follow from the inputs
-  std::vector<bool> mutated_;      // by buffer
+  std::vector<Device> devices_;   // that kernels run on
+  std::vector<int> device_of_;    // by step
+  std::vector<bool> from_input_;  // by symbol: it is known before the first step
+  std::vector<bool> mutated_;     // by buffer
 
   std::vector<std::unique_ptr<Matmul>> matmuls_;      // by step; mostly null
   std::vector<std::unique_ptr<Replayer>> replayers_;  // by segment; null where it is launched

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <set>
 
+#include "run/counters.h"
 #include "run/footprint.h"
 #include "run/representative.h"
 #include "run/tuner.h"
@@ -95,14 +96,8 @@ class BucketedKernel final : public Kernel {
   // Locks are taken only with the host unblocked, for their holder may be waiting on the host.
   static void make(const std::vector<Need>& needs, void* stream, Host& host) {
     host.unblocked([&] {
-      std::set<BucketedKernel*> kernels;  // in one order for all threads
-      for (const Need& need : needs) kernels.insert(need.kernel);
-      std::vector<std::unique_lock<std::mutex>> locks;
-      locks.reserve(kernels.size());
-      for (BucketedKernel* kernel : kernels) locks.emplace_back(kernel->making_);
-
-      Batch batch;
-      for (const Need& need : needs) need.kernel->request(need, stream, batch);
+      const Stopwatch stopwatch(&Counters::seconds_preparing);
+      Batch batch = batch_for(needs, stream);
       make_variants(batch.requests, stream, host);
       // Backwards, so that a kernel's latest variant is the one that was asked for first.
       for (size_t i = batch.requests.size(); i-- > 0;) {
@@ -113,6 +108,13 @@ class BucketedKernel final : public Kernel {
         if (request.error) std::rethrow_exception(request.error);
       }
       for (BucketedKernel* kernel : batch.tuned_ahead) kernel->is_tuned_ahead_ = true;
+    });
+  }
+
+  static void build(const std::vector<Need>& needs, Host& host) {
+    host.unblocked([&] {
+      Batch batch = batch_for(needs, nullptr);
+      build_candidates(batch.requests, host);
     });
   }
 
@@ -127,7 +129,17 @@ class BucketedKernel final : public Kernel {
     std::vector<std::pair<BucketedKernel*, Slot>> destinations;
     std::set<std::pair<BucketedKernel*, int>> requested;
     std::set<BucketedKernel*> tuned_ahead;
+    std::vector<std::unique_lock<std::mutex>> locks;
   };
+
+  static Batch batch_for(const std::vector<Need>& needs, void* stream) {
+    std::set<BucketedKernel*> kernels;  // in one order for all threads
+    for (const Need& need : needs) kernels.insert(need.kernel);
+    Batch batch;
+    for (BucketedKernel* kernel : kernels) batch.locks.emplace_back(kernel->making_);
+    for (const Need& need : needs) need.kernel->request(need, stream, batch);
+    return batch;
+  }
 
   const Variant* find(Slot slot, bool untimed_too) const {
     const Entry& entry = table_[slot.index()];
@@ -218,6 +230,19 @@ std::set<const Kernel*> busiest_kernels(std::span<const Upcoming> launches) {
   return {kernels.begin(), kernels.end()};
 }
 
+std::vector<BucketedKernel::Need> needs_of(std::span<const Upcoming> launches, void* stream) {
+  std::vector<BucketedKernel::Need> needs;
+  for (const Upcoming& launch : launches) {
+    auto* kernel = static_cast<BucketedKernel*>(launch.kernel);
+    const Slot slot = kernel->slot_of(launch.symbols, {});
+    if (!kernel->is_ready(slot, stream)) needs.push_back({kernel, slot, launch.symbols});
+  }
+  if (needs.empty()) return needs;
+  const std::set<const Kernel*> busiest = busiest_kernels(launches);
+  for (BucketedKernel::Need& need : needs) need.is_minor = !busiest.contains(need.kernel);
+  return needs;
+}
+
 }  // namespace
 
 std::shared_ptr<Kernel> Kernel::get(const std::string& name, const LoopNest& nest,
@@ -236,16 +261,12 @@ std::shared_ptr<Kernel> Kernel::get(const std::string& name, const LoopNest& nes
 }
 
 void prepare(std::span<const Upcoming> launches, void* stream, Host& host) {
-  std::vector<BucketedKernel::Need> needs;
-  for (const Upcoming& launch : launches) {
-    auto* kernel = static_cast<BucketedKernel*>(launch.kernel);
-    const Slot slot = kernel->slot_of(launch.symbols, {});
-    if (!kernel->is_ready(slot, stream)) needs.push_back({kernel, slot, launch.symbols});
-  }
-  if (needs.empty()) return;
-  const std::set<const Kernel*> busiest = busiest_kernels(launches);
-  for (BucketedKernel::Need& need : needs) need.is_minor = !busiest.contains(need.kernel);
-  BucketedKernel::make(needs, stream, host);
+  const std::vector<BucketedKernel::Need> needs = needs_of(launches, stream);
+  if (!needs.empty()) BucketedKernel::make(needs, stream, host);
+}
+
+void build_into_cache(std::span<const Upcoming> launches, Host& host) {
+  BucketedKernel::build(needs_of(launches, nullptr), host);
 }
 
 }  // namespace ferrite

@@ -73,6 +73,9 @@ struct Upcoming {
 // are taken to be aligned. Cheap when none is missing. All kernels are on one device.
 void prepare(std::span<const Upcoming> launches, void* stream, Host& host);
 
+// Only the builds of `prepare`, which leave the device alone. A launch waits for them.
+void build_into_cache(std::span<const Upcoming> launches, Host& host);
+
 // Where binaries and tuning results are kept from now on; empty for nowhere. Past
 // `most_bytes`, those least recently used are removed.
 inline constexpr int64_t kDefaultCacheBytes = int64_t{1} << 30;

@@ -169,7 +169,6 @@ class Tuning {
 }  // namespace
 
 void make_variants(std::span<Request> requests, void* stream, Host& host) {
-  const Stopwatch stopwatch(&Counters::seconds_preparing);
   BuildBatch batch(host);
   std::vector<Tuning> tunings;
   tunings.reserve(requests.size());
@@ -189,6 +188,12 @@ void make_variants(std::span<Request> requests, void* stream, Host& host) {
     tuning.finish(batch);
     progress(++done);
   }
+}
+
+void build_candidates(std::span<Request> requests, Host& host) {
+  BuildBatch batch(host);
+  for (Request& request : requests) Tuning(request, nullptr, host).plan(batch);
+  batch.run([](int /*done*/) {});
 }
 
 std::string identity_of(const LoopNest& nest) {

@@ -29,6 +29,9 @@ struct Request {
 // fastest of several on made-up data. All their kernels are built together.
 void make_variants(std::span<Request> requests, void* stream, Host& host);
 
+// Leaves in the cache the binaries that `make_variants` would build.
+void build_candidates(std::span<Request> requests, Host& host);
+
 // Text that is equal only for nests that are.
 std::string identity_of(const LoopNest& nest);
 

@@ -1,0 +1,96 @@
+"""Times each model's first call in a new process: with empty caches, and then with warm ones.
+
+    python first_calls.py [--backends inductor,ferrite] [--only a,b] [--tasks infer] [--lanes N]
+
+`own_s` is the backend's share, which leaves out Dynamo and AOTAutograd. --lanes N splits the cores
+among N jobs that run at once. --keep leaves each job's caches in a folder, which must be new.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import tempfile
+from multiprocessing.process import BaseProcess
+from multiprocessing.sharedctypes import Synchronized
+from pathlib import Path
+
+import torch
+import torch._inductor.config
+
+import ferrite
+from measure import require_vectorised_inductor
+from suites import SUITES, import_models, model_names
+from timing import ON_GPU, wall_seconds
+
+CACHES = ("FERRITE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+FORKING = multiprocessing.get_context("fork")
+FRONT_END = ("dynamo", "autograd")
+
+
+def first_call(labels: dict[str, str]) -> None:
+    (trial,) = SUITES["models"].trials(labels["case"], labels["backend"], labels["task"])
+    with ferrite.explain() as report:
+        seconds = wall_seconds(trial.step, 1)
+    stages = report._document()["compile_seconds"]
+    own = sum(time for stage, time in stages.items() if stage not in FRONT_END)
+    own += torch._dynamo.utils.cumulative_time_spent_ns.get("inductor_compile", 0) / 1e9
+    if not ON_GPU and labels["backend"].startswith("inductor"):
+        require_vectorised_inductor()
+    figures = {"first_call_s": round(seconds, 2), "own_s": round(own, 2)}
+    print(json.dumps(labels | figures), flush=True)
+
+
+def run(processes: list[BaseProcess]) -> None:
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    if any(process.exitcode for process in processes):
+        raise SystemExit(1)
+
+
+def lane(jobs: list[dict[str, str]], taken: Synchronized, scratch: Path, cores: list[int]) -> None:
+    os.sched_setaffinity(0, cores)
+    torch._inductor.config.compile_threads = len(cores)
+    while True:
+        with taken.get_lock():
+            number, taken.value = taken.value, taken.value + 1
+        if number >= len(jobs):
+            return
+        os.environ |= {name: str(scratch / str(number) / name) for name in CACHES}
+        for caches in ("cold", "warm"):
+            run([FORKING.Process(target=first_call, args=(jobs[number] | {"caches": caches},))])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--backends", default="inductor,ferrite")
+    parser.add_argument("--only", help="comma-separated model names")
+    parser.add_argument("--tasks", default="train,infer")
+    parser.add_argument("--lanes", type=int, default=1)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER")
+    options = parser.parse_args()
+    if options.keep:
+        options.keep.mkdir()
+    import_models()
+    jobs = [
+        {"case": name, "task": task, "backend": backend}
+        for task in options.tasks.split(",")
+        for name in (options.only.split(",") if options.only else model_names())
+        for backend in options.backends.split(",")
+    ]
+    cores, lanes = sorted(os.sched_getaffinity(0)), options.lanes
+    taken = FORKING.Value("i", 0)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        shares = (
+            cores[i * len(cores) // lanes : (i + 1) * len(cores) // lanes] for i in range(lanes)
+        )
+        run([FORKING.Process(target=lane, args=(jobs, taken, folder, x)) for x in shares])
+
+
+if __name__ == "__main__":
+    main()
