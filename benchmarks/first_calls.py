@@ -2,8 +2,8 @@
 
     python first_calls.py [--backends inductor,ferrite] [--only a,b] [--tasks infer] [--lanes N]
 
-`own_s` is the backend's share, which leaves out Dynamo and AOTAutograd. --lanes N splits the cores
-among N jobs that run at once. --keep leaves each job's caches in a folder, which must be new.
+`own_s` is the backend's share, which leaves out Dynamo and AOTAutograd. --lanes N runs N jobs at
+once. --keep leaves each job's caches in a folder, which must be new.
 """
 
 import argparse
@@ -16,7 +16,6 @@ from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
 import torch
-import torch._inductor.config
 
 import ferrite
 from measure import require_vectorised_inductor
@@ -30,6 +29,8 @@ FRONT_END = ("dynamo", "autograd")
 
 def first_call(labels: dict[str, str]) -> None:
     (trial,) = SUITES["models"].trials(labels["case"], labels["backend"], labels["task"])
+    # A step calls this, which imports Inductor; choosing that backend has done so before the call.
+    torch.compiler.cudagraph_mark_step_begin()
     with ferrite.explain() as report:
         seconds = wall_seconds(trial.step, 1)
     stages = report._document()["compile_seconds"]
@@ -50,9 +51,7 @@ def run(processes: list[BaseProcess]) -> None:
         raise SystemExit(1)
 
 
-def lane(jobs: list[dict[str, str]], taken: Synchronized, scratch: Path, cores: list[int]) -> None:
-    os.sched_setaffinity(0, cores)
-    torch._inductor.config.compile_threads = len(cores)
+def lane(jobs: list[dict[str, str]], taken: Synchronized, scratch: Path) -> None:
     while True:
         with taken.get_lock():
             number, taken.value = taken.value, taken.value + 1
@@ -82,14 +81,10 @@ def main() -> None:
         for name in (options.only.split(",") if options.only else model_names())
         for backend in options.backends.split(",")
     ]
-    cores, lanes = sorted(os.sched_getaffinity(0)), options.lanes
     taken = FORKING.Value("i", 0)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = options.keep or Path(scratch)
-        shares = (
-            cores[i * len(cores) // lanes : (i + 1) * len(cores) // lanes] for i in range(lanes)
-        )
-        run([FORKING.Process(target=lane, args=(jobs, taken, folder, x)) for x in shares])
+        arguments = (jobs, taken, options.keep or Path(scratch))
+        run([FORKING.Process(target=lane, args=arguments) for _ in range(options.lanes)])
 
 
 if __name__ == "__main__":

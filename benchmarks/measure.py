@@ -7,19 +7,24 @@ For cold compile times give each backend a process of its own, with empty caches
 misses captured graphs' pools: compare it in the default mode. On the CPU sizes shrink.
 
 --processes N compiles side by side, while tuning and timing take turns on the device. First calls
-then say nothing, and are left out.
+then say nothing, and are left out. --alternate has the backends take turns call by call, for a CPU
+whose pace drifts.
 """
 
 import argparse
 import json
+import statistics
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import torch
 
 from suites import SUITES
 from timing import ON_GPU, wall_seconds
 from turns import Row, in_turns
+
+ROUNDS = 5
 
 
 def require_vectorised_inductor() -> None:
@@ -36,6 +41,15 @@ def alone(suite: str, name: str, backend: str, part: str) -> Iterator[Row]:
         labels = {"suite": suite, "case": name, "backend": backend} | trial.labels
         first_call = round(wall_seconds(trial.step, 1), 2)
         yield labels | {"first_call_s": first_call} | trial.measure()
+
+
+def alternating(suite: str, name: str, backends: list[str], part: str) -> Iterator[Row]:
+    for trials in zip(*(SUITES[suite].trials(name, x, part) for x in backends), strict=True):
+        rounds = [[wall_seconds(trial.step, 1) for trial in trials] for _ in range(1 + ROUNDS)]
+        for backend, trial, first, *seconds in zip(backends, trials, *rounds, strict=True):
+            labels = {"suite": suite, "case": name, "backend": backend} | trial.labels
+            time = round(statistics.median(seconds) * 1e6, 1)
+            yield labels | {"first_call_s": round(first, 2), "us": time}
 
 
 def beside_others(suite: str, name: str, backend: str, part: str) -> Iterator[Row]:
@@ -64,6 +78,7 @@ def main() -> None:
     parser.add_argument("--only", help="comma-separated case names")
     parser.add_argument("--tasks", help="of the models: infer, train or latency, comma-separated")
     parser.add_argument("--processes", type=int, metavar="N", default=1)
+    parser.add_argument("--alternate", action="store_true")
     options = parser.parse_args()
     suite = SUITES[options.suite]
     known = suite.names()
@@ -81,7 +96,10 @@ def main() -> None:
         for part in parts
         for backend in options.backends.split(",")
     ]
-    if options.processes > 1:
+    if options.alternate:
+        cases, backends = product(names, parts), options.backends.split(",")
+        rows = (row for x, part in cases for row in alternating(options.suite, x, backends, part))
+    elif options.processes > 1:
         jobs = [partial(beside_others, *job) for job in work]
         rows = in_turns(jobs, options.processes, suite.prepare)
     else:

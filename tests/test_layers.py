@@ -124,3 +124,14 @@ def test_scaled_dot_product_attention(check):
         )
 
     assert check(program, *(leaf(2, 3, 16, 8) for _ in range(3))).library_calls
+
+
+@pytest.mark.parametrize(("side", "dtype"), [(181, torch.int16), (182, torch.int32)])
+def test_pooling_saves_narrow_indices(check, device, side, dtype):
+    def program(x):
+        return F.max_pool2d(x, 3, 2, 1)
+
+    ascending = torch.arange(side * side, dtype=torch.float32).view(1, 1, side, side)
+    check(program, ascending.requires_grad_())
+    result = torch.compile(program, backend="ferrite")(ascending.to(device))
+    assert [x.dtype for x in result.grad_fn.saved_tensors if not x.is_floating_point()] == [dtype]

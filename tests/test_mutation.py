@@ -121,3 +121,12 @@ def test_a_view_of_one_of_two_aliased_inputs_is_returned(check):
 
 def test_write_to_one_copy_of_an_expanded_tensor(check):
     check(lambda x: x.expand(2, -1)[1:].clamp_(min=0).sum(), torch.arange(-8.0, 8)[::2])
+
+
+def test_out_keeps_its_strides(check):
+    def program(x):
+        spread = x.t().expand(2, -1, -1)
+        out = spread.cumsum(1)
+        return torch.maximum(spread + 1, out, out=out), torch.sum(x, 0, out=x[0] * 2)
+
+    check(program, torch.randn(5, 4))

@@ -1,6 +1,7 @@
 """Respells the writes in Dynamo's graph that AOTAutograd's functionalisation gets wrong."""
 
 from collections.abc import Callable
+from types import BuiltinFunctionType
 
 import torch
 from torch import Tensor, fx
@@ -22,6 +23,8 @@ def repair_writes(root: fx.GraphModule) -> None:
         repairs: list[tuple[Callable[[fx.Graph, fx.Node], None], fx.Node]] = []
         for node in module.graph.nodes:
             example = node.meta.get("example_value")
+            if _writes_to_out(node):
+                repairs.append((_write_out_through_copy, node))
             if node.op != "call_method" or not _torch_private.is_plain_example(example):
                 continue
             if node.target == "unfold" and _torch_private.was_mutated(example):
@@ -42,6 +45,28 @@ def _is_contiguous(example: Tensor) -> bool:
             return False
         step *= _torch_private.hint_of(size)
     return True
+
+
+def _writes_to_out(node: fx.Node) -> bool:
+    """To a user's function, `out` may mean anything."""
+    out = node.kwargs.get("out")
+    return (
+        isinstance(node.target, BuiltinFunctionType)
+        and isinstance(out, fx.Node)
+        and _torch_private.is_plain_example(out.meta.get("example_value"))
+    )
+
+
+def _write_out_through_copy(graph: fx.Graph, write: fx.Node) -> None:
+    """Otherwise `out` takes the strides that a new result would have."""
+    target = write.kwargs["out"]
+    with graph.inserting_before(write):
+        changed = graph.node_copy(write)
+    with graph.inserting_before(changed):
+        copy = graph.call_function(torch.clone, (target,))
+    copy.meta = write.meta.copy()
+    changed.update_kwarg("out", copy)
+    write.op, write.target, write.args, write.kwargs = "call_method", "copy_", (target, copy), {}
 
 
 def _respell_unfold(_graph: fx.Graph, windows: fx.Node) -> None:

@@ -44,6 +44,8 @@ class Stages:
     decompositions: dict[Operator, Callable[..., Any]]
     # Sees the joint or the inference graph, and the positions of parameters and buffers in it.
     traced: Callable[[fx.Graph, frozenset[int]], None]
+    # May change what the forward saves, which follows that many outputs.
+    partitioned: Callable[[fx.GraphModule, fx.GraphModule, int], None]
     # Takes how many outputs are more than saved for the backward; None if there is no backward.
     forward: Callable[[fx.Graph, int | None], Any]
     backward: Callable[[fx.Graph], Any]
@@ -122,7 +124,9 @@ def through_autograd(
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         stages.traced(joint.graph, frozenset(kwargs.get("static_lifetime_input_indices") or ()))
         public_outputs.append(kwargs["num_fwd_outputs"])
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+        passes = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        stages.partitioned(*passes, public_outputs[-1])
+        return passes
 
     def forward(graph: fx.GraphModule) -> Any:
         view_the_inputs_instead(graph.graph, _metadata())
