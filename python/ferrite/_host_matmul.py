@@ -22,7 +22,16 @@ def _by_blas(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    return _torch_private.onednn_linear(a, b.t(), bias)
+    """As a convolution: with AVX2, oneDNN's inner product corrupts the heap if a signal arrives."""
+    rows, columns = len(a), b.shape[1]
+    pixels = a.view(1, rows, 1, -1).permute(0, 3, 1, 2)
+    image = torch.mkldnn_convolution(
+        pixels, b.t()[..., None, None], bias, (0, 0), (1, 1), (1, 1), 1
+    )
+    dense = image.permute(0, 2, 3, 1).contiguous()
+    # Not a view, which autograd would not let the caller change.
+    result: Tensor = _torch_private.reinterpret(dense, (rows, columns), (columns, 1), 0)
+    return result
 
 
 _LIBRARIES: dict[str, _Multiply] = {"blas": _by_blas, "onednn": _by_onednn}
@@ -47,6 +56,8 @@ def _suits_onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
     return (
         torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         and bool(torch.backends.mkldnn.enabled)
+        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        and _torch_private.onednn_convolves_in_full_precision()
         and a.dtype == torch.float32
         and a.is_contiguous()
         and (b.is_contiguous() or b.t().is_contiguous())

@@ -87,6 +87,10 @@ def matmul_flags() -> MatmulFlags:
     )
 
 
+def onednn_convolves_in_full_precision() -> bool:
+    return torch._C._get_fp32_precision_getter("mkldnn", "conv") in ("none", "ieee")
+
+
 def cann_version() -> tuple[int, ...]:
     text = importlib.import_module("torch_npu.npu.utils").get_cann_version("CANN")
     return tuple(map(int, re.findall(r"\d+", text.partition("RC")[0])[:3]))

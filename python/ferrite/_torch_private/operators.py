@@ -115,10 +115,3 @@ def with_front(operator: Any, front: Callable[..., Any]) -> Any:
 
     operator.__class__ = Fronted
     return update_wrapper(operator, front, assigned=["__doc__"])
-
-
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(
-        x, weight, bias, "none", [], ""
-    )
-    return result
