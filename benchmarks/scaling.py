@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ferrite import _backend, _options
+from ferrite import _options, _passes
 
 aten = torch.ops.aten
 
@@ -79,7 +79,7 @@ def measure(shape: str, operators: int) -> dict[str, float]:
     example = torch.rand(WIDTH, WIDTH)
     module = built(shape, operators, example)
     memory, start = resident_megabytes(), time.process_time()
-    _backend._compile_aten(module, [], settings=_options.parse(None, None))([example])
+    _passes.PassCompiler(_options.parse(None, None)).forward(module.graph, None)([example])
     seconds = time.process_time() - start
     return {"seconds": round(seconds, 3), "peak_mb": round(resident_megabytes() - memory, 1)}
 

@@ -4,6 +4,7 @@ Every number stays an integer that all types hold exactly, so nothing may differ
 result, a stride, which tensors share memory, or a byte of an argument's storage.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ MAX_ELEMENTS = 100_000
 # bfloat16 holds the integers up to 256, and a sum's partial results must fit too.
 MAX_MAGNITUDE = 100
 MOST_SCATTERED = 16
+MOST_TRIES = 200
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,10 @@ class Generator(Chooser):
 
     def program(self):
         count = self.pick(1, 2, 2, 3)
+        tries = itertools.count()
         while len(self.inputs) < count:
+            if next(tries) == MOST_TRIES:  # no input of these sizes is modest
+                self.sizes, tries = self.choose_sizes(), itertools.count()
             if self.inputs and self.random.random() < 0.1:
                 expression = self.part(self.pick(*self.values))
             else:
