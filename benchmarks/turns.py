@@ -1,8 +1,8 @@
 """Runs jobs in processes that compile side by side, but take turns on the device.
 
 A job is a generator of measurements. Until it yields an empty one it compiles and makes its first
-calls, and holds the device except while torch.compile or a build is at work, so that no backend tunes
-beside another. Once all jobs have come that far, each in turn yields the rest.
+calls, and holds the device except while torch.compile or a build is at work, so that no backend
+tunes beside another. Once all jobs have come that far, each in turn yields the rest.
 """
 
 import importlib

@@ -54,7 +54,7 @@ def _fastest(a: Tensor, b: Tensor, bias: Tensor | None) -> str:
 def _suits_onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
     """It takes operands as they lie only if they are dense."""
     return (
-        torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         and _torch_private.onednn_convolves_in_full_precision()

@@ -101,7 +101,7 @@ def _key_without_triton() -> Iterator[None]:
     def system() -> Any:
         if threading.current_thread() is not thread:
             return usual()
-        has_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        has_gpu = torch.cuda.is_initialized()
         name = torch.cuda.get_device_name() if has_gpu else ""
         return {"device": {"name": name}, "hash": hashlib.sha256(name.encode()).hexdigest()}
 
