@@ -6,7 +6,6 @@
 once. --keep leaves each job's caches in a folder, which must be new.
 """
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -19,7 +18,7 @@ import torch
 
 import ferrite
 from measure import require_vectorised_inductor
-from suites import SUITES, import_models, model_names
+from suites import SUITES, chosen_models, import_models, model_parser
 from timing import ON_GPU, wall_seconds
 
 CACHES = ("FERRITE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -63,12 +62,7 @@ def lane(jobs: list[dict[str, str]], taken: Synchronized, scratch: Path) -> None
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--backends", default="inductor,ferrite")
-    parser.add_argument("--only", help="comma-separated model names")
-    parser.add_argument("--tasks", default="train,infer")
+    parser = model_parser(__doc__, "inductor,ferrite")
     parser.add_argument("--lanes", type=int, default=1)
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     options = parser.parse_args()
@@ -77,9 +71,7 @@ def main() -> None:
     import_models()
     jobs = [
         {"case": name, "task": task, "backend": backend}
-        for task in options.tasks.split(",")
-        for name in (options.only.split(",") if options.only else model_names())
-        for backend in options.backends.split(",")
+        for name, backend, task in chosen_models(options)
     ]
     taken = FORKING.Value("i", 0)
     with tempfile.TemporaryDirectory() as scratch:

@@ -6,7 +6,6 @@
 that measure.py gives is spent waiting for the host.
 """
 
-import argparse
 import json
 import os
 from collections import defaultdict
@@ -16,7 +15,7 @@ from functools import partial
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from suites import SUITES, import_models, model_names
+from suites import SUITES, chosen_models, import_models, model_parser
 from timing import ON_GPU, Step
 from turns import Row, in_turns
 
@@ -51,22 +50,12 @@ def job(name: str, backend: str, task: str) -> Iterator[Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--backends", default="ferrite")
-    parser.add_argument("--only", help="comma-separated model names")
-    parser.add_argument("--tasks", default="train,infer")
+    parser = model_parser(__doc__, "ferrite")
     parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()
     if not ON_GPU:
         raise SystemExit("PyTorch finds no GPU")
-    jobs = [
-        partial(job, name, backend, task)
-        for task in options.tasks.split(",")
-        for name in (options.only.split(",") if options.only else model_names())
-        for backend in options.backends.split(",")
-    ]
+    jobs = [partial(job, *chosen) for chosen in chosen_models(options)]
     for row in in_turns(jobs, options.processes, import_models):
         print(json.dumps(row), flush=True)
 

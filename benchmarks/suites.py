@@ -1,5 +1,6 @@
 """What each suite of measure.py runs, and the figures it takes."""
 
+import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -104,6 +105,26 @@ def model_names() -> list[str]:
     from models import MODELS  # transformers is slow to import, and only this suite needs it
 
     return list(MODELS)
+
+
+def model_parser(description: str, backends: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--backends", default=backends)
+    parser.add_argument("--only", help="comma-separated model names")
+    parser.add_argument("--tasks", default="train,infer")
+    return parser
+
+
+def chosen_models(options: argparse.Namespace) -> list[tuple[str, str, str]]:
+    """A name, a backend and a task for each job that `model_parser`'s options ask for."""
+    return [
+        (name, backend, task)
+        for task in options.tasks.split(",")
+        for name in (options.only.split(",") if options.only else model_names())
+        for backend in options.backends.split(",")
+    ]
 
 
 def import_models() -> None:

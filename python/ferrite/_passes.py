@@ -59,30 +59,24 @@ class Pass:
 
     def build_ahead(self) -> None:
         """A backward is compiled aside, as reports are to hear of it only if it runs."""
-        _build_ahead.start(lambda: self._program or self._planned(self._graph(), self._objects()))
+        _build_ahead.start(lambda: self._program or self._planned(*self._parts()))
 
-    def _graph(self) -> _core.Graph:
-        return _core.Graph.from_bytes(self.graph)
-
-    def _objects(self) -> list[Any]:
-        return [_resolved(thing) for thing in self.objects]
+    def _parts(self) -> tuple[_core.Graph, list[Any], dict[torch.device, _core.Target]]:
+        targets = _targets.targets_for(self.devices, self.settings)
+        return _core.Graph.from_bytes(self.graph), list(map(_resolved, self.objects)), targets
 
     def _compile(self) -> tuple[_core.Program, Callable[[list[Any]], Any]]:
-        graph, objects = self._graph(), self._objects()
-        self._targets()  # a missing target is no fault of the graph's, and needs no reproducer
+        graph, objects, targets = self._parts()
         oversight = Oversight(objects, self.settings)
         with oversight.compiling(graph, self.example_sizes):
-            program = self._planned(graph, objects, oversight.trace)
+            program = self._planned(graph, objects, targets, oversight.trace)
         return program, oversight.runner(program)
-
-    def _targets(self) -> list[tuple[_core.Device, _core.Target]]:
-        targets = _targets.targets_for(self.devices, self.settings)
-        return [(core_device(device), target) for device, target in targets.items()]
 
     def _planned(
         self,
         graph: _core.Graph,
         objects: list[Any],
+        targets: dict[torch.device, _core.Target],
         trace: Callable[[str, str], None] | None = None,
     ) -> _core.Program:
         _core.set_cache_folder(_targets.cache_folder())
@@ -91,7 +85,7 @@ class Pass:
             request = _core.CaptureRequest(core_device(self.capture.device), *self.capture[1:])
         return _core.Program(
             graph,
-            targets=self._targets(),
+            targets=[(core_device(device), target) for device, target in targets.items()],
             options=self.settings.for_core(),
             capture=request,
             objects=objects,
