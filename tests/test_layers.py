@@ -135,3 +135,44 @@ def test_pooling_saves_narrow_indices(check, device, side, dtype):
     check(program, ascending.requires_grad_())
     result = torch.compile(program, backend="ferrite")(ascending.to(device))
     assert [x.dtype for x in result.grad_fn.saved_tensors if not x.is_floating_point()] == [dtype]
+
+
+POOLS = {
+    "max": lambda x: F.max_pool2d(x, 3, 2, 1),
+    "adaptive max": lambda x: F.adaptive_max_pool2d(x, 3),
+    "max in 3-D": lambda x: F.max_pool3d(x, (1, 2, 3)),
+}
+
+
+def saved_shapes(program, *arguments, **settings):
+    result = torch.compile(program, backend="ferrite", **settings)(*arguments)
+    return [x.shape for x in result.grad_fn.saved_tensors]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_rectified_image_is_not_saved_for_max_pooling(check, pool, dynamic):
+    def program(x, w, v):
+        pooled = POOLS[pool](F.conv2d(x, w).relu())
+        return F.conv2d(pooled, v) * 2
+
+    arguments = leaf(2, 3, 11, 13), leaf(4, 3, 2, 2), leaf(5, 4, 1, 1)
+    assert check(program, *arguments, dynamic=dynamic).rewrites["pooling_input"] == 1
+    assert (2, 4, 10, 12) not in saved_shapes(program, *arguments, dynamic=dynamic)
+    assert (2, 4, 10, 12) in saved_shapes(program, *arguments, options={"disable": "pooling_input"})
+
+
+def test_an_averaged_image_is_not_saved(check):
+    def program(x):
+        return F.avg_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 3)
+
+    check(program, leaf(2, 3, 6, 6), dynamic=True)
+    assert saved_shapes(program, leaf(2, 3, 6, 6)) == []
+
+
+def test_a_mask_of_something_else_stays_where_it_is(check):
+    def program(x, w):
+        rectified = x.relu()
+        return F.conv2d(F.max_pool2d(rectified + 1, 2), w), F.conv2d(F.max_pool2d(rectified, 3), w)
+
+    check(program, leaf(2, 3, 6, 6), leaf(4, 3, 1, 1))

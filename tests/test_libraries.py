@@ -235,8 +235,8 @@ def test_a_large_unaligned_result_is_staggered(columns):
     assert report.rewrites["staggered_matmul"] == 1
 
 
-@pytest.mark.parametrize("library", ["blas", "onednn"])
-def test_either_of_the_hosts_libraries_gives_eagers_product(monkeypatch, tmp_path, library):
+@pytest.mark.parametrize("library", _host_matmul._LIBRARIES)
+def test_each_of_the_hosts_libraries_gives_eagers_product(monkeypatch, tmp_path, library):
     def products(bias, a, b, transposed, sliced):
         return a @ b, torch.addmm(bias, a, transposed), sliced @ b
 
@@ -246,9 +246,63 @@ def test_either_of_the_hosts_libraries_gives_eagers_product(monkeypatch, tmp_pat
     kinds = ("plain", "plain", "transposed", "unaligned")
     operands = [randn(256), *(MATRICES[kind](256, 256) / 4 for kind in kinds)]
     assert against_eager.check(products, *operands, device="cpu").rewrites["host_matmul"] == 3
-    assert set(_host_matmul._chosen.values()) == {_host_matmul._LIBRARIES[library]}
+    # The sliced matrix is for BLAS alone.
+    assert [*_host_matmul._chosen.values()].count(_host_matmul._LIBRARIES[library]) >= 2
     steady = against_eager.check(products, *operands, device="cpu", options={"deterministic": True})
     assert "host_matmul" not in steady.rewrites
+
+
+@pytest.mark.parametrize(
+    ("side", "window", "settings", "count"),
+    [
+        (6, (3, 3), {"padding": 1}, 1),
+        (11, (3, 2), {"stride": (2, 3), "padding": (0, 2), "dilation": (1, 2)}, 1),
+        (8, (1, 1), {}, 1),
+        (15, (1, 1), {"stride": 2}, 1),
+        (16, (1, 1), {}, 0),
+    ],
+)
+def test_a_small_image_is_unfolded(side, window, settings, count):
+    image, weight = randn(2, 256, side, side), randn(512, 256, *window) / 32
+    report = against_eager.check(
+        lambda x, w, b: F.conv2d(x, w, b, **settings), image, weight, randn(512), device="cpu"
+    )
+    assert report.rewrites.get("small_image", 0) == count
+
+
+@pytest.fixture
+def host_matmuls(monkeypatch):
+    """The name of the function and the right operand, for each call."""
+    calls = []
+
+    def noted(name, *operands):
+        calls.append((name, operands[1]))
+        return torch.mm(*operands[:2])
+
+    monkeypatch.setattr(_host_matmul, "_chosen", {})
+    monkeypatch.setattr(_host_matmul, "_choose", lambda *_: partial(noted, "fastest"))
+    for name in ("_by_blas", "_by_onednn"):
+        monkeypatch.setattr(_host_matmul, name, partial(noted, name))
+    return calls
+
+
+def test_the_weight_for_a_small_image_is_not_copied(host_matmuls):
+    weight = randn(512, 256, 3, 3)
+    torch.compile(lambda x, w: F.conv2d(x, w), backend="ferrite")(randn(1, 256, 9, 9), weight)
+    assert [(name, b.data_ptr()) for name, b in host_matmuls] == [("fastest", weight.data_ptr())]
+
+
+@pytest.mark.parametrize("flag", ["conv", "matmul"])
+def test_a_host_matmul_heeds_only_its_own_precision_flag(host_matmuls, flag):
+    compiled = torch.compile(lambda x, w, a: (F.conv2d(x, w), a @ a), backend="ferrite")
+    flags = getattr(torch.backends.mkldnn, flag)
+    usual, flags.fp32_precision = flags.fp32_precision, "bf16"
+    try:
+        compiled(randn(2, 256, 8, 8), randn(512, 256, 1, 1), randn(256, 256))
+    finally:
+        flags.fp32_precision = usual
+    libraries = {b.shape[1]: name for name, b in host_matmuls}
+    assert libraries == {512: "_by_onednn", 256: "_by_blas"}
 
 
 USES_OF_A_PRODUCT = {

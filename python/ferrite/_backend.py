@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from ferrite import _decompositions, _options, _report, _saved_indices, _torch_private, _trace_cache
+from ferrite import _decompositions, _options, _report, _torch_private, _trace_cache
 from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
 from ferrite._passes import PassCompiler
@@ -41,7 +41,8 @@ def compile_graph(
     stages = _torch_private.Stages(
         decompositions=_decompositions_for(settings),
         traced=marks.mark if settings.capture else lambda _graph, _settled: None,
-        partitioned=_saved_indices.narrow,
+        differentiated=compiler.differentiated,
+        partitioned=compiler.partitioned,
         forward=compiler.forward,
         backward=compiler.backward,
         cache_tag=_trace_cache.tag_for(module, settings),

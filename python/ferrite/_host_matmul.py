@@ -21,6 +21,14 @@ def _by_blas(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
 
 
+def _by_blas_transposed(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """BLAS may be quicker with the few rows of `a` as its columns."""
+    product = torch.mm(b.t(), a.t()).t()
+    if bias is None:
+        return product.contiguous()
+    return torch.add(product, bias, out=product.new_empty(product.shape))
+
+
 def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """As a convolution: with AVX2, oneDNN's inner product corrupts the heap if a signal arrives."""
     rows, columns = len(a), b.shape[1]
@@ -34,7 +42,11 @@ def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return result
 
 
-_LIBRARIES: dict[str, _Multiply] = {"blas": _by_blas, "onednn": _by_onednn}
+_LIBRARIES: dict[str, _Multiply] = {
+    "blas": _by_blas,
+    "transposed": _by_blas_transposed,
+    "onednn": _by_onednn,
+}
 _chosen: dict[Any, _Multiply] = {}
 
 
@@ -51,34 +63,36 @@ def _fastest(a: Tensor, b: Tensor, bias: Tensor | None) -> str:
     return min(seconds, key=seconds.__getitem__)
 
 
-def _suits_onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
-    """It takes operands as they lie only if they are dense."""
-    return (
-        torch.backends.mkldnn.is_available()
-        and bool(torch.backends.mkldnn.enabled)
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        and _torch_private.onednn_convolves_in_full_precision()
-        and a.dtype == torch.float32
+def _choose(a: Tensor, b: Tensor, bias: Tensor | None, problem: tuple[Any, ...]) -> _Multiply:
+    capability = torch.backends.cpu.get_cpu_capability()
+    # oneDNN takes operands as they lie only if they are dense.
+    if not (
+        capability in ("AVX2", "AVX512")
         and a.is_contiguous()
         and (b.is_contiguous() or b.t().is_contiguous())
-        and (bias is None or bias.is_contiguous())
-    )
+    ):
+        return _by_blas
+    key = f"host matmul {torch.__version__} {capability} {problem}"
+    if (name := _core.recall(key, _runtime)) not in _LIBRARIES:
+        _core.remember(key, name := _fastest(a, b, bias), _runtime)
+    return _LIBRARIES[name]
 
 
-def _matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    if not _suits_onednn(a, b, bias):
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, convolves: bool) -> Tensor:
+    if not _torch_private.may_use_onednn():
         return _by_blas(a, b, bias)
-    problem = (a.shape, b.shape, b.stride(), bias is None, torch.get_num_threads())
-    if problem not in _chosen:
-        key = f"host matmul {torch.__version__} {torch.backends.cpu.get_cpu_capability()} {problem}"
-        if (name := _core.recall(key, _runtime)) not in _LIBRARIES:
-            _core.remember(key, name := _fastest(a, b, bias), _runtime)
-        _chosen[problem] = _LIBRARIES[name]
-    return _chosen[problem](a, b, bias)
+    bias = None if bias is None else bias.contiguous()
+    # Each kind of call has its own flag for rounding to fewer bits.
+    if not _torch_private.onednn_keeps_full_precision():
+        return (_by_onednn if convolves else _by_blas)(a, b, bias)
+    problem = (a.shape, a.stride(), b.shape, b.stride(), bias is None, torch.get_num_threads())
+    if (multiply := _chosen.get(problem)) is None:
+        multiply = _chosen[problem] = _choose(a, b, bias, problem)
+    return multiply(a, b, bias)
 
 
 _torch_private.define_operator(
-    "host_matmul(Tensor a, Tensor b, Tensor? bias) -> Tensor",
+    "host_matmul(Tensor a, Tensor b, Tensor? bias, bool convolves) -> Tensor",
     _matmul,
-    lambda a, b, _bias: a.new_empty(len(a), b.shape[1]),
+    lambda a, b, _bias, _convolves: a.new_empty(len(a), b.shape[1]),
 )

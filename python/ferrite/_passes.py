@@ -3,14 +3,15 @@
 import operator
 import pickle
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from ferrite import _build_ahead, _core, _report, _runtime, _targets, _torch_private
+from ferrite import _build_ahead, _core, _report, _runtime, _saved_pooling, _targets, _torch_private
 from ferrite._capture import marks
 from ferrite._import_graph import ImportedGraph
 from ferrite._options import Options
@@ -38,6 +39,7 @@ class Pass:
     example_sizes: dict[int, int]  # by symbol, for a reproducer
     capture: marks.Capture | None
     storage_lengths: dict[int, int]  # of the inputs that may come longer than they were traced
+    rewrites: Counter[str] = field(default_factory=Counter)  # those before it was imported
     _program: _core.Program | None = None
     _run: Callable[[list[Any]], Any] | None = None
 
@@ -70,6 +72,7 @@ class Pass:
         oversight = Oversight(objects, self.settings)
         with oversight.compiling(graph, self.example_sizes):
             program = self._planned(graph, objects, targets, oversight.trace)
+        _report.record_decisions(_report.Decisions(self.rewrites))
         return program, oversight.runner(program)
 
     def _planned(
@@ -115,6 +118,16 @@ class PassCompiler:
         self._settings = settings
         self._saved: set[str] = set()
         self._saved_orders: dict[str, list[int]] = {}
+        self._rewrites: Counter[str] = Counter()
+
+    def differentiated(self, joint: fx.Graph) -> None:
+        if _saved_pooling.INPUT not in self._settings.disable:
+            self._rewrites[_saved_pooling.INPUT] = _saved_pooling.spare_inputs(joint)
+
+    def partitioned(self, forward: fx.GraphModule, backward: fx.GraphModule, public: int) -> None:
+        if _saved_pooling.INDICES not in self._settings.disable:
+            count = _saved_pooling.narrow_indices(forward, backward, public)
+            self._rewrites[_saved_pooling.INDICES] = count
 
     def forward(self, graph: fx.Graph, public_outputs: int | None) -> Callable[[list[Any]], Any]:
         """Outputs after the public ones are only saved for the backward."""
@@ -123,6 +136,7 @@ class PassCompiler:
         if public_outputs is not None:
             imported.graph.public_outputs = public_outputs
         made = self._pass_of(graph, imported, ())
+        made.rewrites = self._rewrites
         outputs: Any = graph.output_node().args[0]
         saved = () if public_outputs is None else outputs[public_outputs:]
         self._saved = {node.name for node in saved if isinstance(node, fx.Node)}

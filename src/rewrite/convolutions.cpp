@@ -95,10 +95,6 @@ class Windows {
   }
 
  private:
-  static bool is_channels_last(const TensorType& type) {
-    return same_layout(type, {.sizes = type.sizes, .strides = channels_last_strides(type.sizes)});
-  }
-
   Shape window() const { return {weight_.sizes[2], weight_.sizes[3]}; }
 
   // Contiguous, with a window in each row.
@@ -145,18 +141,11 @@ bool is_convolution(const Node& node, const Editor& editor) {
 
 int edit_convolutions(Graph& graph, const Outlook& outlook,
                       const std::function<bool(Node&, Editor&)>& replace) {
-  Editor editor(graph);
-  int count = 0;
-  editor.edit([&](Node& node) {
-    if (is_convolution(node, editor) &&
-        outlook.has_tensor_cores(editor.type(operand(node, "input")).device) &&
-        replace(node, editor)) {
-      ++count;
-    } else {
-      editor.keep(std::move(node));
-    }
+  return replace_nodes(graph, [&](Node& node, Editor& editor) {
+    return is_convolution(node, editor) &&
+           outlook.has_tensor_cores(editor.type(operand(node, "input")).device) &&
+           replace(node, editor);
   });
-  return count;
 }
 
 Shape pair_of(const Node& node, std::string_view name) {
@@ -168,6 +157,21 @@ Shape pair_of(const Node& node, std::string_view name) {
   return {*down, *across};
 }
 
+std::optional<Geometry> Geometry::of(const Node& node, const Editor& editor) {
+  const TensorType weight = editor.type(operand(node, "weight"));
+  if (weight.rank() != 4 || node["transposed"] != Argument{false} ||
+      !std::ranges::all_of(weight.sizes, &Expr::is_constant) ||
+      editor.type(operand(node, "input")).elements() == 0) {
+    return std::nullopt;
+  }
+  const Geometry made{{weight.sizes[2], weight.sizes[3]},
+                      pair_of(node, "stride"),
+                      pair_of(node, "padding"),
+                      pair_of(node, "dilation")};
+  if (made.stride.empty() || made.padding.empty() || made.dilation.empty()) return std::nullopt;
+  return made;
+}
+
 ValueId take_gradient(Node& node, Gradient gradient) {
   std::get<Argument::List>(argument_named(node, "output_mask").content)[gradient] = {false};
   return std::exchange(node.results[gradient], kNoValue);
@@ -175,6 +179,10 @@ ValueId take_gradient(Node& node, Gradient gradient) {
 
 Shape channels_last_strides(const Shape& sizes) {
   return {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
+}
+
+bool is_channels_last(const TensorType& image) {
+  return same_layout(image, {.sizes = image.sizes, .strides = channels_last_strides(image.sizes)});
 }
 
 int split_convolution_biases(Graph& graph, const Outlook& outlook) {

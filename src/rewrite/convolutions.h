@@ -20,10 +20,18 @@ int edit_convolutions(Graph& graph, const Outlook& outlook,
 // A setting down and across an image; empty unless it is static.
 Shape pair_of(const Node& node, std::string_view name);
 
+// Of a convolution over images, with a static window, that is not transposed.
+struct Geometry {
+  Shape window, stride, padding, dilation;  // down, then across
+
+  static std::optional<Geometry> of(const Node& node, const Editor& editor);
+};
+
 // Relieves a backward of one result, which is returned; kNoValue if it was not asked for.
 ValueId take_gradient(Node& node, Gradient gradient);
 
 Shape channels_last_strides(const Shape& sizes);
+bool is_channels_last(const TensorType& image);
 
 // cuDNN adds a bias, and sums its gradient, in passes of their own. As operators they fuse.
 // Returns how many convolutions it changed, as does the next.

@@ -8,6 +8,11 @@
 #include "support/text.h"
 
 namespace ferrite {
+namespace {
+
+constexpr const char* kCopy = "aten.clone.default";
+
+}  // namespace
 
 Editor::Editor(Graph& graph) : graph_(graph), mutated_(graph.mutated_roots()) {}
 
@@ -21,6 +26,7 @@ void Editor::edit(const std::function<void(Node&)>& visit) {
 
 void Editor::keep(Node node) {
   if (node.kind == NodeKind::View) views_.insert(node.results.begin(), node.results.end());
+  if (node.op == kCopy) originals_[node.results[0]] = operand(node, "self");
   graph_.nodes.push_back(std::move(node));
 }
 
@@ -61,7 +67,7 @@ ValueId Editor::call(const std::string& op, const Arguments& arguments, ValueId 
 }
 
 ValueId Editor::copy(ValueId source, ValueId result) {
-  return call("aten.clone.default", {{"self", reference(source)}}, result);
+  return call(kCopy, {{"self", reference(source)}}, result);
 }
 
 ValueId Editor::view(ValueId base, ValueId result) {
@@ -81,9 +87,29 @@ ValueId Editor::with_strides(ValueId id, const Shape& strides) {
   const TensorType given = type(id);
   const TensorType wanted{given.dtype, given.device, given.sizes, strides};
   if (same_layout(given, wanted)) return id;
+  if (const auto found = originals_.find(id); found != originals_.end()) {
+    const ValueId original = found->second;
+    if (has_type(original) && !is_mutated(original) && !is_mutated(id) &&
+        same_layout(type(original), wanted)) {
+      return original;
+    }
+  }
   const auto [known, is_new] = copies_.try_emplace({id, join(strides)});
   if (is_new || is_mutated(id)) known->second = copy(id, new_value(wanted));
   return known->second;
+}
+
+int replace_nodes(Graph& graph, const std::function<bool(Node&, Editor&)>& replace) {
+  Editor editor(graph);
+  int count = 0;
+  editor.edit([&](Node& node) {
+    if (replace(node, editor)) {
+      ++count;
+    } else {
+      editor.keep(std::move(node));
+    }
+  });
+  return count;
 }
 
 Argument list_of(const Shape& numbers) {

@@ -36,7 +36,7 @@ class Editor {
   ValueId view(ValueId base, ValueId result);
 
   ValueId view(ValueId base, Shape sizes, Shape strides);
-  // The value itself if it has these strides, else a copy that does.
+  // The value itself or what it is a copy of, if that has these strides; else a copy that does.
   ValueId with_strides(ValueId id, const Shape& strides);
 
  private:
@@ -44,8 +44,12 @@ class Editor {
   Node visited_;
   std::vector<bool> mutated_;
   std::set<ValueId> views_;
+  std::map<ValueId, ValueId> originals_;  // by copy
   std::map<std::pair<ValueId, std::string>, ValueId> copies_;
 };
+
+// Offers `replace` each node, and keeps those that it declines. Returns how many it took.
+int replace_nodes(Graph& graph, const std::function<bool(Node&, Editor&)>& replace);
 
 inline Argument reference(ValueId id) { return {Argument::Reference{id}}; }
 Argument list_of(const Shape& numbers);

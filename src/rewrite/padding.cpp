@@ -1,7 +1,7 @@
 #include "rewrite/padding.h"
 
 #include "graph/layout.h"
-#include "rewrite/editor.h"
+#include "rewrite/product.h"
 #include "support/text.h"
 #include "sym/substitute.h"
 
@@ -26,36 +26,16 @@ TensorType transposed(TensorType matrix) {
 
 class Padder {
  public:
-  Padder(Graph& graph, const Outlook& outlook) : editor_(graph), outlook_(outlook) {}
+  explicit Padder(const Outlook& outlook) : outlook_(outlook) {}
 
-  int run() {
-    int count = 0;
-    editor_.edit([&](Node& node) {
-      if (pad(node)) {
-        ++count;
-      } else {
-        editor_.keep(std::move(node));
-      }
-    });
-    return count;
-  }
-
- private:
-  bool pad(Node& node) {
-    const bool has_bias = node.op == "aten.addmm.default";
-    if (!has_bias && node.op != "aten.mm.default") return false;
-    const std::vector<ValueId> operands = references_in(node.arguments);
-    const ValueId result = node.results[0];
-    if (operands.size() != (has_bias ? 3 : 2) || !editor_.has_type(result)) return false;
-    for (const ValueId id : operands) {
-      if (!editor_.has_type(id) || editor_.is_mutated(id)) return false;
-    }
-    const size_t first = has_bias ? 1 : 0;
-    const TensorType a = editor_.type(operands[first]);
-    const TensorType b = editor_.type(operands[first + 1]);
-    const TensorType whole = editor_.type(result);
+  bool pad(Node& node, Editor& editor) {
+    const std::optional<Product> given = Product::of(node, editor);
+    const auto is_mutated = [&](ValueId id) { return editor.is_mutated(id); };
+    if (!given || std::ranges::any_of(references_in(node.arguments), is_mutated)) return false;
+    const TensorType a = editor.type(given->a), b = editor.type(given->b);
+    const ValueId result = given->result;
+    const TensorType whole = editor.type(result);
     if (!is_half(whole.dtype) || !outlook_.has_tensor_cores(whole.device)) return false;
-    if (has_bias && editor_.type(operands[0]).sizes != Shape{whole.sizes[1]}) return false;
     if (outlook_.is_staggered(a, b)) return false;
 
     // Only an extent along which some matrix is contiguous matters.
@@ -69,34 +49,37 @@ class Padder {
     const double gain = kLostPerUnalignedProduct * nominal(m) * nominal(k) * nominal(n);
     if (copied == 0 || gain < kPerCopiedElement * copied + kLaunches) return false;
 
-    if (has_bias) node.arguments[0] = reference(padded(operands[0], {n}));
-    node.arguments[first] = reference(padded_matrix(operands[first], m, k));
-    node.arguments[first + 1] = reference(padded_matrix(operands[first + 1], k, n));
+    const size_t first = given->bias == kNoValue ? 0 : 1;
+    if (first > 0) node.arguments[0] = reference(padded(editor, given->bias, {n}));
+    node.arguments[first] = reference(padded_matrix(editor, given->a, m, k));
+    node.arguments[first + 1] = reference(padded_matrix(editor, given->b, k, n));
     const TensorType wide{whole.dtype, whole.device, {m, n}, {n, 1}};
-    const ValueId product = wide.sizes == whole.sizes ? result : editor_.new_value(wide);
+    const ValueId product = wide.sizes == whole.sizes ? result : editor.new_value(wide);
     node.results = {product};
-    editor_.keep(std::move(node));
-    if (product != result) editor_.copy(editor_.view(product, whole.sizes, wide.strides), result);
+    editor.keep(std::move(node));
+    if (product != result) editor.copy(editor.view(product, whole.sizes, wide.strides), result);
     return true;
   }
 
+ private:
   // A backward multiplies by a matrix and by its transpose, which share one copy.
-  ValueId padded_matrix(ValueId id, const Expr& rows, const Expr& columns) {
-    const TensorType type = editor_.type(id);
+  ValueId padded_matrix(Editor& editor, ValueId id, const Expr& rows, const Expr& columns) {
+    const TensorType type = editor.type(id);
     if (type.sizes == Shape{rows, columns}) return id;
-    if (!is_transposed(type)) return padded(id, {rows, columns});
+    if (!is_transposed(type)) return padded(editor, id, {rows, columns});
     const TensorType upright = transposed(type);
-    const ValueId copy = padded(editor_.view(id, upright.sizes, upright.strides), {columns, rows});
-    return editor_.view(copy, {rows, columns}, {1, rows});
+    const ValueId copy =
+        padded(editor, editor.view(id, upright.sizes, upright.strides), {columns, rows});
+    return editor.view(copy, {rows, columns}, {1, rows});
   }
 
-  ValueId padded(ValueId id, const Shape& sizes) {
-    TensorType type = editor_.type(id);
+  ValueId padded(Editor& editor, ValueId id, const Shape& sizes) {
+    TensorType type = editor.type(id);
     if (type.sizes == sizes) return id;
     ValueId root = id;
-    while (editor_.is_view(root)) {
-      root = editor_.graph().values[root].aliased;
-      type.offset = type.offset + editor_.type(root).offset;
+    while (editor.is_view(root)) {
+      root = editor.graph().values[root].aliased;
+      type.offset = type.offset + editor.type(root).offset;
     }
     const auto [known, is_new] = copies_.try_emplace(cat(root, " ", type, " ", join(sizes)));
     if (!is_new) return known->second;
@@ -104,19 +87,21 @@ class Padder {
     for (int dim = type.rank(); dim-- > 0;)
       amounts.insert(amounts.end(), {0, sizes[dim] - type.sizes[dim]});
     const ValueId result =
-        editor_.new_value({type.dtype, type.device, sizes, contiguous_strides(sizes)});
-    return known->second = editor_.call(
+        editor.new_value({type.dtype, type.device, sizes, contiguous_strides(sizes)});
+    return known->second = editor.call(
                "aten.constant_pad_nd.default",
                {{"self", reference(id)}, {"pad", list_of(amounts)}, {"value", {Expr(0)}}}, result);
   }
 
-  Editor editor_;
   const Outlook& outlook_;
   std::map<std::string, ValueId> copies_;
 };
 
 }  // namespace
 
-int pad_matmuls(Graph& graph, const Outlook& outlook) { return Padder(graph, outlook).run(); }
+int pad_matmuls(Graph& graph, const Outlook& outlook) {
+  Padder padder(outlook);
+  return replace_nodes(graph, [&](Node& node, Editor& editor) { return padder.pad(node, editor); });
+}
 
 }  // namespace ferrite

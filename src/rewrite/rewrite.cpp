@@ -24,6 +24,7 @@ constexpr std::array kPasses{
     Pass{"channels_last", lay_out_channels_last},
     Pass{"convolution_as_matmul", convolutions_to_matmuls},
     Pass{"thin_convolution", widen_thin_convolutions},
+    Pass{"small_image", unfold_small_images},
     Pass{"pad_matmul", pad_matmuls},
     Pass{"host_matmul", choose_host_matmuls},
 };

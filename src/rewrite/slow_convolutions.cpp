@@ -13,29 +13,14 @@ constexpr int64_t kMostThinChannels = 4, kMostWidenedChannels = 32;
 // On fewer, cuDNN uses no tensor cores either way.
 constexpr double kFewestWidenedPixels = 1 << 17;
 
-// Of a convolution over images in a half type, with a static window, that is not transposed.
-struct Geometry {
-  Shape window, stride, padding, dilation;  // down, then across
-
-  static std::optional<Geometry> of(const Node& node, const Editor& editor) {
-    const TensorType weight = editor.type(operand(node, "weight"));
-    if (weight.rank() != 4 || !is_half(weight.dtype) || node["transposed"] != Argument{false} ||
-        !std::ranges::all_of(weight.sizes, &Expr::is_constant) ||
-        editor.type(operand(node, "input")).elements() == 0) {
-      return std::nullopt;
-    }
-    const Geometry made{{weight.sizes[2], weight.sizes[3]},
-                        pair_of(node, "stride"),
-                        pair_of(node, "padding"),
-                        pair_of(node, "dilation")};
-    if (made.stride.empty() || made.padding.empty() || made.dilation.empty()) return std::nullopt;
-    return made;
-  }
-};
+std::optional<Geometry> geometry_in_half(const Node& node, const Editor& editor) {
+  return is_half(editor.type(operand(node, "weight")).dtype) ? Geometry::of(node, editor)
+                                                             : std::nullopt;
+}
 
 bool flip_gradient(Node& node, Editor& editor) {
   if (node.op != kConvolutionBackward || node.results[kOfInput] == kNoValue) return false;
-  const std::optional<Geometry> geometry = Geometry::of(node, editor);
+  const std::optional<Geometry> geometry = geometry_in_half(node, editor);
   const ValueId weight = operand(node, "weight");
   const TensorType type = editor.type(weight);
   if (!geometry || geometry->stride != Shape{1, 1} || type.sizes[1] != 1 ||
@@ -99,7 +84,7 @@ ValueId with_windows_as_channels(Editor& editor, ValueId image, const Expr& coun
 
 bool widen(Node& node, Editor& editor) {
   const bool is_backward = node.op == kConvolutionBackward;
-  const std::optional<Geometry> geometry = Geometry::of(node, editor);
+  const std::optional<Geometry> geometry = geometry_in_half(node, editor);
   if (!geometry || node["groups"] != Argument{Expr(1)} ||
       !editor.type(operand(node, "input")).sizes[1].is_constant() ||
       (is_backward &&

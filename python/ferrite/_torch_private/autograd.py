@@ -44,6 +44,8 @@ class Stages:
     decompositions: dict[Operator, Callable[..., Any]]
     # Sees the joint or the inference graph, and the positions of parameters and buffers in it.
     traced: Callable[[fx.Graph, frozenset[int]], None]
+    # May change the joint graph, before that.
+    differentiated: Callable[[fx.Graph], None]
     # May change what the forward saves, which follows that many outputs.
     partitioned: Callable[[fx.GraphModule, fx.GraphModule, int], None]
     # Takes how many outputs are more than saved for the backward; None if there is no backward.
@@ -122,6 +124,7 @@ def through_autograd(
     )
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        stages.differentiated(joint.graph)
         stages.traced(joint.graph, frozenset(kwargs.get("static_lifetime_input_indices") or ()))
         public_outputs.append(kwargs["num_fwd_outputs"])
         passes = min_cut_rematerialization_partition(joint, *args, **kwargs)

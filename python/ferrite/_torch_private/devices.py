@@ -87,8 +87,13 @@ def matmul_flags() -> MatmulFlags:
     )
 
 
-def onednn_convolves_in_full_precision() -> bool:
-    return torch._C._get_fp32_precision_getter("mkldnn", "conv") in ("none", "ieee")
+def may_use_onednn() -> bool:
+    return torch._C._has_mkldnn and torch._C._get_mkldnn_enabled()
+
+
+def onednn_keeps_full_precision() -> bool:
+    precision_of = torch._C._get_fp32_precision_getter
+    return {precision_of("mkldnn", "conv"), precision_of("mkldnn", "matmul")} <= {"none", "ieee"}
 
 
 def cann_version() -> tuple[int, ...]:
