@@ -8,12 +8,8 @@ case that `aot_eager` fails too is the front end's fault, and is listed but not 
 
 import argparse
 import itertools
-import logging
-import multiprocessing
 import random
 import sys
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -23,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ferrite  # noqa: F401
 from against_eager import assert_values_match, gradients_of, significant_strides, whole_storage
+from long_run import one_line, results_of
 
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4}
@@ -64,8 +61,10 @@ class Case:
         trains = op.supports_autograd and dtype in op.supported_backward_dtypes(self.device)
         torch.manual_seed(0)
         given = list(op.sample_inputs(self.device, dtype, requires_grad=trains))
-        random.Random(str(self)).shuffle(given)
-        for sample in given[:most]:
+        random.Random(f"{self.operator} {self.dtype}").shuffle(given)
+        # The four cases of an operator and a type begin at different samples.
+        first = (2 * self.dynamic + self.contiguous) * len(given) // 4
+        for sample in (given[first:] + given[:first])[:most]:
             is_sparse = any(
                 isinstance(x, Tensor) and x.layout != torch.strided
                 for x in tree_leaves((sample.input, sample.args))
@@ -159,7 +158,7 @@ def failures_of(case, most_samples):
         try:
             check_sample(case, sample, "ferrite")
         except Exception as error:
-            message = f"{case} sample {number}: {' '.join(str(error).split())[:300]}"
+            message = f"{case} sample {number}: {one_line(error)}"
             try:
                 check_sample(case, sample, "aot_eager")
             except Exception:
@@ -169,33 +168,30 @@ def failures_of(case, most_samples):
     return ours, front_end
 
 
-def _work(job):
-    warnings.simplefilter("ignore")
-    logging.disable()
-    return failures_of(*job)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", help="comma-separated operator names")
     parser.add_argument("--dtypes", default=",".join(DTYPES))
     parser.add_argument("--samples", type=int, default=1000, help="at most, for each case")
-    parser.add_argument("--share", type=float, default=1, help="of the cases, chosen by --seed")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cases", default="0:", help="first:end, in a fixed random order")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     names = options.only and options.only.split(",")
     cases = all_cases(options.device, names, options.dtypes.split(","))
-    cases = random.Random(options.seed).sample(cases, round(len(cases) * options.share))
-    failed = 0
-    # Unlike multiprocessing's pool, this one does not hang if a worker crashes.
-    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
-        for ours, front_end in pool.map(_work, [(x, options.samples) for x in cases]):
-            failed += bool(ours)
-            for line in (*(f"WRONG {x}" for x in ours), *(f"front end {x}" for x in front_end)):
-                print(line, flush=True)
-    print(f"{len(cases) - failed} of {len(cases)} cases passed")
+    random.Random(0).shuffle(cases)
+    cases = cases[slice(*(int(x) if x else None for x in options.cases.split(":")))]
+    failed = excused = 0
+    jobs = [(case, options.samples) for case in cases]
+    results = results_of(failures_of, jobs, options.processes, operators)
+    for done, (case, result) in enumerate(zip(cases, results, strict=True), 1):
+        ours, front_end = result or ([f"{case}: crashed"], [])
+        failed += bool(ours)
+        excused += bool(front_end) and not ours
+        for line in (*(f"WRONG {x}" for x in ours), *(f"front end {x}" for x in front_end)):
+            print(line, flush=True)
+        if done % 500 == 0 or done == len(cases):
+            print(f"{done} cases: {excused} fail in the front end, {failed} in Ferrite", flush=True)
     return int(bool(failed))
 
 

@@ -3,15 +3,11 @@
     python tests/random_programs.py --seeds 0:1000 [--kinds mutation] [--device cuda]
 
 A failure is the front end's, and is listed but not counted, if `aot_eager` fails too or PyTorch
-traces the wrong strides.
+traces the wrong strides. So is a program that Dynamo leaves to eager, which tests nothing.
 """
 
 import argparse
-import logging
-import multiprocessing
 import sys
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
@@ -27,6 +23,7 @@ from against_eager import (
     observe,
     significant_strides,
 )
+from long_run import one_line, results_of
 from program_text import shrunk
 
 KINDS = {"arithmetic": random_arithmetic.Generator, "mutation": random_mutation.Generator}
@@ -63,13 +60,17 @@ def check_program(program, device="cpu", compiler=compile_whole, lowered=True, *
     return report
 
 
-def failure_of(program, device, backend):
+def report_of(program, device, backend):
     is_arithmetic = program.tolerances is not None
     compiler = partial(torch.compile, backend=backend, fullgraph=is_arithmetic)
+    return check_program(program, device, compiler, lowered=is_arithmetic and backend == "ferrite")
+
+
+def failure_of(program, device, backend):
     try:
-        check_program(program, device, compiler, lowered=is_arithmetic and backend == "ferrite")
+        report_of(program, device, backend)
     except Exception as error:
-        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return one_line(error)
     return None
 
 
@@ -84,11 +85,12 @@ def has_mistraced_strides(program):
 
 def verdict_on(kind, seed, device):
     """Whether Ferrite is at fault, and what to print."""
-    warnings.simplefilter("ignore")
-    logging.disable()
     program = generate(seed, kind)
-    if (failure := failure_of(program, device, "ferrite")) is None:
-        return False, None
+    try:
+        was_compiled = report_of(program, device, "ferrite").operator_count > 0
+        return False, None if was_compiled else f"front end, {kind} {seed}: no graph was traced"
+    except Exception as error:
+        failure = one_line(error)
     is_ours = not failure_of(program, device, "aot_eager")
     if not is_ours and not failure.startswith("AssertionError"):  # at least it is not silent
         return False, f"front end, {kind} {seed}: {failure}"
@@ -114,14 +116,14 @@ def main():
     seeds = range(*map(int, options.seeds.split(":")))
     jobs = [(kind, seed) for seed in seeds for kind in options.kinds.split(",")]
     failed, excused = [], 0
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.processes, context) as pool:
-        verdicts = pool.map(partial(verdict_on, device=options.device), *zip(*jobs, strict=True))
-        for job, (is_ours, message) in zip(jobs, verdicts, strict=True):
-            if message:
-                print(message, flush=True)
-            failed += [job] if is_ours else []
-            excused += bool(message) and not is_ours
+    work = partial(verdict_on, device=options.device)
+    verdicts = results_of(work, jobs, options.processes, partial(work, "arithmetic", 0))
+    for job, verdict in zip(jobs, verdicts, strict=True):
+        is_ours, message = verdict or (True, f"CRASH, {job}")
+        if message:
+            print(message, flush=True)
+        failed += [job] if is_ours else []
+        excused += bool(message) and not is_ours
     print(
         f"{len(jobs)} programs: {excused} fail in the front end, {len(failed)} in Ferrite {failed}"
     )

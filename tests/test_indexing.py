@@ -78,3 +78,18 @@ def test_fills_and_scatters_that_are_traced_as_simpler_ones(check):
         return x.t().index_fill(1, i - 1, 2), x.masked_scatter(x > 0, source), summed, x.take(i)
 
     check(program, randn(4, 9), randn(40), tensor([0, 2, 2, 1]))
+
+
+@pytest.mark.parametrize("include_self", [False, True])
+def test_scattered_mean(check, include_self):
+    def program(x, grid, source):
+        return x.scatter_reduce(0, grid, source, "mean", include_self=include_self)
+
+    check(program, randn(6, 9), randint(5, (12, 9)), randn(12, 9))
+
+
+def test_gradients_of_replicated_edges_and_of_windows(check):
+    def program(x):
+        return F.unfold(F.pad(x, (2, -1, 0, 3), mode="replicate"), 3, padding=1, stride=2)
+
+    check(program, leaf(2, 3, 5, 6))

@@ -31,7 +31,7 @@ _OTHERS = """
     detach stack unfold_backward diag_embed pixel_shuffle pixel_unshuffle
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _weight_norm_interface
-    take im2col channel_shuffle binary_cross_entropy_backward
+    take im2col col2im channel_shuffle binary_cross_entropy_backward
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
 """
 # Their lists are walked in step; the core then bundles the small kernels.
@@ -85,9 +85,24 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
-    if reduce != "sum":
+    if reduce not in ("sum", "mean") or (reduce == "mean" and not x.is_floating_point()):
         return NotImplemented
-    return (x if include_self else x.scatter(dim, index, 0)).scatter_add(dim, index, source)
+    total = (x if include_self else x.scatter(dim, index, 0)).scatter_add(dim, index, source)
+    if reduce == "sum":
+        return total
+    own = torch.full(x.shape, int(include_self), dtype=torch.int64, device=x.device)
+    count = own.scatter_add(dim, index, torch.ones_like(index, dtype=torch.int64))
+    return total / count.clamp(min=1)
+
+
+def _replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
+    summed = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    for dim, before in enumerate(padding[::2], 1):
+        sources = torch.arange(grad.shape[-dim], device=grad.device) - before
+        shape = list(summed.shape)
+        shape[-dim] = x.shape[-dim]
+        summed = summed.new_zeros(shape).index_add(-dim, sources.clamp(0, shape[-dim] - 1), summed)
+    return summed.to(grad.dtype)
 
 
 def _into_distinct_elements(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -131,6 +146,8 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
     }
+    for rank in (1, 2, 3):
+        own[getattr(aten, f"replication_pad{rank}d_backward").default] = _replication_pad_backward
     for packet in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter):
         own[packet.default] = partial(_into_distinct_elements, packet.default)
     for name in _FOREACH.split():
