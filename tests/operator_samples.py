@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import ferrite  # noqa: F401
+import ferrite
 from against_eager import assert_values_match, gradients_of, significant_strides, whole_storage
 from long_run import one_line, results_of
 
@@ -146,9 +146,12 @@ def check_sample(case, sample, backend):
     except Exception:
         return
     torch.compiler.reset()
-    got = observe(torch.compile(call, backend=backend, dynamic=case.dynamic), sample)
+    with ferrite.explain() as report:
+        got = observe(torch.compile(call, backend=backend, dynamic=case.dynamic), sample)
     unspecified = any(op.name in names.split() for names in UNSPECIFIED_VALUES.values())
     assert_same(got, want, exact, not unspecified)
+    # The result is right, but the fault may lie in one of Ferrite's decompositions.
+    assert "graph" not in report.fallbacks, "it ran uncompiled"
 
 
 def failures_of(case, most_samples):

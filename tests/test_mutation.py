@@ -97,9 +97,46 @@ def test_scatter_in_place_keeps_the_layout(check):
     check(program, randn(5, 4).t(), tensor([[3, 0, 1, 1, 2]]))
 
 
-def test_aliased_inputs_whose_storage_goes_on_after_them(check):
-    x = randn(7, 10)[:, ::2]
-    check(lambda x, y: (x.mul_(2).sum(), y.add_(1).sum()), x, x[1:], lowered=False)
+PAIRS = {
+    "apart": (lambda x: (x[:2, :3], x.clone()[:2, :3]), False),
+    "side by side": (lambda x: (x[:2, :3], x[:2, 3:6]), False),
+    "one above the other": (lambda x: (x[:2, :3], x[2:4, :3]), False),
+    "shifted": (lambda x: (x[:2, :3], x[:2, 1:4]), True),
+    "meeting at a corner": (lambda x: (x[:2, :3], x[1:3, 2:5]), True),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("first", PAIRS)
+def test_inputs_may_overlap_in_any_call(device, first, dynamic):
+    def program(x, y):
+        x[0] += 1
+        return y * 2, y.neg_()[1:], x.sum()
+
+    calls = [PAIRS[name][0](randn(5, 7)) for name in (first, *PAIRS)]
+    check_calls(program, calls, device=device, dynamic=dynamic, lowered=False)
+    torch.compiler.reset()
+    report = check_calls(program, calls[:1], device=device, dynamic=dynamic, lowered=False)
+    assert report.fallbacks == (["graph"] if PAIRS[first][1] else [])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.float8_e4m3fn])
+def test_overlap_in_training_and_in_other_types(dtype):
+    def program(x, y, w):
+        x.zero_()
+        return y.to(torch.complex64).real * w
+
+    x = randn(8).to(dtype)
+    compiled = torch.compile(program, backend="ferrite")
+    assert compiled(x[:4], x[4:], leaf(4)).count_nonzero() == 4
+    assert compiled(x[2:6], x[4:], leaf(4)).count_nonzero() == 2
+
+
+def test_a_graph_that_cannot_be_traced_runs_as_written(check, caplog):
+    report = check(lambda x: x.unfold(1, 2, 1)[:, 0].add_(1).sum(), randn(3, 6), lowered=False)
+    assert report.fallbacks == ["graph"]
+    assert "internal overlap" in str(report)
+    assert "internal overlap" in caplog.text
 
 
 @pytest.mark.parametrize(("trains", "prints"), [(False, False), (True, False), (False, True)])

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from ferrite import _decompositions, _options, _report, _torch_private, _trace_cache
+from ferrite import _as_written, _decompositions, _options, _report, _torch_private, _trace_cache
 from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
 from ferrite._passes import PassCompiler
@@ -45,10 +45,14 @@ def compile_graph(
         partitioned=compiler.partitioned,
         forward=compiler.forward,
         backward=compiler.backward,
+        wrapped=lambda call: _as_written.if_inputs_overlap(call, module),
         cache_tag=_trace_cache.tag_for(module, settings),
     )
-    with _report.stage("autograd"), _without_collections():
-        compiled = _torch_private.through_autograd(module, example_inputs, stages)
+    try:
+        with _report.stage("autograd"), _without_collections():
+            compiled = _torch_private.through_autograd(module, example_inputs, stages)
+    except _torch_private.TracingError as error:
+        return _as_written.because(f"tracing it failed: {error}", module)
     # Only now, as AOTAutograd may have had Dynamo start again.
     _report.record_decisions(decisions)
     return compiled

@@ -12,11 +12,12 @@ import torch
 from torch import fx
 
 from ferrite import _build_ahead, _core, _report, _runtime, _saved_pooling, _targets, _torch_private
+from ferrite._as_written import OverlapError
 from ferrite._capture import marks
 from ferrite._import_graph import ImportedGraph
 from ferrite._options import Options
 from ferrite._oversight import Oversight
-from ferrite._values import core_device
+from ferrite._values import core_device, has_memory
 
 _PORTABLE = (torch.dtype, torch.device, torch.layout, torch.memory_format, int, complex)
 # Autograd's threads may reach one backward together.
@@ -38,7 +39,8 @@ class Pass:
     devices: set[torch.device]
     example_sizes: dict[int, int]  # by symbol, for a reproducer
     capture: marks.Capture | None
-    storage_lengths: dict[int, int]  # of the inputs that may come longer than they were traced
+    # By position, whether each input in memory is written; empty if none can overlap a write.
+    written: dict[int, bool] = field(default_factory=dict)
     rewrites: Counter[str] = field(default_factory=Counter)  # those before it was imported
     _program: _core.Program | None = None
     _run: Callable[[list[Any]], Any] | None = None
@@ -52,9 +54,6 @@ class Pass:
 
     def __call__(self, arguments: list[Any]) -> Any:
         arguments += self.constants
-        for position, length in self.storage_lengths.items():
-            if arguments[position].dim() == 1:
-                arguments[position] = arguments[position][:length]
         while self._run is None:
             self.program()
         return self._run(arguments)
@@ -73,7 +72,8 @@ class Pass:
         with oversight.compiling(graph, self.example_sizes):
             program = self._planned(graph, objects, targets, oversight.trace)
         _report.record_decisions(_report.Decisions(self.rewrites))
-        return program, oversight.runner(program)
+        run = oversight.runner(program)
+        return program, _refusing_overlap(run, self.written) if self.written else run
 
     def _planned(
         self,
@@ -103,6 +103,29 @@ class Pass:
         if not all(isinstance(thing, (_OperatorName, *_PORTABLE)) for thing in objects):
             return None
         return pickle.dumps(replace(self, objects=objects, _program=None, _run=None))
+
+
+def _written_inputs(graph: fx.Graph) -> dict[int, bool]:
+    inputs = graph.find_nodes(op="placeholder")
+    in_memory = {
+        position: is_written
+        for position, is_written in _torch_private.written_inputs().items()
+        if has_memory(inputs[position].meta.get("val"))
+    }
+    return in_memory if len(in_memory) > 1 and any(in_memory.values()) else {}
+
+
+def _refusing_overlap(
+    run: Callable[[list[Any]], Any], written: dict[int, bool]
+) -> Callable[[list[Any]], Any]:
+    overlap = _core.OverlapCheck(list(written), list(written.values()), _runtime)
+
+    def checked(arguments: list[Any]) -> Any:
+        if overlap(arguments):
+            raise OverlapError
+        return run(arguments)
+
+    return checked
 
 
 def _resolved(thing: Any) -> Any:
@@ -136,7 +159,7 @@ class PassCompiler:
         if public_outputs is not None:
             imported.graph.public_outputs = public_outputs
         made = self._pass_of(graph, imported, ())
-        made.rewrites = self._rewrites
+        made.rewrites, made.written = self._rewrites, _written_inputs(graph)
         outputs: Any = graph.output_node().args[0]
         saved = () if public_outputs is None else outputs[public_outputs:]
         self._saved = {node.name for node in saved if isinstance(node, fx.Node)}
@@ -176,5 +199,4 @@ class PassCompiler:
                 if isinstance(x, torch.SymInt)
             },
             marks.capture_of(graph, constants, saved) if self._settings.capture else None,
-            _torch_private.storage_inputs(graph),
         )

@@ -33,6 +33,14 @@ def has_strides(example: Any) -> bool:
     )
 
 
+def has_memory(example: Any) -> bool:
+    """Whether the core can be told where its elements lie."""
+    if not has_strides(example):
+        return False
+    is_shared = not example.is_quantized and "bits" not in str(example.dtype)  # through DLPack
+    return is_shared and _targets.has_target(example.device.type)
+
+
 def has_kernels(example: Any) -> bool:
     """Whether its memory is plain elements of a type that the core knows."""
     return (

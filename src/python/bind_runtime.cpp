@@ -1,4 +1,4 @@
-// The cache, and what tests and benchmarks ask of the kernel runtime.
+// The cache, the check for overlaps, and what tests and benchmarks ask of the kernel runtime.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -6,6 +6,7 @@
 #include "python/bindings.h"
 #include "python/python_host.h"
 #include "run/disk_cache.h"
+#include "run/overlap.h"
 
 namespace ferrite {
 
@@ -17,6 +18,29 @@ namespace {
 PythonHost host_for(const nb::object& runtime) {
   return {runtime, TensorExchange(nb::object(runtime.attr("EXCHANGE_TABLE")).ptr()), Device{}};
 }
+
+// Whether a call's written tensors overlap any other, quickly enough to be asked in each.
+class OverlapCheck {
+ public:
+  OverlapCheck(std::vector<size_t> positions, std::vector<bool> is_written,
+               const nb::object& runtime)
+      : positions_(std::move(positions)),
+        is_written_(std::move(is_written)),
+        exchange_(nb::object(runtime.attr("EXCHANGE_TABLE")).ptr()) {}
+
+  bool operator()(const nb::list& arguments) const {
+    std::vector<Strided> tensors;
+    tensors.reserve(positions_.size());
+    for (const size_t position : positions_)
+      tensors.push_back(exchange_.inspect(nb::object(arguments[position]).ptr()));
+    return writes_overlap(tensors, is_written_);
+  }
+
+ private:
+  std::vector<size_t> positions_;
+  std::vector<bool> is_written_;
+  TensorExchange exchange_;
+};
 
 }  // namespace
 
@@ -38,6 +62,10 @@ void bind_runtime(nb::module_& module) {
         if (const std::shared_ptr<DiskCache> cache = disk_cache()) cache->put(key, value, host);
       },
       "key"_a, "value"_a, "runtime"_a);
+  nb::class_<OverlapCheck>(module, "OverlapCheck")
+      .def(nb::init<std::vector<size_t>, std::vector<bool>, const nb::object&>(), "positions"_a,
+           "is_written"_a, "runtime"_a)
+      .def("__call__", &OverlapCheck::operator(), "arguments"_a);
   nb::class_<Counters>(module, "Counters")
       .def_ro("builds", &Counters::builds)
       .def_ro("cache_hits", &Counters::cache_hits)

@@ -56,7 +56,8 @@ Strided TensorExchange::inspect(PyObject* tensor) const {
   void* const data =
       view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
   const bool on_host = view.device_type == kCpu || view.device_type == kPinned;
-  return {data, dtype_of(view), on_host, {view.shape, rank}, {view.strides, rank}};
+  const int64_t bytes = (view.bits * view.lanes + 7) / 8;
+  return {data, dtype_of(view), on_host, {view.shape, rank}, {view.strides, rank}, bytes};
 }
 
 void* TensorExchange::current_stream(const Device& device) const {

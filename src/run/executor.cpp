@@ -146,7 +146,7 @@ class Executor::Run {
       if (executor_.prepared_for_ == symbols_) return;
     }
     for (int device = 0; device < streams_.size(); ++device) {
-      prepare(executor_.upcoming(device, symbols_, executor_.from_input_), streams_[device],
+      prepare(executor_.upcoming(device, symbols_), streams_[device],
               frame_.host(executor_.devices_[device]));
     }
     const std::scoped_lock lock(executor_.mutex_);
@@ -225,13 +225,12 @@ Executor::Executor(Plan plan, const std::vector<DeviceTarget>& targets, const Op
   }
 }
 
-std::vector<Upcoming> Executor::upcoming(int device, std::span<const int64_t> symbols,
-                                         const std::vector<bool>& known) const {
+std::vector<Upcoming> Executor::upcoming(int device, std::span<const int64_t> symbols) const {
   std::vector<Upcoming> launches;
   for (int step = 0; step < plan_.instructions.size(); ++step) {
     const std::optional<KernelCall>& call = plan_.instructions[step].kernel;
     if (!call || device_of_[step] != device ||
-        !std::ranges::all_of(call->symbols, [&](int symbol) { return known[symbol]; })) {
+        !std::ranges::all_of(call->symbols, [&](int symbol) { return from_input_[symbol]; })) {
       continue;
     }
     launches.push_back({kernels_[step].get(), {}});
@@ -249,7 +248,7 @@ void Executor::build_ahead(const std::function<Host&(const Device&)>& host_for) 
   }
   if (known != from_input_) return;
   for (int device = 0; device < devices_.size(); ++device)
-    build_into_cache(upcoming(device, symbols, known), host_for(devices_[device]));
+    build_into_cache(upcoming(device, symbols), host_for(devices_[device]));
 }
 
 std::map<std::string, int> Executor::rewrites() const {

@@ -40,9 +40,8 @@ class Executor {
  private:
   class Run;
 
-  // The launches on a device whose symbols are all `known`.
-  std::vector<Upcoming> upcoming(int device, std::span<const int64_t> symbols,
-                                 const std::vector<bool>& known) const;
+  // The launches on a device whose symbols all come from the inputs.
+  std::vector<Upcoming> upcoming(int device, std::span<const int64_t> symbols) const;
 
   Plan plan_;
   std::vector<std::shared_ptr<Kernel>> kernels_;

@@ -11,6 +11,7 @@ struct Strided {
   std::optional<DType> dtype;
   bool on_host = true;
   std::span<const int64_t> sizes, strides;
+  int64_t element_bytes = 0;
 };
 
 class Frame;

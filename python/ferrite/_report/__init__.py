@@ -1,6 +1,13 @@
 """`ferrite.explain()`: what the compiler did."""
 
-from ferrite._report.recording import Decisions, explain, record, record_decisions, stage
+from ferrite._report.recording import (
+    Decisions,
+    explain,
+    record,
+    record_decisions,
+    record_uncompiled,
+    stage,
+)
 from ferrite._report.report import KernelReport, Report, SegmentReport
 
 __all__ = [
@@ -11,5 +18,6 @@ __all__ = [
     "explain",
     "record",
     "record_decisions",
+    "record_uncompiled",
     "stage",
 ]

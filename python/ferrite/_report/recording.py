@@ -15,6 +15,8 @@ from ferrite._report.table import counted
 from ferrite._report.timer import Timer
 from ferrite._watcher import Watching
 
+WHOLE_GRAPH = "graph"
+
 _logger = logging.getLogger("ferrite")
 
 # Not per thread: autograd compiles a GPU backward on a thread of its own.
@@ -52,6 +54,12 @@ def record_decisions(decisions: Decisions) -> None:
     for report in _open_reports.copy():
         report._count(+decisions.applied)
         report._declined += decisions.declined
+
+
+def record_uncompiled(reason: str) -> None:
+    for report in _open_reports.copy():
+        report.fallbacks.append(WHOLE_GRAPH)
+        report._declined["compilation", reason] += 1
 
 
 class _Nested(threading.local):

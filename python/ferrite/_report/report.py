@@ -83,7 +83,7 @@ class Report:
         self.library_calls: list[str] = []
         """Matmuls, convolutions and attention sent to a library, a name for each call."""
         self.fallbacks: list[str] = []
-        """All else that ran through PyTorch, a name for each call."""
+        """All else that ran through PyTorch, a name for each call; `graph` is a whole graph."""
         self.rewrites: dict[str, int] = {}
         """How often each rule was applied."""
         self.segments: list[SegmentReport] = []

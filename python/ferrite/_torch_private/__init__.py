@@ -3,14 +3,15 @@
 from ferrite._torch_private.autograd import (
     MARK_DYNAMIC,
     Stages,
+    TracingError,
     announce_backend,
     autograd_origin,
     is_differentiated,
     module_of,
     seconds_in_dynamo,
     stock_decompositions,
-    storage_inputs,
     through_autograd,
+    written_inputs,
 )
 from ferrite._torch_private.devices import (
     EXTENSION_PATH,
@@ -102,7 +103,8 @@ __all__ = [
     "stock_decompositions",
     "storage_holders",
     "storage_identity",
-    "storage_inputs",
+    "written_inputs",
+    "TracingError",
     "through_autograd",
     "tracing_like",
     "unflatten",

@@ -5,7 +5,7 @@ import pickle
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from typing import Any
@@ -16,8 +16,9 @@ from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -25,8 +26,8 @@ from torch._inductor.codecache import CacheBase
 from torch._inductor.output_code import OutputCode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ferrite._core import BuildError, InternalError
 from ferrite._torch_private.aliased_outputs import view_the_inputs_instead
-from ferrite._torch_private.devices import storage_identity
 from ferrite._torch_private.examples import leaves
 from ferrite._torch_private.operators import Operator
 from ferrite._torch_private.shortcut import needs_no_wrappers, unwrapped
@@ -37,6 +38,10 @@ MARK_DYNAMIC = "torch._dynamo.maybe_mark_dynamic"  # as a script calls it
 def announce_backend(name: str, location: str) -> None:
     # Registering outright would make Dynamo register it twice when it loads the entry point.
     registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
+
+
+class TracingError(Exception):
+    """AOTAutograd could not trace the graph. It is raised from PyTorch's own error."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class Stages:
     # Takes how many outputs are more than saved for the backward; None if there is no backward.
     forward: Callable[[fx.Graph, int | None], Any]
     backward: Callable[[fx.Graph], Any]
+    # Goes around the compiled call, unless the graph is known to write to no input.
+    wrapped: Callable[[Callable[..., Any]], Callable[..., Any]]
     cache_tag: str | None  # added to the key of AOTAutograd's cache; None to stay out of it
 
 
@@ -89,32 +96,38 @@ def _metadata() -> Any:
     return getattr(TracingContext.try_get(), "fw_metadata", None)
 
 
-def _share_storage(inputs: Sequence[Any]) -> bool:
-    tensors = [x for x in inputs if isinstance(x, torch.Tensor) and x.layout == torch.strided]
-    plain = [x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter)]
-    return len(set(map(storage_identity, plain))) < len(plain)
+def written_inputs() -> dict[int, bool]:
+    """By position in the forward that is being compiled. The write may come after it."""
+    if (metadata := _metadata()) is None:
+        return {}
+    return {i: x.mutates_data for i, x in enumerate(metadata.input_info, len(metadata.tokens))}
 
 
 @contextmanager
-def _key_without_triton() -> Iterator[None]:
-    """PyTorch reads all of Triton's library for the cache's key, which no trace here rests on."""
-    usual, thread = CacheBase.get_system, threading.current_thread()
+def _on_this_thread(owner: Any, name: str, own: Callable[..., Any]) -> Iterator[None]:
+    usual, thread = getattr(owner, name), threading.current_thread()
 
-    def system() -> Any:
-        if threading.current_thread() is not thread:
-            return usual()
-        has_gpu = torch.cuda.is_initialized()
-        name = torch.cuda.get_device_name() if has_gpu else ""
-        return {"device": {"name": name}, "hash": hashlib.sha256(name.encode()).hexdigest()}
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (own if threading.current_thread() is thread else usual)(*args, **kwargs)
 
-    with mock.patch.object(CacheBase, "get_system", staticmethod(system)):
+    with mock.patch.object(owner, name, staticmethod(either)):
         yield
+
+
+def _system_without_triton() -> Any:
+    """PyTorch reads all of Triton's library for the cache's key, which no trace here rests on."""
+    name = torch.cuda.get_device_name() if torch.cuda.is_initialized() else ""
+    return {"device": {"name": name}, "hash": hashlib.sha256(name.encode()).hexdigest()}
 
 
 def through_autograd(
     module: fx.GraphModule, inputs: Sequence[Any], stages: Stages
 ) -> Callable[..., Any]:
-    """Traces to functional ATen graphs, forward and backward, and compiles each."""
+    """Traces to functional ATen graphs, forward and backward, and compiles each.
+
+    The result is right only while no written input overlaps another.
+    """
+    is_traced = False
     public_outputs: list[int] = []
     shortcuts: list[Callable[..., Any]] = []
     input_count = len(inputs)  # the stages outlive this call, and must not keep the tensors
@@ -124,6 +137,8 @@ def through_autograd(
     )
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_traced
+        is_traced = True
         stages.differentiated(joint.graph)
         stages.traced(joint.graph, frozenset(kwargs.get("static_lifetime_input_indices") or ()))
         public_outputs.append(kwargs["num_fwd_outputs"])
@@ -136,6 +151,8 @@ def through_autograd(
         return stages.forward(graph.graph, public_outputs[-1])
 
     def inference(graph: fx.GraphModule) -> Any:
+        nonlocal is_traced
+        is_traced = True
         metadata = _metadata()
         view_the_inputs_instead(graph.graph, metadata)
         stages.traced(graph.graph, frozenset(metadata.static_input_indices if metadata else ()))
@@ -152,7 +169,9 @@ def through_autograd(
 
     tag = f"{torch.compiler.config.cache_key_tag} {stages.cache_tag}"
     with (
-        _key_without_triton() if stages.cache_tag else nullcontext(),
+        _on_this_thread(CacheBase, "get_system", _system_without_triton),
+        # Inputs are traced as separate. PyTorch would fix their overlap in the graph, unguarded.
+        _on_this_thread(runtime_wrappers, "compute_overlapping_inputs", lambda *_, **__: set()),
         # FX's "tracing" flag is global: other threads' compiled calls would take it for their own.
         torch._dynamo.config.patch(force_compile_during_fx_trace=True),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
@@ -160,30 +179,24 @@ def through_autograd(
         torch._functorch.config.patch(
             bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=False
         ),
-        # The views of one such input would be replayed on the storage that stands for them all.
-        torch._functorch.config.patch(
-            {"view_replay_for_aliased_outputs": False} if _share_storage(inputs) else {}
-        ),
     ):
-        wrapped = aot_autograd(
+        backend = aot_autograd(
             fw_compiler=compiler(forward),
             bw_compiler=compiler(lambda graph: stages.backward(graph.graph)),
             inference_compiler=compiler(inference),
             decompositions=stages.decompositions,
             partition_fn=partition,
             keep_inference_input_mutations=True,
-        )(module, inputs)
-    return shortcuts[0] if shortcuts else wrapped
-
-
-def storage_inputs(graph: fx.Graph) -> dict[int, int]:
-    """Inputs that alias are passed as their whole storage, but traced as the part they span."""
-    return {
-        position: length
-        for position, node in enumerate(graph.find_nodes(op="placeholder"))
-        if isinstance(node.meta.get("desc"), SyntheticBaseAOTInput)
-        and isinstance(length := node.meta["val"].numel(), int)
-    }
+        )
+        try:
+            wrapped = backend(module, inputs)
+        except (TorchDynamoException, torch.OutOfMemoryError, InternalError, BuildError):
+            raise
+        except (RuntimeError, AssertionError) as error:
+            if is_traced:
+                raise
+            raise TracingError(str(error).strip().partition("\n")[0]) from error
+    return shortcuts[0] if shortcuts else stages.wrapped(wrapped)
 
 
 def autograd_origin(node: fx.Node) -> tuple[int, bool]:
