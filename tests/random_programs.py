@@ -3,11 +3,12 @@
     python tests/random_programs.py --seeds 0:1000 [--kinds mutation] [--device cuda]
 
 A failure is the front end's, and is listed but not counted, if `aot_eager` fails too or PyTorch
-traces the wrong strides. So is a program that Dynamo leaves to eager, which tests nothing.
+traces the wrong strides. A right program that ran uncompiled is listed too, as it tests little.
 """
 
 import argparse
 import sys
+from collections import Counter
 from functools import partial
 
 import torch
@@ -87,8 +88,9 @@ def verdict_on(kind, seed, device):
     """Whether Ferrite is at fault, and what to print."""
     program = generate(seed, kind)
     try:
-        was_compiled = report_of(program, device, "ferrite").operator_count > 0
-        return False, None if was_compiled else f"front end, {kind} {seed}: no graph was traced"
+        report = report_of(program, device, "ferrite")
+        was_compiled = report.operator_count > 0 and "graph" not in report.fallbacks
+        return False, None if was_compiled else f"uncompiled, {kind} {seed}"
     except Exception as error:
         failure = one_line(error)
     is_ours = not failure_of(program, device, "aot_eager")
@@ -115,18 +117,16 @@ def main():
     options = parser.parse_args()
     seeds = range(*map(int, options.seeds.split(":")))
     jobs = [(kind, seed) for seed in seeds for kind in options.kinds.split(",")]
-    failed, excused = [], 0
+    failed, listed = [], Counter()
     work = partial(verdict_on, device=options.device)
     verdicts = results_of(work, jobs, options.processes, partial(work, "arithmetic", 0))
     for job, verdict in zip(jobs, verdicts, strict=True):
         is_ours, message = verdict or (True, f"CRASH, {job}")
         if message:
             print(message, flush=True)
+            listed[message.partition(",")[0]] += 1
         failed += [job] if is_ours else []
-        excused += bool(message) and not is_ours
-    print(
-        f"{len(jobs)} programs: {excused} fail in the front end, {len(failed)} in Ferrite {failed}"
-    )
+    print(f"{len(jobs)} programs: {dict(listed)}; {len(failed)} fail in Ferrite {failed}")
     return int(bool(failed))
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import Tensor, nn, randn
+from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -179,3 +180,45 @@ def test_generate_with_a_static_cache(device):
     with ferrite.explain() as report:
         assert torch.equal(model.generate(prompt, **settings), want)
     assert report.kernels
+
+
+@pytest.mark.parametrize("layers", [1, 30], ids=["traced", "from the cache"])
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_retained_graph_gives_its_gradient_again(device, mode, layers):
+    def program(x):
+        for _ in range(layers):
+            x = (x @ x / 8).cos()
+        return x
+
+    x = torch.randn(8, 8, device=device, requires_grad=True)
+    want = torch.autograd.grad(program(x).sum(), x)
+    for _ in range(2):
+        torch.compiler.reset()
+        compiled = compile_whole(program, mode=mode)
+        for _ in range(4):
+            loss = compiled(x).sum()
+            torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True), want)
+            torch.testing.assert_close(torch.autograd.grad(loss, x), want)
+
+
+def test_forward_mode_keeps_its_tangent(device):
+    x, tangent = torch.randn(2, 5, device=device)
+    compiled = compile_whole(lambda x: x.sin())
+    compiled(x)
+    with forward_ad.dual_level():
+        result = forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, tangent)))
+    torch.testing.assert_close(result.tangent, x.cos() * tangent)
+
+
+def test_a_gradient_penalty_is_refused_and_not_dropped(device):
+    x, fixed = torch.randn(2, 3, 3, device=device)
+    loss = compile_whole(lambda x: (x @ fixed).tanh().sum())(x.requires_grad_())
+    with pytest.raises(RuntimeError, match="differentiated again"):
+        torch.autograd.grad(loss, x, create_graph=True)
+
+
+def test_a_lazily_negated_gradient_comes_in(device):
+    x, gradient = torch.randn(2, 5, device=device)
+    result = compile_whole(lambda x: x.sin())(x.requires_grad_())
+    (got,) = torch.autograd.grad(result, x, gradient._neg_view())
+    torch.testing.assert_close(got, -gradient * x.cos())

@@ -167,3 +167,8 @@ def test_out_keeps_its_strides(check):
         return torch.maximum(spread + 1, out, out=out), torch.sum(x, 0, out=x[0] * 2)
 
     check(program, torch.randn(5, 4))
+
+
+def test_as_strided_beyond_a_written_tensor(check):
+    check(lambda x: x.add_(100).as_strided((6,), (1,)) * 2, randn(9)[:3], lowered=False)
+    check(lambda x: x.add_(100).as_strided((2,), (2,)) * 2, randn(9)[:3])

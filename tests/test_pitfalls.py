@@ -188,3 +188,30 @@ def test_fresh_batch_norms_do_not_bias_a_residual_stream(device):
     x, branch = ((torch.rand(4096, 8, device=device) + 1).bfloat16() for _ in range(2))
     drift = compile_whole(block)(x, branch).double() - block(x.double(), branch.double())
     assert abs(drift.mean()) < 2e-4
+
+
+REFUSED = {
+    "a class out of range": lambda x: F.one_hot(x.long() + 3, 3),
+    "a negative class": lambda x: F.one_hot(x.long() - 1, 3),
+    "a failed assertion": lambda x: (torch._assert_async((x > 0).all()), x + 1),
+    "a mask value too large for fp16": lambda x: x.half().masked_fill(x == 0, -1e9),
+    "a fill too large for int8": lambda x: torch.full_like(x, 300, dtype=torch.int8) + x,
+    "a bound too large for int8": lambda x: x.to(torch.int8).clamp(max=300),
+}
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_what_eager_refuses_is_refused(fault):
+    for program in (REFUSED[fault], torch.compile(REFUSED[fault], backend="ferrite")):
+        with pytest.raises((RuntimeError, IndexError), match=r"range|overflow|nonzero|Class val"):
+            program(torch.zeros(4))
+
+
+def test_uninitialised_memory_is_filled_when_deterministic(device):
+    def program(x):
+        return torch.empty_like(x), torch.empty_like(x, dtype=torch.int64)
+
+    compiled = torch.compile(program, backend="ferrite", options={"deterministic": True})
+    floats, integers = compiled(torch.zeros(3, device=device))
+    assert floats.isnan().all()
+    assert (integers == torch.iinfo(torch.int64).max).all()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from ferrite import _report
+from ferrite import _report, _torch_private
 
 _logger = logging.getLogger("ferrite")
 
@@ -19,19 +19,21 @@ class OverlapError(Exception):
 def because(reason: str, module: fx.GraphModule) -> Callable[..., Any]:
     _logger.warning("A graph runs through PyTorch, uncompiled, because %s", reason)
     _report.record_uncompiled(reason)
-    return module
+    return module.forward
 
 
-def if_inputs_overlap(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
-    """Dynamo has no guard for that, so it can change from call to call."""
-    as_written = functools.cache(lambda: because("it writes to inputs that overlap", module))
+def where_needed(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
+    """For what Dynamo has no guard on, and so can change from call to call."""
+    as_written = functools.cache(lambda reason: because(reason, module))
 
     @functools.wraps(compiled)
     def call(*arguments: Any) -> Any:
+        if _torch_private.is_differentiating_forwards():
+            return as_written("forward-mode differentiation is on")(*arguments)
         try:
             return compiled(*arguments)
         except OverlapError:
             pass
-        return as_written()(*arguments)
+        return as_written("it writes to inputs that overlap")(*arguments)
 
     return call

@@ -11,7 +11,7 @@ from ferrite import _as_written, _decompositions, _options, _report, _torch_priv
 from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
 from ferrite._passes import PassCompiler
-from ferrite._repairs import repair_writes
+from ferrite._repairs import beyond_repair, repair
 
 
 @contextmanager
@@ -34,9 +34,11 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = _options.parse(mode, options)
+    if (reason := beyond_repair(module)) is not None:
+        return _as_written.because(reason, module)
     with _report.stage("attention"):
         decisions = fuse_attention(module, settings)
-    repair_writes(module)
+    repair(module)
     compiler = PassCompiler(settings)
     stages = _torch_private.Stages(
         decompositions=_decompositions_for(settings),
@@ -45,7 +47,6 @@ def compile_graph(
         partitioned=compiler.partitioned,
         forward=compiler.forward,
         backward=compiler.backward,
-        wrapped=lambda call: _as_written.if_inputs_overlap(call, module),
         cache_tag=_trace_cache.tag_for(module, settings),
     )
     try:
@@ -55,7 +56,7 @@ def compile_graph(
         return _as_written.because(f"tracing it failed: {error}", module)
     # Only now, as AOTAutograd may have had Dynamo start again.
     _report.record_decisions(decisions)
-    return compiled
+    return _as_written.where_needed(compiled, module)
 
 
 def _decompositions_for(settings: _options.Options) -> dict[Any, Callable[..., Any]]:

@@ -11,13 +11,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from ferrite import _build_ahead, _core, _report, _runtime, _saved_pooling, _targets, _torch_private
-from ferrite._as_written import OverlapError
+from ferrite import (
+    _build_ahead,
+    _core,
+    _entry,
+    _report,
+    _runtime,
+    _saved_pooling,
+    _targets,
+    _torch_private,
+)
 from ferrite._capture import marks
 from ferrite._import_graph import ImportedGraph
 from ferrite._options import Options
 from ferrite._oversight import Oversight
-from ferrite._values import core_device, has_memory
+from ferrite._values import core_device
 
 _PORTABLE = (torch.dtype, torch.device, torch.layout, torch.memory_format, int, complex)
 # Autograd's threads may reach one backward together.
@@ -39,8 +47,8 @@ class Pass:
     devices: set[torch.device]
     example_sizes: dict[int, int]  # by symbol, for a reproducer
     capture: marks.Capture | None
-    # By position, whether each input in memory is written; empty if none can overlap a write.
     written: dict[int, bool] = field(default_factory=dict)
+    gradients: list[int] | None = None  # for a backward, the positions of those that come in
     rewrites: Counter[str] = field(default_factory=Counter)  # those before it was imported
     _program: _core.Program | None = None
     _run: Callable[[list[Any]], Any] | None = None
@@ -73,7 +81,11 @@ class Pass:
             program = self._planned(graph, objects, targets, oversight.trace)
         _report.record_decisions(_report.Decisions(self.rewrites))
         run = oversight.runner(program)
-        return program, _refusing_overlap(run, self.written) if self.written else run
+        if self.written:
+            run = _entry.refusing_overlap(run, self.written)
+        if self.gradients is not None:
+            run = _entry.taking_gradients(run, self.gradients)
+        return program, run
 
     def _planned(
         self,
@@ -103,29 +115,6 @@ class Pass:
         if not all(isinstance(thing, (_OperatorName, *_PORTABLE)) for thing in objects):
             return None
         return pickle.dumps(replace(self, objects=objects, _program=None, _run=None))
-
-
-def _written_inputs(graph: fx.Graph) -> dict[int, bool]:
-    inputs = graph.find_nodes(op="placeholder")
-    in_memory = {
-        position: is_written
-        for position, is_written in _torch_private.written_inputs().items()
-        if has_memory(inputs[position].meta.get("val"))
-    }
-    return in_memory if len(in_memory) > 1 and any(in_memory.values()) else {}
-
-
-def _refusing_overlap(
-    run: Callable[[list[Any]], Any], written: dict[int, bool]
-) -> Callable[[list[Any]], Any]:
-    overlap = _core.OverlapCheck(list(written), list(written.values()), _runtime)
-
-    def checked(arguments: list[Any]) -> Any:
-        if overlap(arguments):
-            raise OverlapError
-        return run(arguments)
-
-    return checked
 
 
 def _resolved(thing: Any) -> Any:
@@ -159,7 +148,7 @@ class PassCompiler:
         if public_outputs is not None:
             imported.graph.public_outputs = public_outputs
         made = self._pass_of(graph, imported, ())
-        made.rewrites, made.written = self._rewrites, _written_inputs(graph)
+        made.rewrites, made.written = self._rewrites, _entry.written_inputs(graph)
         outputs: Any = graph.output_node().args[0]
         saved = () if public_outputs is None else outputs[public_outputs:]
         self._saved = {node.name for node in saved if isinstance(node, fx.Node)}
@@ -176,7 +165,9 @@ class PassCompiler:
             for position, node in enumerate(graph.find_nodes(op="placeholder"))
             if node.name in self._saved_orders
         }
-        return self._begun(self._pass_of(graph, imported, self._saved), imported)
+        made = self._pass_of(graph, imported, self._saved)
+        made.gradients = _entry.gradient_inputs(graph)
+        return self._begun(made, imported)
 
     def _begun(self, made: Pass, imported: ImportedGraph) -> Pass:
         types = {device.type for device in imported.devices}

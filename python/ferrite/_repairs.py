@@ -1,9 +1,10 @@
-"""Respells the writes in Dynamo's graph that AOTAutograd's functionalisation gets wrong."""
+"""Respells the writes and checks in Dynamo's graph that AOTAutograd gets wrong or loses."""
 
 from collections.abc import Callable
 from types import BuiltinFunctionType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ferrite import _torch_private
@@ -15,7 +16,7 @@ _LOSE_STRIDES = """
 """
 
 
-def repair_writes(root: fx.GraphModule) -> None:
+def repair(root: fx.GraphModule) -> None:
     lose_strides = set(_LOSE_STRIDES.split())
     for module in root.modules():
         if not isinstance(module, fx.GraphModule):
@@ -25,16 +26,49 @@ def repair_writes(root: fx.GraphModule) -> None:
             example = node.meta.get("example_value")
             if _writes_to_out(node):
                 repairs.append((_write_out_through_copy, node))
+            if node.target is F.one_hot and _torch_private.is_plain_example(example):
+                repairs.append((_check_classes, node))
+            elif node.target is _torch_private.assert_async and len(node.args) == 1:
+                repairs.append((_give_message, node))
             if node.op != "call_method" or not _torch_private.is_plain_example(example):
                 continue
             if node.target == "unfold" and _torch_private.was_mutated(example):
                 repairs.append((_respell_unfold, node))
             elif node.target in lose_strides and not _is_contiguous(example):
                 repairs.append((_write_through_copy, node))
-        for repair, node in repairs:
-            repair(module.graph, node)
+        for mend, node in repairs:
+            mend(module.graph, node)
         if repairs:
             module.recompile()
+
+
+def beyond_repair(module: fx.GraphModule) -> str | None:
+    """The reason, if no trace of the graph would be right."""
+    for node in (
+        *module.graph.find_nodes(op="call_method", target="as_strided"),
+        *module.graph.find_nodes(op="call_function", target=torch.as_strided),
+    ):
+        base, view = (x.meta.get("example_value") for x in (node.all_input_nodes[0], node))
+        if (
+            _torch_private.is_plain_example(base)
+            and _torch_private.was_mutated(base)
+            and not _lies_within(view, base)
+        ):
+            return "as_strided reaches outside a tensor whose storage is written"
+    return None
+
+
+def _lies_within(view: Tensor, base: Tensor) -> bool:
+    """In the example call. A write leaves a new tensor in the trace, without what lay around it."""
+
+    def ends(x: Tensor) -> tuple[int, int]:
+        hint = _torch_private.hint_of
+        steps = (
+            (hint(n) - 1) * hint(stride) for n, stride in zip(x.shape, x.stride(), strict=True)
+        )
+        return hint(x.storage_offset()), hint(x.storage_offset()) + sum(steps)
+
+    return ends(base)[0] <= ends(view)[0] and ends(view)[1] <= ends(base)[1]
 
 
 def _is_contiguous(example: Tensor) -> bool:
@@ -95,3 +129,23 @@ def _write_through_copy(graph: fx.Graph, write: fx.Node) -> None:
         changed = graph.call_method(str(write.target), (copy, *operands), write.kwargs)
     copy.meta, changed.meta = write.meta.copy(), write.meta.copy()
     write.target, write.args, write.kwargs = "copy_", (target, changed), {}
+
+
+def _check_classes(graph: fx.Graph, one_hot: fx.Node) -> None:
+    """As it is traced, a class out of range would give a row of zeros."""
+    given = dict(zip(("input", "num_classes"), one_hot.args, strict=False)) | one_hot.kwargs
+    count = given.get("num_classes", -1)
+    if count == -1:
+        return
+    with graph.inserting_before(one_hot):
+        device = one_hot.meta["example_value"].device
+        classes = graph.call_function(torch.arange, (count,), {"device": device})
+        table = graph.call_method("unsqueeze", (classes, 1))
+        looked_up = graph.call_function(F.embedding, (given["input"], table))
+        one_hot.args, one_hot.kwargs = (graph.call_method("squeeze", (looked_up, -1)), count), {}
+
+
+def _give_message(_graph: fx.Graph, assertion: fx.Node) -> None:
+    """Without one it would be dropped as dead code."""
+    if not assertion.kwargs:
+        assertion.args = (*assertion.args, "Expected a tensor with a single nonzero value")

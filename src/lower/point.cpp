@@ -63,6 +63,18 @@ Scalar Point::exactly(std::string_view name, DType type) {
   return is_exact ? value : value.rounded_to(type);
 }
 
+Scalar Point::fitting(std::string_view name, DType type) {
+  const Argument& argument = builder_.node()[name];
+  const auto* real = argument.as<double>();
+  const auto* whole = argument.as<Expr>();
+  if ((real != nullptr && !is_in_range(*real, type)) ||
+      (whole != nullptr && whole->is_constant() &&
+       !is_in_range(static_cast<double>(whole->constant()), type))) {
+    throw Unsupported("a number is out of its type's range");
+  }
+  return exactly(name, type);
+}
+
 Scalar Point::number(const Argument& argument, DType type) {
   if (const auto* flag = argument.as<bool>()) return constant(type, *flag ? 1 : 0);
   if (const auto* size = argument.as<Expr>()) return value_of(*size, type);

@@ -27,6 +27,8 @@ class Point {
   // precision than a half type has; `exactly` rounds it.
   Scalar operator()(std::string_view name, DType type);
   Scalar exactly(std::string_view name, DType type);
+  // Likewise, but a number out of range is left to PyTorch, which refuses it.
+  Scalar fitting(std::string_view name, DType type);
   Scalar number(const Argument& argument, DType type);
 
   Scalar constant(DType type, double value);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
+#include <cmath>
 #include <limits>
 
 namespace ferrite {
@@ -23,6 +25,16 @@ DType promote(DType a, DType b) {
   if (low == DType::U8 && high == DType::I8) return DType::I16;
   if (low == DType::F16 && high == DType::BF16) return DType::F32;
   return high;
+}
+
+bool is_in_range(double value, DType type) {
+  if (type == DType::Bool || type == DType::F64) return true;
+  if (is_integer(type)) {
+    return value >= static_cast<double>(lowest_integer(type)) &&
+           value <= static_cast<double>(highest_integer(type));
+  }
+  const double most = type == DType::F16 ? 0x1.ffcp15 : type == DType::BF16 ? 0x1.fep127 : FLT_MAX;
+  return !std::isfinite(value) || std::abs(value) <= most;
 }
 
 int64_t lowest_integer(DType type) {

@@ -22,6 +22,9 @@ std::string_view name_of(DType type);
 // PyTorch's promotion of two tensor types.
 DType promote(DType a, DType b);
 
+// Whether it lies in the type's range, as an infinity or NaN does for floats.
+bool is_in_range(double value, DType type);
+
 int64_t lowest_integer(DType type);
 int64_t highest_integer(DType type);
 

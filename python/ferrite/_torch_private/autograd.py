@@ -17,13 +17,14 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
-from torch._functorch._aot_autograd import runtime_wrappers
+from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor.codecache import CacheBase
 from torch._inductor.output_code import OutputCode
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ferrite._core import BuildError, InternalError
@@ -56,8 +57,6 @@ class Stages:
     # Takes how many outputs are more than saved for the backward; None if there is no backward.
     forward: Callable[[fx.Graph, int | None], Any]
     backward: Callable[[fx.Graph], Any]
-    # Goes around the compiled call, unless the graph is known to write to no input.
-    wrapped: Callable[[Callable[..., Any]], Callable[..., Any]]
     cache_tag: str | None  # added to the key of AOTAutograd's cache; None to stay out of it
 
 
@@ -177,8 +176,11 @@ def through_autograd(
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         # An entry is saved only once it has its backward, and only while these hold.
         torch._functorch.config.patch(
-            bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=False
+            bundled_autograd_cache=True, force_non_lazy_backward_lowering=True
         ),
+        # No saved tensor is overwritten. Unless it is told so, PyTorch refuses `retain_graph`.
+        torch._functorch.config.patch(donated_buffer=True),
+        _on_this_thread(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_, **__: []),
     ):
         backend = aot_autograd(
             fw_compiler=compiler(forward),
@@ -196,7 +198,15 @@ def through_autograd(
             if is_traced:
                 raise
             raise TracingError(str(error).strip().partition("\n")[0]) from error
-    return shortcuts[0] if shortcuts else stages.wrapped(wrapped)
+    return shortcuts[0] if shortcuts else wrapped
+
+
+def is_incoming_gradient(placeholder: fx.Node) -> bool:
+    return "tangents" in str(placeholder.target)  # as the partitioner tells
+
+
+def is_differentiating_forwards() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def autograd_origin(node: fx.Node) -> tuple[int, bool]:

@@ -11,6 +11,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 Operator = OpOverload
+assert_async = torch._assert_async
 
 
 _library = torch.library.Library("ferrite", "FRAGMENT")

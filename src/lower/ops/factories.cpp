@@ -1,4 +1,6 @@
 // Operators that make a tensor from numbers.
+#include <cmath>
+
 #include "lower/registry.h"
 
 namespace ferrite {
@@ -19,8 +21,15 @@ Lowering filled_with(double value) {
 
 Lowering filled_with(const char* argument) {
   return unpinned([argument](Builder& b) {
-    b.define([&](Point& p) { return p.exactly(argument, b.result_type().dtype); });
+    b.define([&](Point& p) { return p.fitting(argument, b.result_type().dtype); });
   });
+}
+
+// A half type takes a number that is too large for it as an infinity.
+void scalar_tensor(Builder& b) {
+  const DType dtype = b.result_type().dtype;
+  b.define(
+      [&](Point& p) { return is_half(dtype) ? p.exactly("s", dtype) : p.fitting("s", dtype); });
 }
 
 void arange(Builder& b) {
@@ -39,7 +48,14 @@ void eye(Builder& b) {
   b.define([](Point& p) { return p.within(p[0] - p[1], 1); });
 }
 
-void empty(Builder& b) { b.set_result(0, b.allocate(b.result_type())); }
+void empty(Builder& b) {
+  if (!b.options().deterministic) return b.set_result(0, b.allocate(b.result_type()));
+  // As PyTorch fills it.
+  const DType dtype = b.result_type().dtype;
+  b.define([&](Point& p) {
+    return is_float(dtype) ? p.constant(dtype, NAN) : p.value_of(highest_integer(dtype), dtype);
+  });
+}
 
 }  // namespace
 
@@ -48,7 +64,7 @@ void add_factories(Registry& r) {
   r.add("ones ones_like new_ones", filled_with(1.0));
   r.add("full full_like new_full", filled_with("fill_value"));
   r.add("fill.Scalar fill.Tensor", filled_with("value"));
-  r.add("scalar_tensor", filled_with("s"));
+  r.add("scalar_tensor", unpinned(scalar_tensor));
   r.add("arange arange.start arange.start_step", unpinned(arange));
   r.add("eye eye.m", unpinned(eye));
   r.add("empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided",

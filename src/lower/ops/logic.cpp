@@ -65,8 +65,8 @@ Scalar shift(const Operands& x, OpKind kind) {
 
 Scalar clamp(const Operands& x) {
   Scalar value = x["self"];
-  if (x.builder.has("min")) value = maximum(value, x.exactly("min"));
-  if (x.builder.has("max")) value = minimum(value, x.exactly("max"));
+  if (x.builder.has("min")) value = maximum(value, x.fitting("min"));
+  if (x.builder.has("max")) value = minimum(value, x.fitting("max"));
   return value;
 }
 
@@ -91,7 +91,7 @@ void add_logic(Registry& r) {
           return where(x.flags("condition"), x.exactly("self"), x.exactly("other"));
         }));
   r.add("masked_fill.Scalar masked_fill.Tensor", pointwise([](const Operands& x) {
-          return where(x.flags("mask"), x.exactly("value"), x["self"]);
+          return where(x.flags("mask"), x.fitting("value"), x["self"]);
         }));
 
   // A logical operator's result is bool, so its operands are tested against zero.

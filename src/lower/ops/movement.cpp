@@ -96,7 +96,7 @@ void pad_with_constant(Builder& b) {
       index[dim] = index[dim] - before;
       inside = inside & p.within(index[dim], x.sizes[dim]);
     });
-    return where(inside, p.at(x, index, inside), p.exactly("value", x.dtype));
+    return where(inside, p.at(x, index, inside), p.fitting("value", x.dtype));
   });
 }
 

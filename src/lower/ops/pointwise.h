@@ -12,6 +12,7 @@ class Operands {
 
   Scalar operator[](std::string_view name) const { return point(name, dtype); }
   Scalar exactly(std::string_view name) const { return point.exactly(name, dtype); }
+  Scalar fitting(std::string_view name) const { return point.fitting(name, dtype); }
   Scalar flags(std::string_view name) const { return point(name, DType::Bool); }
 
   Builder& builder;

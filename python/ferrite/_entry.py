@@ -1,0 +1,59 @@
+"""Checks of a pass's arguments, for what its trace assumes and Dynamo does not guard."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from ferrite import _core, _runtime, _torch_private
+from ferrite._as_written import OverlapError
+from ferrite._values import has_memory
+
+Run = Callable[[list[Any]], Any]
+
+
+def written_inputs(forward: fx.Graph) -> dict[int, bool]:
+    """Whether each input in memory is written, by position; empty if no write can overlap."""
+    inputs = forward.find_nodes(op="placeholder")
+    in_memory = {
+        position: is_written
+        for position, is_written in _torch_private.written_inputs().items()
+        if has_memory(inputs[position].meta.get("val"))
+    }
+    return in_memory if len(in_memory) > 1 and any(in_memory.values()) else {}
+
+
+def refusing_overlap(run: Run, written: dict[int, bool]) -> Run:
+    overlap = _core.OverlapCheck(list(written), list(written.values()), _runtime)
+
+    def checked(arguments: list[Any]) -> Any:
+        if overlap(arguments):
+            raise OverlapError
+        return run(arguments)
+
+    return checked
+
+
+def gradient_inputs(backward: fx.Graph) -> list[int]:
+    return [
+        position
+        for position, node in enumerate(backward.find_nodes(op="placeholder"))
+        if _torch_private.is_incoming_gradient(node) and has_memory(node.meta.get("val"))
+    ]
+
+
+def taking_gradients(run: Run, positions: list[int]) -> Run:
+    def checked(arguments: list[Any]) -> Any:
+        # PyTorch notices only if a saved tensor requires a gradient. Else it drops the term.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A compiled backward cannot be differentiated again: with create_graph=True, call "
+                "the function without torch.compile"
+            )
+        for position in positions:
+            if arguments[position].is_neg():
+                arguments[position] = arguments[position].resolve_neg()
+        return run(arguments)
+
+    return checked
