@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import ferrite
+import ferrite  # noqa: F401
 from against_eager import assert_values_match, gradients_of, significant_strides, whole_storage
 from long_run import one_line, results_of
 
@@ -32,8 +32,11 @@ UNSPECIFIED_VALUES = {
     "nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d "
     "nn.functional.alpha_dropout nn.functional.feature_alpha_dropout "
     "nn.functional.multi_head_attention_forward nn.functional.scaled_dot_product_attention "
-    "nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d",
+    "nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d "
+    "torch.ops.aten._efficient_attention_forward torch.ops.aten._flash_attention_forward",
 }
+# Its samples divide by zero, which the CPU refuses and CUDA leaves undefined.
+UNDEFINED = {("__rmod__", "int64", "cuda")}
 
 
 @cache
@@ -146,12 +149,14 @@ def check_sample(case, sample, backend):
     except Exception:
         return
     torch.compiler.reset()
-    with ferrite.explain() as report:
-        got = observe(torch.compile(call, backend=backend, dynamic=case.dynamic), sample)
+    traces = torch._dynamo.utils.counters["aot_autograd"]
+    traces.clear()
+    got = observe(torch.compile(call, backend=backend, dynamic=case.dynamic), sample)
     unspecified = any(op.name in names.split() for names in UNSPECIFIED_VALUES.values())
+    unspecified |= (case.operator, case.dtype, case.device) in UNDEFINED
     assert_same(got, want, exact, not unspecified)
     # The result is right, but the fault may lie in one of Ferrite's decompositions.
-    assert "graph" not in report.fallbacks or "tracing" not in str(report), "tracing failed"
+    assert not traces["not_ok"], "it ran uncompiled, as tracing failed"
 
 
 def failures_of(case, most_samples):

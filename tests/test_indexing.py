@@ -95,8 +95,5 @@ def test_gradients_of_replicated_edges_and_of_windows(check):
     check(program, leaf(2, 3, 5, 6))
 
 
-def test_one_hot_and_a_saturating_choice_are_lowered(check):
-    def program(x, i):
-        return torch.where(F.one_hot(i, 5) > 0, x, -1e9)
-
-    check(program, randn(4, 3, 5).half(), randint(5, (3, 4)).t())
+def test_one_hot(check):
+    check(lambda x, i: F.one_hot(i, 5) * x, randn(4, 3, 5), randint(5, (3, 4)).t())

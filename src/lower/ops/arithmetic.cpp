@@ -160,7 +160,9 @@ void add_arithmetic(Registry& r) {
                       pointwise(floored_remainder));
   r.add_discontinuous("fmod.Tensor fmod.Scalar", pointwise(truncated_remainder));
   r.add("reciprocal", pointwise([](const Operands& x) { return 1 / x["self"]; }));
-  r.add("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", pointwise(power));
+  r.add("pow.Tensor_Scalar pow.Scalar", pointwise(power));
+  // A negative base has a power only where the exponent is whole.
+  r.add_discontinuous("pow.Tensor_Tensor", pointwise(power));
   r.add_discontinuous("sign sgn", pointwise(sign));
   r.add("lerp.Scalar lerp.Tensor", pointwise(lerp));
   r.add("addcmul", pointwise([](const Operands& x) {
