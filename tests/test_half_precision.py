@@ -102,6 +102,6 @@ def test_narrowing_takes_ties_to_even_and_keeps_nan(device, dtype):
     torch.testing.assert_close(result, x.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def test_an_exponent_that_rounds_to_a_whole_number(check):
-    exponent = torch.full((8,), 0.001, dtype=torch.bfloat16)
+def test_an_exponent_that_rounds_to_a_whole_number(check, dtype):
+    exponent = torch.full((8,), 1e-4, dtype=dtype)
     check(lambda x, y: x ** (y - 1), torch.full_like(exponent, -2), exponent)
