@@ -95,5 +95,9 @@ def test_gradients_of_replicated_edges_and_of_windows(check):
     check(program, leaf(2, 3, 5, 6))
 
 
+def test_take_with_one_index(check):
+    check(lambda x, i: x.t().take(i), randn(4, 9), tensor(-3))
+
+
 def test_one_hot(check):
     check(lambda x, i: F.one_hot(i, 5) * x, randn(4, 3, 5), randint(5, (3, 4)).t())

@@ -176,3 +176,10 @@ def test_a_mask_of_something_else_stays_where_it_is(check):
         return F.conv2d(F.max_pool2d(rectified + 1, 2), w), F.conv2d(F.max_pool2d(rectified, 3), w)
 
     check(program, leaf(2, 3, 6, 6), leaf(4, 3, 1, 1))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.parametrize("scale", [1.05, 2.05])
+def test_a_scale_that_rounds_away(check, mode, scale):
+    image = torch.randn(1, 4, 10, 13)
+    check(lambda x: F.interpolate(x, scale_factor=scale, mode=mode), image, lowered=False)

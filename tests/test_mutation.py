@@ -172,3 +172,13 @@ def test_out_keeps_its_strides(check):
 def test_as_strided_beyond_a_written_tensor(check):
     check(lambda x: x.add_(100).as_strided((6,), (1,)) * 2, randn(9)[:3], lowered=False)
     check(lambda x: x.add_(100).as_strided((2,), (2,)) * 2, randn(9)[:3])
+
+
+def test_an_overlapping_call_runs_the_graph_from_before_its_rewrites(device):
+    def program(query, value):
+        weights = (query @ query.mT).softmax(-1)
+        return weights @ value.add_(1)
+
+    x = randn(1, 2, 8, 16)
+    calls = [(x, x.clone()), (x, x[:])]
+    assert check_calls(program, calls, device=device, lowered=False).rewrites["attention"] == 1

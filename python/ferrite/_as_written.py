@@ -16,24 +16,47 @@ class OverlapError(Exception):
     """A graph that was traced for separate inputs would write to one that overlaps another."""
 
 
-def because(reason: str, module: fx.GraphModule) -> Callable[..., Any]:
-    _logger.warning("A graph runs through PyTorch, uncompiled, because %s", reason)
-    _report.record_uncompiled(reason)
-    return module.forward
+class AsWritten:
+    """Notes the calls of a graph before any rewrite, which is far quicker than a copy."""
 
+    def __init__(self, root: fx.GraphModule) -> None:
+        self._root = root
+        self._calls = {
+            module: [(x, x.op, x.target, x.args, x.kwargs) for x in module.graph.nodes]
+            for module in root.modules()
+            if isinstance(module, fx.GraphModule)
+        }
+        self._reasons: set[str] = set()
 
-def where_needed(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
-    """For what Dynamo has no guard on, and so can change from call to call."""
-    as_written = functools.cache(lambda reason: because(reason, module))
+    def because(self, reason: str) -> Callable[..., Any]:
+        if not self._reasons:
+            self._restore()
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            _logger.warning("A graph runs through PyTorch, uncompiled, because %s", reason)
+            _report.record_uncompiled(reason)
+        return self._root.forward
 
-    @functools.wraps(compiled)
-    def call(*arguments: Any) -> Any:
-        if _torch_private.is_differentiating_forwards():
-            return as_written("forward-mode differentiation is on")(*arguments)
-        try:
-            return compiled(*arguments)
-        except OverlapError:
-            pass
-        return as_written("it writes to inputs that overlap")(*arguments)
+    def instead_of(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """In the calls that need it: Dynamo has no guards for them."""
 
-    return call
+        @functools.wraps(compiled)
+        def call(*arguments: Any) -> Any:
+            if _torch_private.is_differentiating_forwards():
+                return self.because("forward-mode differentiation is on")(*arguments)
+            try:
+                return compiled(*arguments)
+            except OverlapError:
+                pass
+            return self.because("it writes to inputs that overlap")(*arguments)
+
+        return call
+
+    def _restore(self) -> None:
+        for module, calls in self._calls.items():
+            graph = fx.Graph()
+            copies: dict[fx.Node, fx.Node] = {}
+            for node, op, target, args, kwargs in calls:
+                operands: Any = fx.node.map_arg((args, kwargs), copies.__getitem__)
+                copies[node] = graph.create_node(op, target, *operands)
+            module.graph = graph

@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import fx
 
-from ferrite import _as_written, _decompositions, _options, _report, _torch_private, _trace_cache
+from ferrite import _decompositions, _options, _report, _torch_private, _trace_cache
+from ferrite._as_written import AsWritten
 from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
 from ferrite._passes import PassCompiler
-from ferrite._repairs import beyond_repair, repair
+from ferrite._repairs import repair
+from ferrite._untraceable import objection_to
 
 
 @contextmanager
@@ -34,8 +36,9 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = _options.parse(mode, options)
-    if (reason := beyond_repair(module)) is not None:
-        return _as_written.because(reason, module)
+    as_written = AsWritten(module)
+    if (reason := objection_to(module.graph)) is not None:
+        return as_written.because(reason)
     with _report.stage("attention"):
         decisions = fuse_attention(module, settings)
     repair(module)
@@ -53,10 +56,10 @@ def compile_graph(
         with _report.stage("autograd"), _without_collections():
             compiled = _torch_private.through_autograd(module, example_inputs, stages)
     except _torch_private.TracingError as error:
-        return _as_written.because(f"tracing it failed: {error}", module)
+        return as_written.because(f"tracing it failed: {error}")
     # Only now, as AOTAutograd may have had Dynamo start again.
     _report.record_decisions(decisions)
-    return _as_written.where_needed(compiled, module)
+    return as_written.instead_of(compiled)
 
 
 def _decompositions_for(settings: _options.Options) -> dict[Any, Callable[..., Any]]:

@@ -31,7 +31,7 @@ _OTHERS = """
     detach stack unfold_backward diag_embed pixel_shuffle pixel_unshuffle
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _weight_norm_interface
-    take im2col col2im channel_shuffle binary_cross_entropy_backward
+    im2col col2im channel_shuffle binary_cross_entropy_backward
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
 """
 # Their lists are walked in step; the core then bundles the small kernels.
@@ -71,6 +71,11 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     if not isinstance(value, Tensor):
         value = torch.scalar_tensor(value, dtype=x.dtype, device=x.device)
     return aten.index_put(x, [*[None] * (dim % x.dim()), index], value.to(x.device, x.dtype))
+
+
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    """The stock one reads an index of no dimensions as a number, which cannot be traced."""
+    return x.reshape(-1)[index.reshape(-1)].view(index.shape)
 
 
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
@@ -138,6 +143,7 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.index_fill.int_Scalar: _index_fill,
         aten.index_fill.int_Tensor: _index_fill,
         aten.zero.default: torch.zeros_like,  # or it is traced as contiguous
+        aten.take.default: _take,
         aten.masked_scatter.default: _masked_scatter,
         aten.scatter_reduce.two: _scatter_reduce,
         aten._foreach_norm.Scalar: _norm_of_each,

@@ -42,35 +42,6 @@ def repair(root: fx.GraphModule) -> None:
             module.recompile()
 
 
-def beyond_repair(module: fx.GraphModule) -> str | None:
-    """The reason, if no trace of the graph would be right."""
-    for node in (
-        *module.graph.find_nodes(op="call_method", target="as_strided"),
-        *module.graph.find_nodes(op="call_function", target=torch.as_strided),
-    ):
-        base, view = (x.meta.get("example_value") for x in (node.all_input_nodes[0], node))
-        if (
-            _torch_private.is_plain_example(base)
-            and _torch_private.was_mutated(base)
-            and not _lies_within(view, base)
-        ):
-            return "as_strided reaches outside a tensor whose storage is written"
-    return None
-
-
-def _lies_within(view: Tensor, base: Tensor) -> bool:
-    """In the example call. A write leaves a new tensor in the trace, without what lay around it."""
-
-    def ends(x: Tensor) -> tuple[int, int]:
-        hint = _torch_private.hint_of
-        steps = (
-            (hint(n) - 1) * hint(stride) for n, stride in zip(x.shape, x.stride(), strict=True)
-        )
-        return hint(x.storage_offset()), hint(x.storage_offset()) + sum(steps)
-
-    return ends(base)[0] <= ends(view)[0] and ends(view)[1] <= ends(base)[1]
-
-
 def _is_contiguous(example: Tensor) -> bool:
     """In the example call, which adds no guard. Copying is right for any layout."""
     step = 1
