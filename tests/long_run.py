@@ -21,6 +21,7 @@ def one_line(error):
 def _prepare(warm_up):
     warnings.simplefilter("ignore")
     logging.disable()
+    torch.backends.cudnn.allow_tf32 = False  # as in conftest.py
     warm_up()
     # What is loaded by now stays, and the collector would walk it in every job.
     gc.freeze()

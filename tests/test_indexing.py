@@ -95,6 +95,16 @@ def test_gradients_of_replicated_edges_and_of_windows(check):
     check(program, leaf(2, 3, 5, 6))
 
 
+def test_gradient_of_a_value_filled_at_repeated_indices(check):
+    check(
+        lambda x, i, v: x.index_fill(1, i, v),
+        leaf(5, 5),
+        tensor([2, 1, 4, 2]),
+        leaf(),
+        lowered=False,
+    )
+
+
 def test_take_with_one_index(check):
     check(lambda x, i: x.t().take(i), randn(4, 9), tensor(-3))
 

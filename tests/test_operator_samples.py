@@ -12,7 +12,8 @@ import operator_table
 @pytest.mark.filterwarnings("ignore")
 def test_a_slice_of_the_samples(device):
     cases = random.Random(0).sample(operator_samples.all_cases(device), 24)
-    assert [line for case in cases for line in operator_samples.failures_of(case, 1)[0]] == []
+    findings = [x for case in cases for x in operator_samples.findings_of(case, 1)]
+    assert [line for verdict, line in findings if verdict == operator_samples.WRONG] == []
 
 
 def test_the_table_of_operators_is_current():

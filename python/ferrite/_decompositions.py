@@ -144,6 +144,8 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.index_fill.int_Tensor: _index_fill,
         aten.zero.default: torch.zeros_like,  # or it is traced as contiguous
         aten.take.default: _take,
+        # It would be traced with the one distinct value that PyTorch finds among zeros.
+        aten._unique.default: lambda *args, **kwargs: aten._unique2(*args, **kwargs)[:2],
         aten.masked_scatter.default: _masked_scatter,
         aten.scatter_reduce.two: _scatter_reduce,
         aten._foreach_norm.Scalar: _norm_of_each,
