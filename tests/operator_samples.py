@@ -43,6 +43,8 @@ UNDEFINED = {("__rmod__", "int64", "cuda")}
 # Where the true gradient is 0, eager's two terms are rounded alike and cancel. Fused, one of them
 # keeps its fp32, and up to a rounding of either remains.
 CANCELLING = {("nn.functional.cosine_similarity", "bfloat16")}
+# Eager's vector code gives NaN where the quotient overflows, and its scalar code does not.
+OVERFLOWING = {("fmod", "cpu"), ("remainder", "cpu"), ("__rmod__", "cpu")}
 
 
 @cache
@@ -161,6 +163,9 @@ def check_sample(case, sample, backend):
     if (case.operator, case.dtype) in CANCELLING:
         for ours, eager in zip(got[1], want[1], strict=True):
             ours[(eager == 0) & (ours.abs() < torch.finfo(ours.dtype).eps)] = 0
+    if (case.operator, case.device) in OVERFLOWING and want[0][0].isnan().any():
+        eager = want[0][0].detach()
+        eager[eager.isnan()] = exact()[0][0].detach().to(eager.dtype)[eager.isnan()]
     assert_same(got, want, exact, not unspecified)
 
 
