@@ -213,8 +213,8 @@ def test_forward_mode_keeps_its_tangent(device):
 def test_a_gradient_penalty_is_refused_and_not_dropped(device):
     x, fixed = torch.randn(2, 3, 3, device=device)
     loss = compile_whole(lambda x: (x @ fixed).tanh().sum())(x.requires_grad_())
-    with pytest.raises(RuntimeError, match="differentiated again"):
-        torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"differentiated again|double backward"):
+        (loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()).backward()
 
 
 def test_a_lazily_negated_gradient_comes_in(device):

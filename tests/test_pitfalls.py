@@ -196,7 +196,7 @@ REFUSED = {
     "a failed assertion": lambda x: (torch._assert_async((x > 0).all()), x + 1),
     "a mask value too large for fp16": lambda x: x.half().masked_fill(x == 0, -1e9),
     "a fill too large for int8": lambda x: torch.full_like(x, 300, dtype=torch.int8) + x,
-    "a bound too large for int8": lambda x: x.to(torch.int8).clamp(max=300),
+    "padding too large for int8": lambda x: F.pad(x.to(torch.int8), (1, 1), value=300),
 }
 
 

@@ -113,7 +113,8 @@ def _check_classes(graph: fx.Graph, one_hot: fx.Node) -> None:
         classes = graph.call_function(torch.arange, (count,), {"device": device})
         table = graph.call_method("unsqueeze", (classes, 1))
         looked_up = graph.call_function(F.embedding, (given["input"], table))
-        one_hot.args, one_hot.kwargs = (graph.call_method("squeeze", (looked_up, -1)), count), {}
+        flags = graph.call_function(torch.eq, (looked_up, classes))
+    one_hot.op, one_hot.target, one_hot.args, one_hot.kwargs = "call_method", "long", (flags,), {}
 
 
 def _give_message(_graph: fx.Graph, assertion: fx.Node) -> None:

@@ -48,10 +48,10 @@ class TracingError(Exception):
 @dataclass(frozen=True)
 class Stages:
     decompositions: dict[Operator, Callable[..., Any]]
+    # May change the joint graph.
+    differentiated: Callable[[fx.Graph], None]
     # Sees the joint or the inference graph, and the positions of parameters and buffers in it.
     traced: Callable[[fx.Graph, frozenset[int]], None]
-    # May change the joint graph, before that.
-    differentiated: Callable[[fx.Graph], None]
     # May change what the forward saves, which follows that many outputs.
     partitioned: Callable[[fx.GraphModule, fx.GraphModule, int], None]
     # Takes how many outputs are more than saved for the backward; None if there is no backward.
