@@ -15,15 +15,18 @@ from fresh_process import run_python
 
 def test_threads_compile_and_call_at_once(device):
     programs = [lambda x: x.softmax(-1), lambda x: x.var(0) + 1, lambda x: (x * 2).cumsum(1)]
-    compiled = [compile_whole(program, dynamic=True) for program in programs]
+    # Overlapping calls with `fullgraph` would leave Dynamo skipping frames in all later tests.
+    compiled = [torch.compile(program, backend="ferrite", dynamic=True) for program in programs]
 
     def work(number):
         for step in range(30):
             x, which = randn(3 + number + 40 * (step % 4), 70, device=device), (number + step) % 3
             assert_values_match(compiled[which](x), programs[which](x))
 
-    with ThreadPoolExecutor(4) as pool:
+    with ferrite.explain() as report, ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+    assert len(report.kernels) >= len(programs)
+    assert report.fallbacks == []
 
 
 def test_running_out_of_memory_is_pytorchs_error(device):
