@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
+from torch.utils.checkpoint import checkpoint
 
-from against_eager import leaf
+from against_eager import check_calls, leaf
 
 FORMATS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 
@@ -183,3 +184,26 @@ def test_a_mask_of_something_else_stays_where_it_is(check):
 def test_a_scale_that_rounds_away(check, mode, scale):
     image = torch.randn(1, 4, 10, 13)
     check(lambda x: F.interpolate(x, scale_factor=scale, mode=mode), image, lowered=False)
+
+
+def enlarge(x):
+    return F.interpolate(x, scale_factor=1.1, mode="bilinear")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: torch.ops.aten.upsample_bilinear2d.vec(x, None, False, [1.1, 1.1]),
+        lambda x: checkpoint(enlarge, x, use_reentrant=False),
+    ],
+    ids=["operator", "checkpointed"],
+)
+def test_a_scale_that_rounds_away_is_found_wherever_it_stands(check, program):
+    check(program, leaf(2, 2, 5, 5), lowered=False)
+
+
+def test_a_scale_that_rounds_away_only_in_a_later_call(device):
+    calls = [[torch.randn(2, 3, size, size)] for size in (30, 5, 41)]
+    report = check_calls(enlarge, calls, device=device, lowered=False, dynamic=True)
+    assert report.kernels
+    assert report.fallbacks == ["graph"]

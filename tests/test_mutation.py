@@ -174,6 +174,36 @@ def test_as_strided_beyond_a_written_tensor(check):
     check(lambda x: x.add_(100).as_strided((2,), (2,)) * 2, randn(9)[:3])
 
 
+@pytest.mark.parametrize(
+    ("part", "read"),
+    [
+        (slice(0, None, 2), lambda x: x.as_strided((6,), (1,))),
+        (slice(3, None), lambda x: x.as_strided((2,), (1,), 4)),
+        (slice(3), lambda x: torch.ops.aten.as_strided(x, (6,), (1,))),
+        (slice(3, None), lambda x: x.as_strided_scatter(x[:2] + 1, (2,), (1,), 4)),
+    ],
+    ids=["between", "by offset", "operator", "scatter"],
+)
+def test_other_ways_into_a_written_storage(check, part, read):
+    check(lambda x: read(x.add_(100)) * 2, randn(20)[part], lowered=False)
+
+
+def test_as_strided_that_reaches_beyond_only_in_a_later_call(device):
+    def program(x):
+        return x.add_(100).as_strided((6,), (1,)) * 2
+
+    calls = [[randn(20)[:length].detach()] for length in (9, 3)]
+    report = check_calls(program, calls, device=device, lowered=False, dynamic=True)
+    assert report.kernels
+    assert report.fallbacks == ["graph"]
+
+
+def test_writes_are_mended_when_they_are_spelled_as_operators(check):
+    aten = torch.ops.aten
+    check(lambda x: aten.tril_.default(x * 2), randn(4, 5).T)
+    check(lambda x: aten.unfold.default(x, 0, 2, 3).add_(1).sum(), randn(9))
+
+
 def test_an_overlapping_call_runs_the_graph_from_before_its_rewrites(device):
     def program(query, value):
         weights = (query @ query.mT).softmax(-1)

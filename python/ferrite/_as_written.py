@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from ferrite import _report, _torch_private
+from ferrite._dynamo_graph import modules_of
 
 _logger = logging.getLogger("ferrite")
 
@@ -23,8 +24,7 @@ class AsWritten:
         self._root = root
         self._calls = {
             module: [(x, x.op, x.target, x.args, x.kwargs) for x in module.graph.nodes]
-            for module in root.modules()
-            if isinstance(module, fx.GraphModule)
+            for module in modules_of(root)
         }
         self._reasons: set[str] = set()
 

@@ -37,7 +37,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     settings = _options.parse(mode, options)
     as_written = AsWritten(module)
-    if (reason := objection_to(module.graph)) is not None:
+    if (reason := objection_to(module)) is not None:
         return as_written.because(reason)
     with _report.stage("attention"):
         decisions = fuse_attention(module, settings)

@@ -8,38 +8,40 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ferrite import _torch_private
+from ferrite._dynamo_graph import argument_of, example_of, modules_of, spelling_of
 
 # Each stands for an operator whose result is contiguous, which would become the tensor's layout.
-_LOSE_STRIDES = """
+_WRITES_THAT_LOSE_STRIDES = """
     scatter_ scatter_add_ scatter_reduce_ index_add_ index_copy_ index_fill_ index_reduce_ put_
     masked_fill_ masked_scatter_ tril_ triu_ cumsum_ cumprod_ renorm_ addmm_ addbmm_ baddbmm_ addr_
 """
+_LOSE_STRIDES = frozenset(_WRITES_THAT_LOSE_STRIDES.split())
 
 
 def repair(root: fx.GraphModule) -> None:
-    lose_strides = set(_LOSE_STRIDES.split())
-    for module in root.modules():
-        if not isinstance(module, fx.GraphModule):
-            continue
-        repairs: list[tuple[Callable[[fx.Graph, fx.Node], None], fx.Node]] = []
-        for node in module.graph.nodes:
-            example = node.meta.get("example_value")
-            if _writes_to_out(node):
-                repairs.append((_write_out_through_copy, node))
-            if node.target is F.one_hot and _torch_private.is_plain_example(example):
-                repairs.append((_check_classes, node))
-            elif node.target is _torch_private.assert_async and len(node.args) == 1:
-                repairs.append((_give_message, node))
-            if node.op != "call_method" or not _torch_private.is_plain_example(example):
-                continue
-            if node.target == "unfold" and _torch_private.was_mutated(example):
-                repairs.append((_respell_unfold, node))
-            elif node.target in lose_strides and not _is_contiguous(example):
-                repairs.append((_write_through_copy, node))
+    for module in modules_of(root):
+        repairs = [(mend, node) for node in module.graph.nodes if (mend := _repair_for(node))]
         for mend, node in repairs:
             mend(module.graph, node)
         if repairs:
             module.recompile()
+
+
+def _repair_for(node: fx.Node) -> Callable[[fx.Graph, fx.Node], None] | None:
+    spelling, example = spelling_of(node), example_of(node)
+    if _writes_to_out(node):
+        return _write_out_through_copy
+    if spelling == "_assert_async" and len(node.args) == 1 and not node.kwargs:
+        return _give_message
+    if not _torch_private.is_plain_example(example):
+        return None
+    if spelling == "one_hot":
+        return _check_classes
+    if spelling == "unfold" and node.target is not F.unfold and _torch_private.was_mutated(example):
+        return _respell_unfold
+    if spelling in _LOSE_STRIDES and not _is_contiguous(example):
+        return _write_through_copy
+    return None
 
 
 def _is_contiguous(example: Tensor) -> bool:
@@ -58,7 +60,7 @@ def _writes_to_out(node: fx.Node) -> bool:
     return (
         isinstance(node.target, BuiltinFunctionType)
         and isinstance(out, fx.Node)
-        and _torch_private.is_plain_example(out.meta.get("example_value"))
+        and _torch_private.is_plain_example(example_of(out))
     )
 
 
@@ -94,30 +96,30 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 
 def _write_through_copy(graph: fx.Graph, write: fx.Node) -> None:
-    target, *operands = write.args
+    target = write.args[0]
     with graph.inserting_before(write):
         copy = graph.call_function(torch.clone, (target,))
-        changed = graph.call_method(str(write.target), (copy, *operands), write.kwargs)
-    copy.meta, changed.meta = write.meta.copy(), write.meta.copy()
-    write.target, write.args, write.kwargs = "copy_", (target, changed), {}
+        changed = graph.node_copy(write)
+    copy.meta = write.meta.copy()
+    changed.update_arg(0, copy)
+    write.op, write.target, write.args, write.kwargs = "call_method", "copy_", (target, changed), {}
 
 
 def _check_classes(graph: fx.Graph, one_hot: fx.Node) -> None:
     """As it is traced, a class out of range would give a row of zeros."""
-    given = dict(zip(("input", "num_classes"), one_hot.args, strict=False)) | one_hot.kwargs
-    count = given.get("num_classes", -1)
-    if count == -1:
+    count = argument_of(one_hot, 1, "num_classes")
+    if count in (None, -1):
         return
     with graph.inserting_before(one_hot):
-        device = one_hot.meta["example_value"].device
+        device = example_of(one_hot).device
         classes = graph.call_function(torch.arange, (count,), {"device": device})
         table = graph.call_method("unsqueeze", (classes, 1))
-        looked_up = graph.call_function(F.embedding, (given["input"], table))
+        looked_up = graph.call_function(F.embedding, (argument_of(one_hot, 0, "input"), table))
         flags = graph.call_function(torch.eq, (looked_up, classes))
     one_hot.op, one_hot.target, one_hot.args, one_hot.kwargs = "call_method", "long", (flags,), {}
 
 
 def _give_message(_graph: fx.Graph, assertion: fx.Node) -> None:
     """Without one it would be dropped as dead code."""
-    if not assertion.kwargs:
-        assertion.args = (*assertion.args, "Expected a tensor with a single nonzero value")
+    assertion.target = _torch_private.assert_async
+    assertion.args = (*assertion.args, "Expected a tensor with a single nonzero value")

@@ -1,56 +1,58 @@
 """Finds the calls in Dynamo's graph that AOTAutograd would trace to other results than eager's.
 
-They are judged at the example's sizes.
+A verdict that rests on a symbolic size adds a guard for it.
 """
 
+import math
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from ferrite._torch_private import hint_of, is_plain_example, was_mutated
+from ferrite._dynamo_graph import argument_of, example_of, modules_of, spelling_of
+from ferrite._torch_private import is_plain_example, leaves, was_mutated
+
+_AS_STRIDED = ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 
-def objection_to(graph: fx.Graph) -> str | None:
-    for node in (
-        *graph.find_nodes(op="call_method", target="as_strided"),
-        *graph.find_nodes(op="call_function", target=torch.as_strided),
-    ):
-        base, view = _examples_of(node)
-        # A write leaves a new tensor in the trace, without what lay around the old one.
-        if is_plain_example(base) and was_mutated(base) and not _lies_within(view, base):
-            return "as_strided reaches outside a tensor whose storage is written"
-    for node in graph.find_nodes(op="call_function", target=F.interpolate):
-        if _ignores_its_scale(node):
-            return "interpolate's fractional scale leaves a size unchanged or doubled"
+def objection_to(root: fx.GraphModule) -> str | None:
+    for module in modules_of(root):
+        for node in module.graph.nodes:
+            spelling = spelling_of(node)
+            if spelling in _AS_STRIDED and _may_read_lost_memory(node):
+                return "as_strided may reach outside a tensor whose storage is written"
+            is_resize = spelling == "interpolate" or spelling.lstrip("_").startswith("upsample")
+            if is_resize and _ignores_its_scale(node):
+                return "interpolate's fractional scale leaves a size unchanged or doubled"
     return None
 
 
-def _examples_of(node: fx.Node) -> tuple[Any, Any]:
-    return node.all_input_nodes[0].meta.get("example_value"), node.meta.get("example_value")
+def _may_read_lost_memory(node: fx.Node) -> bool:
+    """A write leaves a new tensor in the trace, without what lay around or between its elements."""
+    base = example_of(argument_of(node, 0, "input"))
+    if not is_plain_example(base) or not was_mutated(base):
+        return False
+    start = base.storage_offset()
+    return not (
+        spelling_of(node) == "as_strided"  # the others' results do not show what they reach
+        and (argument_of(node, 3, "storage_offset") is None or guard_or_false(start == 0))
+        and guard_or_false(_end_of(base) - start == base.numel())
+        and guard_or_false(_end_of(example_of(node)) <= _end_of(base))
+    )
 
 
-def _lies_within(view: Tensor, base: Tensor) -> bool:
-    def ends(x: Tensor) -> tuple[int, int]:
-        steps = zip(map(hint_of, x.shape), map(hint_of, x.stride()), strict=True)
-        first = hint_of(x.storage_offset())
-        return first, first + sum((size - 1) * stride for size, stride in steps)
-
-    return ends(base)[0] <= ends(view)[0] and ends(view)[1] <= ends(base)[1]
+def _end_of(x: Tensor) -> Any:
+    steps = zip(x.shape, x.stride(), strict=True)
+    return x.storage_offset() + sum((size - 1) * stride for size, stride in steps) + 1
 
 
 def _ignores_its_scale(node: fx.Node) -> bool:
-    """At these ratios some of eager's kernels copy, where the traced form resamples."""
-    image, result = _examples_of(node)
-    scales: Any = node.kwargs.get("scale_factor", next(iter(node.args[2:3]), None))
-    if scales is None or not is_plain_example(image) or not is_plain_example(result):
-        return False
-    if not isinstance(scales, list | tuple):
-        scales = [scales] * (image.dim() - 2)
+    """Where a size stays or doubles, some of eager's kernels copy. The traced form resamples."""
+    images = [x for x in map(example_of, node.all_input_nodes) if isinstance(x, Tensor)]
     return any(
-        isinstance(scale, float) and scale not in (1, 2) and after in (before, 2 * before)
-        for scale, before, after in zip(
-            scales, map(hint_of, image.shape[2:]), map(hint_of, result.shape[2:]), strict=True
-        )
+        not guard_or_false(size >= math.ceil(1 / (scale % 1))) and not guard_or_false(size == 1)
+        for scale in leaves((node.args, node.kwargs))
+        if isinstance(scale, float) and 1 < scale < 3 and scale != 2
+        for image in images
+        for size in image.shape[2:]
     )

@@ -11,7 +11,7 @@ from torch import fx
 from ferrite import _torch_private
 from ferrite._attention import regions
 from ferrite._attention.recorder import Recorder, UntraceableError
-from ferrite._attention.regions import example_of
+from ferrite._dynamo_graph import example_of, name_of
 from ferrite._values import has_strides
 
 aten = torch.ops.aten
@@ -52,7 +52,7 @@ class Excerpt:
         with ExitStack() as open_autocasts:
             open_autocasts.callback(_close_all, autocasts)
             for self._position, node in enumerate(program.nodes):
-                name = regions.name_of(node)
+                name = name_of(node)
                 if name == "enter_autocast":
                     autocasts[node] = torch.autocast(*node.args).__enter__()
                 elif name == "exit_autocast" and node.args[0] in autocasts:
@@ -114,7 +114,7 @@ class Excerpt:
         return name.traced
 
     def _pass_over(self, node: fx.Node) -> None:
-        if regions.name_of(node) in _SHAPE_QUERIES and not regions.tensors_of(node):
+        if name_of(node) in _SHAPE_QUERIES and not regions.tensors_of(node):
             return
         for operand in node.all_input_nodes:
             for tensor in filter(has_strides, regions.tensors_of(operand)):
@@ -167,7 +167,7 @@ def _close_all(autocasts: dict[Any, Any]) -> None:
 
 
 def _replay(node: fx.Node, args: Any, kwargs: Any, recorder: Recorder) -> Any:
-    if regions.name_of(node) != regions.DIRECT_CALL:
+    if name_of(node) != regions.DIRECT_CALL:
         function: Any = node.target
         with recorder:
             if node.op == "call_method":

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from ferrite import _torch_private
+from ferrite._dynamo_graph import AUGMENTED, example_of, name_of, spelling_of
 
 DIRECT_CALL = "scaled_dot_product_attention"
 _SOFTMAXES = {"softmax", "safe_softmax"}
@@ -30,7 +31,6 @@ _ARITHMETIC = """
 _AROUND_OPERANDS = {*_LAYOUTS.split(), "mul", "multiply", "div", "divide", "truediv"}
 _AROUND_SCORES = _AROUND_OPERANDS | set(_ARITHMETIC.split())
 _READERS = _AROUND_SCORES | _SOFTMAXES | _CONTRACTIONS | {DIRECT_CALL, "split", "chunk", "unbind"}
-_AUGMENTED = {"iadd", "isub", "imul", "itruediv", "iand", "ior", "ixor"}
 # The examples of earlier nodes no longer describe them after these, or the graph is differentiated
 # in a way that the fused operator is not.
 _SPOILERS = """
@@ -41,35 +41,13 @@ _SPOILERS = """
 _MOST_NODES = 64
 
 
-def spelling_of(node: fx.Node) -> str:
-    """Empty unless the node calls PyTorch or one of Python's operators."""
-    if node.op == "call_method":
-        return str(node.target)
-    module = getattr(node.target, "__module__", None) or ""
-    if node.op != "call_function" or module.split(".")[0] not in ("torch", "_operator", "builtins"):
-        return ""
-    if getattr(node.target, "namespace", "aten") != "aten":
-        return ""
-    return str(getattr(node.target, "__name__", "")).partition(".")[0]
-
-
-def name_of(node: fx.Node) -> str:
-    """`add` for `+`, `+=`, `add_`, `__add__` and `aten.add.Tensor`."""
-    name = spelling_of(node).strip("_").removeprefix("special_")
-    return name[1:] if name in _AUGMENTED else name
-
-
-def example_of(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return [x for x in _torch_private.leaves(example_of(node)) if isinstance(x, torch.Tensor)]
 
 
 def is_in_place(node: fx.Node) -> bool:
     spelling = spelling_of(node)
-    if spelling.strip("_") in _AUGMENTED:
+    if spelling.strip("_") in AUGMENTED:
         return True
     if name_of(node) == "dropout" and (node.kwargs.get("inplace") or node.args[3:4] == (True,)):
         return True

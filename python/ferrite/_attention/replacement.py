@@ -7,10 +7,10 @@ from torch import fx
 
 from ferrite import _core, _runtime, _torch_private
 from ferrite._attention import ascend, fused_operator, regions
-from ferrite._attention.regions import example_of
 from ferrite._attention.scores import Scores
 from ferrite._attention.site import Site, evaluated
 from ferrite._core import Adjust, View
+from ferrite._dynamo_graph import example_of, name_of
 from ferrite._options import Options
 
 _METHODS = {View.RESHAPE: "reshape", View.PERMUTE: "permute", View.EXPAND: "expand"}
@@ -53,7 +53,7 @@ class Replacement:
             if node in self._replaced or node in candidates:
                 tensors = [x for y in node.all_input_nodes for x in regions.tensors_of(y)]
                 has_effects = any(regions.may_write(node, x) for x in tensors)
-                is_random = regions.name_of(node) in ("dropout", regions.DIRECT_CALL)
+                is_random = name_of(node) in ("dropout", regions.DIRECT_CALL)
                 if not node.users and (node in self._replaced or not (has_effects or is_random)):
                     self._graph.erase_node(node)
 

@@ -8,6 +8,7 @@ from ferrite._attention import guards, regions
 from ferrite._attention.excerpt import Excerpt
 from ferrite._attention.replacement import Replacement
 from ferrite._attention.site import Site
+from ferrite._dynamo_graph import argument_of, example_of, modules_of, name_of
 from ferrite._import_graph import ImportedGraph
 from ferrite._options import Options
 from ferrite._report import Decisions
@@ -21,9 +22,8 @@ def fuse_attention(root: fx.GraphModule, options: Options) -> Decisions:
     decisions = Decisions()
     if options.disable >= {SPELLED_OUT, DIRECT_CALL}:
         return decisions
-    # The bodies of checkpointed regions and of branches are modules of their own.
-    for module in root.modules():
-        if isinstance(module, fx.GraphModule) and (chosen := regions.candidate_nodes(module.graph)):
+    for module in modules_of(root):
+        if chosen := regions.candidate_nodes(module.graph):
             _fuse(module.graph, chosen, options, decisions)
             module.recompile()
     return decisions
@@ -38,7 +38,7 @@ def _fuse(graph: fx.Graph, chosen: set[fx.Node], options: Options, decisions: De
     if SPELLED_OUT not in options.disable:
         decisions.declined.update((SPELLED_OUT, reason) for reason in findings.refusals)
     replacement = Replacement(graph, imported.numbers, options)
-    has_chosen_kernels = any("sdpa_kernel" in regions.name_of(node) for node in graph.nodes)
+    has_chosen_kernels = any("sdpa_kernel" in name_of(node) for node in graph.nodes)
     for found in findings.found:
         site = Site(found, names, imported.numbers)
         rule = DIRECT_CALL if found.is_direct else SPELLED_OUT
@@ -53,14 +53,14 @@ def _fuse(graph: fx.Graph, chosen: set[fx.Node], options: Options, decisions: De
         decisions.applied.update({rule: 1, MASK_DROPPED: found.masks_dropped})
     replacement.remove_unused(chosen)
     for node in graph.nodes:
-        if regions.name_of(node) == regions.DIRECT_CALL and DIRECT_CALL not in options.disable:
+        if name_of(node) == regions.DIRECT_CALL and DIRECT_CALL not in options.disable:
             _make_mask_rows_contiguous(node)
 
 
 def _make_mask_rows_contiguous(call: fx.Node) -> None:
     """CUDA's fused kernels take no other mask, and PyTorch would compute in fp32 matmuls."""
-    mask = call.kwargs.get("attn_mask", next(iter(call.args[3:4]), None))
-    example = regions.example_of(mask) if isinstance(mask, fx.Node) else None
+    mask = argument_of(call, 3, "attn_mask")
+    example = example_of(mask) if isinstance(mask, fx.Node) else None
     if isinstance(example, torch.Tensor) and example.is_cuda and example.stride()[-1:] != (1,):
         with call.graph.inserting_before(call):
             copy = call.graph.call_method(

@@ -8,8 +8,8 @@ import torch
 
 from ferrite import _core, _runtime
 from ferrite._attention.excerpt import Name
-from ferrite._attention.regions import example_of
 from ferrite._core import Adjust, Atom
+from ferrite._dynamo_graph import example_of
 
 # Scores seldom reach this, so they are lost in adding to a number whose last place is larger.
 _USUAL_SCORES = 32

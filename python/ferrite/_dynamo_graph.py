@@ -1,0 +1,41 @@
+"""Reads Dynamo's graph, where one operation has many spellings."""
+
+from typing import Any
+
+from torch import fx
+
+AUGMENTED = {"iadd", "isub", "imul", "itruediv", "iand", "ior", "ixor"}
+
+
+def modules_of(root: fx.GraphModule) -> list[fx.GraphModule]:
+    """The bodies of checkpointed regions, branches and loops are modules of their own."""
+    return [module for module in root.modules() if isinstance(module, fx.GraphModule)]
+
+
+def spelling_of(node: fx.Node) -> str:
+    """Empty unless the node calls PyTorch or one of Python's operators."""
+    if node.op == "call_method":
+        return str(node.target)
+    module = getattr(node.target, "__module__", None) or ""
+    if node.op != "call_function" or module.split(".")[0] not in ("torch", "_operator", "builtins"):
+        return ""
+    if getattr(node.target, "namespace", "aten") != "aten":
+        return ""
+    return str(getattr(node.target, "__name__", "")).partition(".")[0]
+
+
+def name_of(node: fx.Node) -> str:
+    """`add` for `+`, `+=`, `add_`, `__add__` and `aten.add.Tensor`."""
+    name = spelling_of(node).strip("_").removeprefix("special_")
+    return name[1:] if name in AUGMENTED else name
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def argument_of(node: fx.Node, position: int, name: str) -> Any:
+    """None if the call leaves it out. ATen's `self` is `input` here, as it is in `torch`."""
+    if position < len(node.args):
+        return node.args[position]
+    return node.kwargs.get(name, node.kwargs.get("self") if name == "input" else None)
