@@ -87,6 +87,19 @@ def test_write_through_windows_leaves_the_gaps_alone(check):
     check(program, randn(4, 10), randn(3, 10), lowered=False)
 
 
+def test_windows_of_a_written_strided_input_are_returned(check):
+    check(lambda x: x.sub_(1).unfold(0, 2, 3), randn(16)[::2], lowered=False)
+    check(lambda x: x.sub_(1).unfold(0, 2, 3), randn(8))
+
+
+def test_foreach_sees_its_own_earlier_writes(check):
+    def program(a, b):
+        torch._foreach_mul_([a, b, a], [2.0, 3.0, 5.0])
+        torch._foreach_add_([a, b], [b, a], alpha=2)
+
+    check(program, randn(3), randn(3))
+
+
 def test_scatter_in_place_keeps_the_layout(check):
     def program(x, i):
         y = x * 2

@@ -1,7 +1,9 @@
 """Respells the writes and checks in Dynamo's graph that AOTAutograd gets wrong or loses."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from types import BuiltinFunctionType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +35,8 @@ def _repair_for(node: fx.Node) -> Callable[[fx.Graph, fx.Node], None] | None:
         return _write_out_through_copy
     if spelling == "_assert_async" and len(node.args) == 1 and not node.kwargs:
         return _give_message
+    if spelling.startswith("_foreach_") and spelling.endswith("_") and _lists_overlap(node):
+        return _write_one_by_one
     if not _torch_private.is_plain_example(example):
         return None
     if spelling == "one_hot":
@@ -103,6 +107,33 @@ def _write_through_copy(graph: fx.Graph, write: fx.Node) -> None:
     copy.meta = write.meta.copy()
     changed.update_arg(0, copy)
     write.op, write.target, write.args, write.kwargs = "call_method", "copy_", (target, changed), {}
+
+
+def _lists_overlap(foreach: fx.Node) -> bool:
+    """A tensor that it writes shares its storage with one at another position."""
+    lists = [x for x in foreach.args if isinstance(x, list | tuple)]
+    positions = defaultdict(set)
+    for operands in lists:
+        for position, operand in enumerate(operands):
+            positions[_storage_of(operand)].add(position)
+    written = {_storage_of(x) for operands in lists[:1] for x in operands} - {None}
+    return any(len(positions[storage]) > 1 for storage in written)
+
+
+def _storage_of(operand: Any) -> int | None:
+    example: Any = example_of(operand) if isinstance(operand, fx.Node) else None
+    is_plain = _torch_private.is_plain_example(example)
+    return _torch_private.storage_identity(example) if is_plain else None
+
+
+def _write_one_by_one(graph: fx.Graph, foreach: fx.Node) -> None:
+    """As it is traced, each position reads the values from before any write."""
+    written: Any = foreach.args[0]
+    with graph.inserting_before(foreach):
+        for i in range(len(written)):
+            part = graph.node_copy(foreach)
+            part.args = tuple([x[i]] if isinstance(x, list | tuple) else x for x in foreach.args)
+    foreach.target, foreach.args, foreach.kwargs = list, (written,), {}
 
 
 def _check_classes(graph: fx.Graph, one_hot: fx.Node) -> None:

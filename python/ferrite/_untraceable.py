@@ -6,6 +6,7 @@ A verdict that rests on a symbolic size adds a guard for it.
 import math
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
@@ -21,6 +22,8 @@ def objection_to(root: fx.GraphModule) -> str | None:
             spelling = spelling_of(node)
             if spelling in _AS_STRIDED and _may_read_lost_memory(node):
                 return "as_strided may reach outside a tensor whose storage is written"
+            if spelling == "unfold" and _spaces_windows_over_gaps(node):
+                return "unfold spaces its windows over a written tensor that has gaps of its own"
             is_resize = spelling == "interpolate" or spelling.lstrip("_").startswith("upsample")
             if is_resize and _ignores_its_scale(node):
                 return "interpolate's fractional scale leaves a size unchanged or doubled"
@@ -32,13 +35,28 @@ def _may_read_lost_memory(node: fx.Node) -> bool:
     base = example_of(argument_of(node, 0, "input"))
     if not is_plain_example(base) or not was_mutated(base):
         return False
-    start = base.storage_offset()
+    has_offset = argument_of(node, 3, "storage_offset") is not None
     return not (
         spelling_of(node) == "as_strided"  # the others' results do not show what they reach
-        and (argument_of(node, 3, "storage_offset") is None or guard_or_false(start == 0))
-        and guard_or_false(_end_of(base) - start == base.numel())
+        and (not has_offset or guard_or_false(base.storage_offset() == 0))
+        and _is_dense(base)
         and guard_or_false(_end_of(example_of(node)) <= _end_of(base))
     )
+
+
+def _spaces_windows_over_gaps(node: fx.Node) -> bool:
+    """Its repair may need `as_strided`."""
+    base = example_of(argument_of(node, 0, "input"))
+    if node.target is F.unfold or not is_plain_example(base) or not was_mutated(base):
+        return False
+    size, step = fx.node.map_arg(
+        (argument_of(node, 2, "size"), argument_of(node, 3, "step")), example_of
+    )
+    return not guard_or_false(step <= size) and not _is_dense(base)
+
+
+def _is_dense(x: Tensor) -> bool:
+    return guard_or_false(_end_of(x) - x.storage_offset() == x.numel())
 
 
 def _end_of(x: Tensor) -> Any:

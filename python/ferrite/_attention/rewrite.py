@@ -66,4 +66,4 @@ def _make_mask_rows_contiguous(call: fx.Node) -> None:
             copy = call.graph.call_method(
                 "clone", (mask,), {"memory_format": torch.contiguous_format}
             )
-        call.replace_input_with(mask, copy)  # type: ignore[arg-type]
+        call.replace_input_with(mask, copy)
