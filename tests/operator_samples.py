@@ -2,9 +2,9 @@
 
     python operator_samples.py [--only add,sum] [--dtypes float32] [--samples 8] [--device cuda]
 
-Each operator runs in each type, static and dynamic, contiguous and not, with its backward. A
-case that `aot_eager` fails too is the front end's fault, and is listed but not counted. So is
-a right one that ran uncompiled.
+Each operator runs in each type and form, static and dynamic, with its backward. A case that
+`aot_eager` fails too is the front end's fault, and is listed but not counted. So is a right one
+that ran uncompiled.
 """
 
 import argparse
@@ -25,6 +25,8 @@ from long_run import one_line, results_of
 
 WRONG = "WRONG"
 DTYPES = ("float32", "bfloat16", "int64", "bool")
+# In the last two the first operand's axes lie in reverse order, and the others' do not.
+FORMS = ("strided", "dense", "permuted", "in_place")
 TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4}
 
 # Only their types and shapes are compared.
@@ -59,12 +61,18 @@ class Case:
     operator: str
     dtype: str
     dynamic: bool
-    contiguous: bool
+    form: str
     device: str = "cpu"
 
     def __str__(self):
         shapes = "dynamic" if self.dynamic else "static"
-        return f"{self.operator}-{self.dtype}-{shapes}-{'dense' if self.contiguous else 'strided'}"
+        return f"{self.operator}-{self.dtype}-{shapes}-{self.form}"
+
+    def function(self):
+        op = operators()[self.operator]
+        if self.form == "in_place":
+            return lambda x, *args, **kwargs: op.inplace_variant(x.clone(), *args, **kwargs)
+        return lambda *args, **kwargs: op.op(*args, **kwargs)
 
     def samples(self, most):
         """Those that eager runs, as (positional, keywords)."""
@@ -73,25 +81,38 @@ class Case:
         torch.manual_seed(0)
         given = list(op.sample_inputs(self.device, dtype, requires_grad=trains))
         random.Random(f"{self.operator} {self.dtype}").shuffle(given)
-        # The four cases of an operator and a type begin at different samples.
-        first = (2 * self.dynamic + self.contiguous) * len(given) // 4
+        is_permuted = self.form in FORMS[2:]
+        if is_permuted:
+            given = [x for x in given if can_be_permuted(x.input) and not x.broadcasts_input]
+        # The cases of an operator and a type begin at different samples.
+        first = (2 * self.dynamic + FORMS.index(self.form) % 2) * len(given) // 4
         for sample in (given[first:] + given[:first])[:most]:
             is_sparse = any(
                 isinstance(x, Tensor) and x.layout != torch.strided
                 for x in tree_leaves((sample.input, sample.args))
             )
-            own = sample if self.contiguous or is_sparse else sample.noncontiguous()
-            yield (own.input, *own.args), own.kwargs
+            own = sample.noncontiguous() if self.form == "strided" and not is_sparse else sample
+            yield (permuted(own.input) if is_permuted else own.input, *own.args), own.kwargs
 
 
-def all_cases(device="cpu", names=None, dtypes=DTYPES):
-    flags = (False, True)
+def can_be_permuted(x):
+    return isinstance(x, Tensor) and x.layout == torch.strided and len(significant_strides(x)) > 1
+
+
+def permuted(x):
+    backwards = tuple(reversed(range(x.dim())))
+    laid_out = x.detach().permute(backwards).contiguous().permute(backwards)
+    return laid_out.requires_grad_(x.requires_grad)
+
+
+def all_cases(device="cpu", names=None, dtypes=DTYPES, forms=FORMS):
     return [
-        Case(name, dtype, dynamic, contiguous, device)
+        Case(name, dtype, dynamic, form, device)
         for name, op in operators().items()
         if names is None or name in names
-        for dtype, dynamic, contiguous in itertools.product(dtypes, flags, flags)
+        for dtype, dynamic, form in itertools.product(dtypes, (False, True), forms)
         if op.supports_dtype(getattr(torch, dtype), device)
+        and (form != "in_place" or op.inplace_variant)
     ]
 
 
@@ -140,17 +161,14 @@ def assert_same(got, want, exact, compares_values):
 
 
 def check_sample(case, sample, backend):
-    op = operators()[case.operator]
+    op, call = operators()[case.operator], case.function()
 
     @cache
     def exact():
         try:
-            return observe(op.op, sample, widen=True)
+            return observe(call, sample, widen=True)
         except Exception:
             return None
-
-    def call(*args, **kwargs):
-        return op.op(*args, **kwargs)
 
     try:
         want = observe(call, sample)
@@ -193,13 +211,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", help="comma-separated operator names")
     parser.add_argument("--dtypes", default=",".join(DTYPES))
+    parser.add_argument("--forms", default=",".join(FORMS))
     parser.add_argument("--samples", type=int, default=1000, help="at most, for each case")
     parser.add_argument("--cases", default="0:", help="first:end, in a fixed random order")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     names = options.only and options.only.split(",")
-    cases = all_cases(options.device, names, options.dtypes.split(","))
+    cases = all_cases(options.device, names, options.dtypes.split(","), options.forms.split(","))
     random.Random(0).shuffle(cases)
     cases = cases[slice(*(int(x) if x else None for x in options.cases.split(":")))]
     counts = Counter()

@@ -141,6 +141,23 @@ def test_as_strided_reads_the_layout_eager_would_have(check):
     check(lambda x: (x + 1).as_strided((5, 8), (7, 2), 3) * 2, x)
 
 
+@pytest.mark.parametrize("function", [torch.floor_divide, torch.copysign, torch.xlogy])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_first_operand_sets_the_order_of_the_result(check, function, dynamic):
+    def program(x, y):
+        return function(x, y), function(y, x), function(x, y[0, 0]), function(x, 3)
+
+    check(program, randn(5, 4).abs().T, randn(4, 5).abs(), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_of_a_transposed_sequence(check, training):
+    def program(x, mean, variance):
+        return F.batch_norm(x.transpose(1, 2), mean, variance, training=training).relu()
+
+    check(program, leaf(4, 7, 3), randn(3), randn(3).abs())
+
+
 def test_cast_down_and_up_is_not_removed(check):
     check(lambda x: (x.half().float() * 100, x.bfloat16().float(), x.int().float()), randn(40) * 9)
 

@@ -13,6 +13,7 @@ from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
 from ferrite._passes import PassCompiler
 from ferrite._repairs import repair
+from ferrite._traced_layouts import corrected
 from ferrite._untraceable import objection_to
 
 
@@ -44,7 +45,7 @@ def compile_graph(
     repair(module)
     compiler = PassCompiler(settings)
     stages = _torch_private.Stages(
-        decompositions=_decompositions_for(settings),
+        decompositions=corrected(_decompositions_for(settings)),
         traced=marks.mark if settings.capture else lambda _graph, _settled: None,
         differentiated=compiler.differentiated,
         partitioned=compiler.partitioned,

@@ -110,13 +110,6 @@ def _replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Te
     return summed.to(grad.dtype)
 
 
-def _into_distinct_elements(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The result would be traced with the strides of an expanded `x`, which cannot hold it."""
-    if not any(statically_known_true(stride == 0) for stride in x.stride()):
-        return NotImplemented
-    return op(x.clone(memory_format=torch.contiguous_format), *args, **kwargs)
-
-
 def _norm_of_each(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
     return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
 
@@ -144,6 +137,7 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.index_fill.int_Tensor: _index_fill,
         aten.zero.default: torch.zeros_like,  # or it is traced as contiguous
         aten.take.default: _take,
+        torch.ops.prims.scalar_tensor.default: torch.scalar_tensor,  # from the stock `xlogy`
         # It would be traced with the one distinct value that PyTorch finds among zeros.
         aten._unique.default: lambda *args, **kwargs: aten._unique2(*args, **kwargs)[:2],
         aten.masked_scatter.default: _masked_scatter,
@@ -156,8 +150,6 @@ def table() -> dict[Any, Callable[..., Any]]:
     }
     for rank in (1, 2, 3):
         own[getattr(aten, f"replication_pad{rank}d_backward").default] = _replication_pad_backward
-    for packet in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter):
-        own[packet.default] = partial(_into_distinct_elements, packet.default)
     for name in _FOREACH.split():
         packet = getattr(aten, f"_foreach_{name}")
         for overload in packet.overloads():

@@ -11,11 +11,13 @@ from torch import Tensor, fx
 
 from ferrite import _torch_private
 from ferrite._dynamo_graph import argument_of, example_of, modules_of, spelling_of
+from ferrite._traced_layouts import is_contiguous
 
 # Each stands for an operator whose result is contiguous, which would become the tensor's layout.
 _WRITES_THAT_LOSE_STRIDES = """
     scatter_ scatter_add_ scatter_reduce_ index_add_ index_copy_ index_fill_ index_reduce_ put_
     masked_fill_ masked_scatter_ tril_ triu_ cumsum_ cumprod_ renorm_ addmm_ addbmm_ baddbmm_ addr_
+    bernoulli_ mvlgamma_
 """
 _LOSE_STRIDES = frozenset(_WRITES_THAT_LOSE_STRIDES.split())
 
@@ -43,19 +45,9 @@ def _repair_for(node: fx.Node) -> Callable[[fx.Graph, fx.Node], None] | None:
         return _check_classes
     if spelling == "unfold" and node.target is not F.unfold and _torch_private.was_mutated(example):
         return _respell_unfold
-    if spelling in _LOSE_STRIDES and not _is_contiguous(example):
+    if spelling in _LOSE_STRIDES and not is_contiguous(example):
         return _write_through_copy
     return None
-
-
-def _is_contiguous(example: Tensor) -> bool:
-    """In the example call, which adds no guard. Copying is right for any layout."""
-    step = 1
-    for size, stride in zip(reversed(example.shape), reversed(example.stride()), strict=True):
-        if _torch_private.hint_of(size) != 1 and _torch_private.hint_of(stride) != step:
-            return False
-        step *= _torch_private.hint_of(size)
-    return True
 
 
 def _writes_to_out(node: fx.Node) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -16,6 +17,7 @@ DispatchMode = TorchDispatchMode
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 leaves = _pytree.tree_leaves
+suggested_format = suggest_memory_format
 
 
 def expression_of(number: Any) -> Any:
