@@ -158,6 +158,19 @@ def test_batch_norm_of_a_transposed_sequence(check, training):
     check(program, leaf(4, 7, 3), randn(3), randn(3).abs())
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16], ids=str)
+def test_selection_from_an_extreme_of_narrow_integers(check, dtype):
+    def program(x, y):
+        mixed = y ^ x
+        gathered = mixed.gather(1, mixed.long() % mixed.shape[1])
+        most = torch.maximum(gathered, gathered.amax(1, keepdim=True))
+        most[:-1] = 1
+        return most
+
+    x, y = torch.randint(99, (2, 128, 197), dtype=dtype)
+    check(program, x.T.contiguous().T, y)
+
+
 def test_cast_down_and_up_is_not_removed(check):
     check(lambda x: (x.half().float() * 100, x.bfloat16().float(), x.int().float()), randn(40) * 9)
 

@@ -60,6 +60,16 @@ INLINE V f_copysign(V a, V b) {
   return with_sign_of(b, absolute(a));
 }
 
+//: kept_apart
+// GCC 12 crashes where it folds a selection into an extreme of 8- or 16-bit lanes.
+template <class V>
+INLINE V kept_apart(V x) {
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(V) >= 16 && sizeof(Lane<V>) <= 2) asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 //: lesser greater
 // Both give b if either is NaN, as x86 does. GCC would compare and blend, at thrice the latency.
 #if defined(__AVX__)
@@ -75,12 +85,12 @@ INLINE V f_copysign(V a, V b) {
 template <class V>
 INLINE V lesser(V a, V b) {
   X86_EXTREME("vmin")
-  return a < b ? a : b;
+  return kept_apart<V>(a < b ? a : b);
 }
 template <class V>
 INLINE V greater(V a, V b) {
   X86_EXTREME("vmax")
-  return b < a ? a : b;
+  return kept_apart<V>(b < a ? a : b);
 }
 //: minimum
 template <class V>
@@ -119,7 +129,7 @@ INLINE Like<bool, V> le(V a, V b) {
 template <class V>
 INLINE V choose(Like<bool, V> condition, V a, V b) {
   if constexpr (Packed<V>) {
-    return __builtin_convertvector(condition, decltype(a < b)) != 0 ? a : b;
+    return kept_apart<V>(__builtin_convertvector(condition, decltype(a < b)) != 0 ? a : b);
   } else {
     return condition ? a : b;
   }
