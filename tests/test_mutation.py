@@ -92,6 +92,21 @@ def test_windows_of_a_written_strided_input_are_returned(check):
     check(lambda x: x.sub_(1).unfold(0, 2, 3), randn(8))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_copy_of_a_written_strided_input_stays_a_copy(check, dynamic):
+    def program(x, y):
+        x.mul_(2)
+        y.mul_(3)
+        return (
+            x[-1].contiguous().add_(1),
+            y[1:].flatten().neg_(),
+            y[1:].reshape(2, -1),
+            y[0].ravel(),
+        )
+
+    check(program, randn(3, 8)[:, ::2], randn(5, 10)[:, :6], dynamic=dynamic)
+
+
 def test_foreach_sees_its_own_earlier_writes(check):
     def program(a, b):
         torch._foreach_mul_([a, b, a], [2.0, 3.0, 5.0])

@@ -1,5 +1,6 @@
 """Respells the writes and checks in Dynamo's graph that AOTAutograd gets wrong or loses."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from types import BuiltinFunctionType
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 
 from ferrite import _torch_private
 from ferrite._dynamo_graph import argument_of, example_of, modules_of, spelling_of
+from ferrite._torch_private import hint_of
 from ferrite._traced_layouts import is_contiguous
 
 # Each stands for an operator whose result is contiguous, which would become the tensor's layout.
@@ -20,18 +22,24 @@ _WRITES_THAT_LOSE_STRIDES = """
     bernoulli_ mvlgamma_
 """
 _LOSE_STRIDES = frozenset(_WRITES_THAT_LOSE_STRIDES.split())
+_COPY_IF_NEEDED = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
 
 
 def repair(root: fx.GraphModule) -> None:
     for module in modules_of(root):
-        repairs = [(mend, node) for node in module.graph.nodes if (mend := _repair_for(node))]
+        inputs = module.graph.find_nodes(op="placeholder")
+        packed = {_storage_of(x) for x in inputs if _is_written_with_gaps(example_of(x))}
+        repairs = [(mend, x) for x in module.graph.nodes if (mend := _repair_for(x, packed))]
         for mend, node in repairs:
             mend(module.graph, node)
         if repairs:
             module.recompile()
 
 
-def _repair_for(node: fx.Node) -> Callable[[fx.Graph, fx.Node], None] | None:
+def _repair_for(
+    node: fx.Node, packed: set[int | None]
+) -> Callable[[fx.Graph, fx.Node], None] | None:
+    """`packed` has the storages whose gaps a write closes in the trace."""
     spelling, example = spelling_of(node), example_of(node)
     if _writes_to_out(node):
         return _write_out_through_copy
@@ -47,7 +55,27 @@ def _repair_for(node: fx.Node) -> Callable[[fx.Graph, fx.Node], None] | None:
         return _respell_unfold
     if spelling in _LOSE_STRIDES and not is_contiguous(example):
         return _write_through_copy
+    if packed and spelling in _COPY_IF_NEEDED:
+        source = _storage_of(argument_of(node, 0, "input"))
+        return _insist_on_copy if source in packed and _storage_of(node) != source else None
     return None
+
+
+def _is_written_with_gaps(example: Any) -> bool:
+    if not _torch_private.is_plain_example(example) or not _torch_private.was_mutated(example):
+        return False
+    sizes, strides = (list(map(hint_of, x)) for x in (example.shape, example.stride()))
+    last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return last >= math.prod(sizes)
+
+
+def _insist_on_copy(graph: fx.Graph, call: fx.Node) -> None:
+    """Without the gaps it would be traced as a view."""
+    with graph.inserting_before(call):
+        maybe_view = graph.node_copy(call)
+    keeps_format = spelling_of(call) == "contiguous"
+    call.op, call.target, call.args = "call_method", "clone", (maybe_view,)
+    call.kwargs = {} if keeps_format else {"memory_format": torch.contiguous_format}
 
 
 def _writes_to_out(node: fx.Node) -> bool:
