@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
+
+from ferrite._torch_private import is_plain_example, was_mutated
 
 AUGMENTED = {"iadd", "isub", "imul", "itruediv", "iand", "ior", "ixor"}
 
@@ -32,6 +34,17 @@ def name_of(node: fx.Node) -> str:
 
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
+
+
+def is_written(example: Any) -> bool:
+    """A plain tensor whose storage the graph may write, before or after."""
+    return is_plain_example(example) and was_mutated(example)
+
+
+def span_of(example: Tensor) -> Any:
+    """The elements of storage from its first to its last, gaps included."""
+    steps = zip(example.shape, example.stride(), strict=True)
+    return sum((size - 1) * stride for size, stride in steps) + 1
 
 
 def argument_of(node: fx.Node, position: int, name: str) -> Any:

@@ -1,6 +1,5 @@
 """Respells the writes and checks in Dynamo's graph that AOTAutograd gets wrong or loses."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from types import BuiltinFunctionType
@@ -11,7 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ferrite import _torch_private
-from ferrite._dynamo_graph import argument_of, example_of, modules_of, spelling_of
+from ferrite._dynamo_graph import (
+    argument_of,
+    example_of,
+    is_written,
+    modules_of,
+    span_of,
+    spelling_of,
+)
 from ferrite._torch_private import hint_of
 from ferrite._traced_layouts import is_contiguous
 
@@ -51,7 +57,7 @@ def _repair_for(
         return None
     if spelling == "one_hot":
         return _check_classes
-    if spelling == "unfold" and node.target is not F.unfold and _torch_private.was_mutated(example):
+    if spelling == "unfold" and node.target is not F.unfold and is_written(example):
         return _respell_unfold
     if spelling in _LOSE_STRIDES and not is_contiguous(example):
         return _write_through_copy
@@ -62,11 +68,7 @@ def _repair_for(
 
 
 def _is_written_with_gaps(example: Any) -> bool:
-    if not _torch_private.is_plain_example(example) or not _torch_private.was_mutated(example):
-        return False
-    sizes, strides = (list(map(hint_of, x)) for x in (example.shape, example.stride()))
-    last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return last >= math.prod(sizes)
+    return is_written(example) and hint_of(span_of(example)) > hint_of(example.numel())
 
 
 def _insist_on_copy(graph: fx.Graph, call: fx.Node) -> None:

@@ -10,8 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from ferrite._dynamo_graph import argument_of, example_of, modules_of, spelling_of
-from ferrite._torch_private import is_plain_example, leaves, was_mutated
+from ferrite._dynamo_graph import (
+    argument_of,
+    example_of,
+    is_written,
+    modules_of,
+    span_of,
+    spelling_of,
+)
+from ferrite._torch_private import leaves
 
 _AS_STRIDED = ("as_strided", "as_strided_copy", "as_strided_scatter")
 
@@ -33,7 +40,7 @@ def objection_to(root: fx.GraphModule) -> str | None:
 def _may_read_lost_memory(node: fx.Node) -> bool:
     """A write leaves a new tensor in the trace, without what lay around or between its elements."""
     base = example_of(argument_of(node, 0, "input"))
-    if not is_plain_example(base) or not was_mutated(base):
+    if not is_written(base):
         return False
     has_offset = argument_of(node, 3, "storage_offset") is not None
     return not (
@@ -47,7 +54,7 @@ def _may_read_lost_memory(node: fx.Node) -> bool:
 def _spaces_windows_over_gaps(node: fx.Node) -> bool:
     """Its repair may need `as_strided`."""
     base = example_of(argument_of(node, 0, "input"))
-    if node.target is F.unfold or not is_plain_example(base) or not was_mutated(base):
+    if node.target is F.unfold or not is_written(base):
         return False
     size, step = fx.node.map_arg(
         (argument_of(node, 2, "size"), argument_of(node, 3, "step")), example_of
@@ -56,12 +63,11 @@ def _spaces_windows_over_gaps(node: fx.Node) -> bool:
 
 
 def _is_dense(x: Tensor) -> bool:
-    return guard_or_false(_end_of(x) - x.storage_offset() == x.numel())
+    return guard_or_false(span_of(x) == x.numel())
 
 
 def _end_of(x: Tensor) -> Any:
-    steps = zip(x.shape, x.stride(), strict=True)
-    return x.storage_offset() + sum((size - 1) * stride for size, stride in steps) + 1
+    return x.storage_offset() + span_of(x)
 
 
 def _ignores_its_scale(node: fx.Node) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ferrite import _torch_private
-from ferrite._dynamo_graph import AUGMENTED, example_of, name_of, spelling_of
+from ferrite._dynamo_graph import AUGMENTED, argument_of, example_of, name_of, spelling_of
 
 DIRECT_CALL = "scaled_dot_product_attention"
 _SOFTMAXES = {"softmax", "safe_softmax"}
@@ -127,7 +127,7 @@ def candidate_nodes(graph: fx.Graph) -> set[fx.Node]:
     earlier: set[fx.Node] = set()
     for centre in centres:
         if name_of(centre) == DIRECT_CALL:
-            mask = centre.kwargs.get("attn_mask", next(iter(centre.args[3:4]), None))
+            mask = argument_of(centre, 3, "attn_mask")
             start = [node for node in _sources(centre) if mask in (node, *node.args[:1])]
         else:
             start = _sources(centre)
