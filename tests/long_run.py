@@ -22,6 +22,7 @@ def _prepare(warm_up):
     warnings.simplefilter("ignore")
     logging.disable()
     torch.backends.cudnn.allow_tf32 = False  # as in conftest.py
+    torch.set_num_threads(2)  # processes share the cores, but parallel loops are to be tested
     warm_up()
     # What is loaded by now stays, and the collector would walk it in every job.
     gc.freeze()

@@ -50,6 +50,35 @@ def test_mutating_custom_operator(check):
     check(program, randn(5, 7), randn(5, 7), lowered=False)
 
 
+@torch.library.custom_op("ferrite_tests::write_then_read", mutates_args=("first", "last"))
+def write_then_read(first: Tensor, read: list[Tensor], last: Tensor) -> None:
+    first.add_(1)
+    last.add_(read[0])
+
+
+ALIASED_OPERANDS = {
+    "read as well": (lambda x: (x[0], [x[0]], x[1]), True),
+    "read in part": (lambda x: (x[0], [x[:, 0]], x[1]), True),
+    "written under another base": (lambda x: (x[0], [x[1]], x.detach()[0]), True),
+    "written twice": (lambda x: (x[0], [x[1]], x[0]), False),
+    "apart": (lambda x: (x[0], [x[1]], x[2]), False),
+}
+
+
+@pytest.mark.parametrize("case", ALIASED_OPERANDS)
+def test_custom_operator_sees_its_writes_through_an_alias(check, case):
+    operands_of, runs_uncompiled = ALIASED_OPERANDS[case]
+
+    def program(x):
+        own = x * 2
+        first, read, last = operands_of(own)
+        torch.ops.ferrite_tests.write_then_read(first, read, last=last)
+        return own
+
+    report = check(program, randn(3, 3), lowered=False)
+    assert ("graph" in report.fallbacks) == runs_uncompiled
+
+
 def test_cond(device):
     def program(x):
         return torch.cond(x.sum() > 0, lambda y: y.sin() * 2, lambda y: y.cos(), (x + 1,)) + 1

@@ -112,7 +112,7 @@ def test_foreach_sees_its_own_earlier_writes(check):
         torch._foreach_mul_([a, b, a], [2.0, 3.0, 5.0])
         torch._foreach_add_([a, b], [b, a], alpha=2)
 
-    check(program, randn(3), randn(3))
+    check(program, randn(3), randn(3), eager_on_cpu=True)  # on CUDA, eager's positions race
 
 
 def test_scatter_in_place_keeps_the_layout(check):

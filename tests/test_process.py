@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn, randn
+from torch._dynamo.guards import CheckFunctionManager
+from torch._subclasses import FakeTensorMode
 
 import ferrite
 from against_eager import assert_values_match, compile_whole
@@ -98,6 +100,21 @@ def test_a_dropped_model_is_freed(device):
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_a_reset_frees_guards_and_traced_shapes():
+    def guards_alive():
+        gc.collect()
+        return sum(type(x) is CheckFunctionManager for x in gc.get_objects())
+
+    def cycle(width):
+        compile_whole(nn.LayerNorm(width))(randn(2, width))
+        assert FakeTensorMode.cache
+        torch.compiler.reset()
+        assert not FakeTensorMode.cache
+        return guards_alive()
+
+    assert cycle(3) >= cycle(4)
 
 
 def test_the_users_names_stay_out_of_generated_source(device):

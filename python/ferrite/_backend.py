@@ -63,6 +63,10 @@ def compile_graph(
     return as_written.instead_of(compiled)
 
 
+# Dynamo calls it in `torch.compiler.reset()`.
+compile_graph.reset = _torch_private.free_remains  # type: ignore[attr-defined]
+
+
 def _decompositions_for(settings: _options.Options) -> dict[Any, Callable[..., Any]]:
     """An operator that a rule keeps out of capture has to stay whole."""
     return {

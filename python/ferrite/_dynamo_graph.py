@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ferrite._torch_private import is_plain_example, was_mutated
+from ferrite._torch_private import is_plain_example, storage_identity, was_mutated
 
 AUGMENTED = {"iadd", "isub", "imul", "itruediv", "iand", "ior", "ixor"}
 
@@ -39,6 +39,12 @@ def example_of(node: fx.Node) -> Any:
 def is_written(example: Any) -> bool:
     """A plain tensor whose storage the graph may write, before or after."""
     return is_plain_example(example) and was_mutated(example)
+
+
+def storage_of(operand: Any) -> int | None:
+    """None unless it is a node that gives a plain tensor."""
+    example: Any = example_of(operand) if isinstance(operand, fx.Node) else None
+    return storage_identity(example) if is_plain_example(example) else None
 
 
 def span_of(example: Tensor) -> Any:

@@ -17,6 +17,7 @@ from ferrite._dynamo_graph import (
     modules_of,
     span_of,
     spelling_of,
+    storage_of,
 )
 from ferrite._torch_private import hint_of
 from ferrite._traced_layouts import is_contiguous
@@ -34,7 +35,7 @@ _COPY_IF_NEEDED = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "
 def repair(root: fx.GraphModule) -> None:
     for module in modules_of(root):
         inputs = module.graph.find_nodes(op="placeholder")
-        packed = {_storage_of(x) for x in inputs if _is_written_with_gaps(example_of(x))}
+        packed = {storage_of(x) for x in inputs if _is_written_with_gaps(example_of(x))}
         repairs = [(mend, x) for x in module.graph.nodes if (mend := _repair_for(x, packed))]
         for mend, node in repairs:
             mend(module.graph, node)
@@ -62,8 +63,8 @@ def _repair_for(
     if spelling in _LOSE_STRIDES and not is_contiguous(example):
         return _write_through_copy
     if packed and spelling in _COPY_IF_NEEDED:
-        source = _storage_of(argument_of(node, 0, "input"))
-        return _insist_on_copy if source in packed and _storage_of(node) != source else None
+        source = storage_of(argument_of(node, 0, "input"))
+        return _insist_on_copy if source in packed and storage_of(node) != source else None
     return None
 
 
@@ -137,15 +138,9 @@ def _lists_overlap(foreach: fx.Node) -> bool:
     positions = defaultdict(set)
     for operands in lists:
         for position, operand in enumerate(operands):
-            positions[_storage_of(operand)].add(position)
-    written = {_storage_of(x) for operands in lists[:1] for x in operands} - {None}
+            positions[storage_of(operand)].add(position)
+    written = {storage_of(x) for operands in lists[:1] for x in operands} - {None}
     return any(len(positions[storage]) > 1 for storage in written)
-
-
-def _storage_of(operand: Any) -> int | None:
-    example: Any = example_of(operand) if isinstance(operand, fx.Node) else None
-    is_plain = _torch_private.is_plain_example(example)
-    return _torch_private.storage_identity(example) if is_plain else None
 
 
 def _write_one_by_one(graph: fx.Graph, foreach: fx.Node) -> None:

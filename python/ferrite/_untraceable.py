@@ -17,8 +17,9 @@ from ferrite._dynamo_graph import (
     modules_of,
     span_of,
     spelling_of,
+    storage_of,
 )
-from ferrite._torch_private import leaves
+from ferrite._torch_private import Signature, base_of, custom_signatures, leaves
 
 _AS_STRIDED = ("as_strided", "as_strided_copy", "as_strided_scatter")
 
@@ -34,6 +35,8 @@ def objection_to(root: fx.GraphModule) -> str | None:
             is_resize = spelling == "interpolate" or spelling.lstrip("_").startswith("upsample")
             if is_resize and _ignores_its_scale(node):
                 return "interpolate's fractional scale leaves a size unchanged or doubled"
+            if any(_writes_an_alias(node, x) for x in custom_signatures(node.target)):
+                return f"{node.target} writes to a tensor that another of its operands may overlap"
     return None
 
 
@@ -60,6 +63,32 @@ def _spaces_windows_over_gaps(node: fx.Node) -> bool:
         (argument_of(node, 2, "size"), argument_of(node, 3, "step")), example_of
     )
     return not guard_or_false(step <= size) and not _is_dense(base)
+
+
+def _writes_an_alias(call: fx.Node, signature: Signature) -> bool:
+    """In the trace it writes to copies, one for each base, so other operands miss its writes."""
+    given = dict(zip((p.name for p in signature.parameters), call.args, strict=False)) | call.kwargs
+    tensors = [
+        (parameter.written, storage, example_of(operand))
+        for parameter in signature.parameters
+        for operand in leaves(given.get(parameter.name))
+        if (storage := storage_of(operand)) is not None
+    ]
+    return any(
+        storage == other_storage
+        and not (other_is_written and base_of(x) is base_of(other))
+        and not _lie_apart(x, other)
+        for is_written_here, storage, x in tensors
+        if is_written_here
+        for other_is_written, other_storage, other in tensors
+    )
+
+
+def _lie_apart(x: Tensor, y: Tensor) -> bool:
+    return x.dtype == y.dtype and (
+        guard_or_false(_end_of(x) <= y.storage_offset())
+        or guard_or_false(_end_of(y) <= x.storage_offset())
+    )
 
 
 def _is_dense(x: Tensor) -> bool:

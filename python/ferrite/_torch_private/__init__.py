@@ -38,6 +38,7 @@ from ferrite._torch_private.devices import (
 )
 from ferrite._torch_private.examples import (
     DispatchMode,
+    base_of,
     bounds_of,
     constant_number,
     expression_of,
@@ -54,6 +55,7 @@ from ferrite._torch_private.operators import (
     Operator,
     Signature,
     assert_async,
+    custom_signatures,
     define_operator,
     is_composite,
     is_higher_order,
@@ -62,6 +64,7 @@ from ferrite._torch_private.operators import (
     signature_of,
     with_front,
 )
+from ferrite._torch_private.remains import free_remains
 
 __all__ = [
     "EXTENSION_PATH",
@@ -81,12 +84,15 @@ __all__ = [
     "announce_backend",
     "assert_async",
     "autograd_origin",
+    "base_of",
     "bounds_of",
     "cann_version",
     "constant_number",
+    "custom_signatures",
     "define_operator",
     "expression_of",
     "flatten",
+    "free_remains",
     "hint_of",
     "hold_pool",
     "is_composite",

@@ -59,3 +59,8 @@ def constant_number(tensor: torch.Tensor) -> Any:
     real = tensor.constant if isinstance(tensor, FakeTensor) else tensor
     with _disable_current_modes():
         return real.item() if real is not None and real.numel() == 1 else None
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd knows it as a view of, or itself."""
+    return x if x._base is None else x._base

@@ -87,6 +87,14 @@ def signature_of(op: Operator) -> Signature:
     )
 
 
+def custom_signatures(target: Any) -> list[Signature]:
+    """Of the overloads that a call may mean, unless the operator is ATen's."""
+    if isinstance(target, OpOverloadPacket):
+        return [x for name in target.overloads() for x in custom_signatures(getattr(target, name))]
+    is_custom = isinstance(target, OpOverload) and target.namespace != "aten"
+    return [signature_of(target)] if is_custom else []
+
+
 def operator_name(op: Any) -> str | None:
     """As in `aten.add.Tensor`, or `aten.add` for all overloads."""
     if isinstance(op, CustomOpDef):
