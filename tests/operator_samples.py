@@ -40,13 +40,6 @@ UNSPECIFIED_VALUES = {
     "nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d "
     "torch.ops.aten._efficient_attention_forward torch.ops.aten._flash_attention_forward",
 }
-# Its samples divide by zero, which the CPU refuses and CUDA leaves undefined.
-UNDEFINED = {("__rmod__", "int64", "cuda")}
-# Where the true gradient is 0, eager's two terms are rounded alike and cancel. Fused, one of them
-# keeps its fp32, and up to a rounding of either remains.
-CANCELLING = {("nn.functional.cosine_similarity", "bfloat16")}
-# Eager's vector code gives NaN where the quotient overflows, and its scalar code does not.
-OVERFLOWING = {("fmod", "cpu"), ("remainder", "cpu"), ("__rmod__", "cpu")}
 
 
 @cache
@@ -131,6 +124,7 @@ def fresh(arguments, widen=False):
 def observe(function, sample, widen=False):
     args, kwargs = fresh(sample, widen)
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    torch.manual_seed(0)
     results = tree_leaves(function(*args, **kwargs))
     leaves = [x for x in tensors if x.requires_grad]
     return results, gradients_of(results, leaves), tensors
@@ -160,6 +154,24 @@ def assert_same(got, want, exact, compares_values):
                 assert significant_strides(ours) == significant_strides(eager), f"{name}: strides"
 
 
+def settle_open_elements(case, got, want, exact):
+    """Where eager's element is not the one right answer. All the others are still compared."""
+    if (case.operator, case.dtype) == ("nn.functional.cosine_similarity", "bfloat16"):
+        # Where the true gradient is 0, eager's two terms are rounded alike and cancel. Fused, one
+        # of them keeps its fp32, and up to a rounding of either remains.
+        for ours, eager in zip(got[1], want[1], strict=True):
+            ours[(eager == 0) & (ours.abs() < torch.finfo(ours.dtype).eps)] = 0
+    if case.operator not in ("fmod", "remainder", "__rmod__"):
+        return
+    ours, eager = got[0][0].detach(), want[0][0].detach()
+    if case.device == "cpu" and eager.isnan().any():
+        # Eager's vector code gives NaN where the quotient overflows, and its scalar code does not.
+        eager[eager.isnan()] = exact()[0][0].detach().to(eager.dtype)[eager.isnan()]
+    if (case.operator, case.dtype, case.device) == ("__rmod__", "int64", "cuda"):
+        # PyTorch allows any value for a divisor of zero.
+        eager.copy_(torch.where(want[2][0] == 0, ours, eager))
+
+
 def check_sample(case, sample, backend):
     op, call = operators()[case.operator], case.function()
 
@@ -177,13 +189,7 @@ def check_sample(case, sample, backend):
     torch.compiler.reset()
     got = observe(torch.compile(call, backend=backend, dynamic=case.dynamic), sample)
     unspecified = any(op.name in names.split() for names in UNSPECIFIED_VALUES.values())
-    unspecified |= (case.operator, case.dtype, case.device) in UNDEFINED
-    if (case.operator, case.dtype) in CANCELLING:
-        for ours, eager in zip(got[1], want[1], strict=True):
-            ours[(eager == 0) & (ours.abs() < torch.finfo(ours.dtype).eps)] = 0
-    if (case.operator, case.device) in OVERFLOWING and want[0][0].isnan().any():
-        eager = want[0][0].detach()
-        eager[eager.isnan()] = exact()[0][0].detach().to(eager.dtype)[eager.isnan()]
+    settle_open_elements(case, got, want, exact)
     assert_same(got, want, exact, not unspecified)
 
 

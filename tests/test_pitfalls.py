@@ -150,6 +150,11 @@ def test_first_operand_sets_the_order_of_the_result(check, function, dynamic):
     check(program, randn(5, 4).abs().T, randn(4, 5).abs(), dynamic=dynamic)
 
 
+def test_dropouts_backward_has_the_order_of_each_devices_kernel(check):
+    backward = torch.ops.aten.native_dropout_backward
+    check(lambda grad, mask: backward(grad, mask, 2.0), randn(5, 4).T, randn(4, 5) > 0)
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_batch_norm_of_a_transposed_sequence(check, training):
     def program(x, mean, variance):

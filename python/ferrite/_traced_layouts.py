@@ -46,6 +46,11 @@ def _in_the_operands_order(op: Any, *args: Any, **kwargs: Any) -> Any:
     return aten.copy(ordered, result)
 
 
+def _elementwise_on_the_cpu(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The trace follows CUDA's kernel."""
+    return _in_the_operands_order(op, x, *args, **kwargs) if x.is_cpu else NotImplemented
+
+
 def _in_a_memory_format(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The CPU's kernel writes no other order."""
     if not x.is_cpu or is_contiguous(x) or x.is_contiguous(memory_format=suggested_format(x)):
@@ -69,8 +74,8 @@ _OPERATORS: dict[Callable[..., Any], tuple[Any, ...]] = {
         aten.xlogy.Tensor,
         aten.xlogy.Scalar_Self,
         aten.xlogy.Scalar_Other,
-        aten.native_dropout_backward.default,
     ),
+    _elementwise_on_the_cpu: (aten.native_dropout_backward.default,),
     _in_a_memory_format: (
         aten.native_batch_norm.default,
         aten._native_batch_norm_legit.no_stats,
