@@ -75,6 +75,8 @@ def main(device):
         torch.testing.assert_close(got, want, rtol=1e-5, atol=0)
         assert got[-1] < got[0]
         assert report.kernels
+        if scheme is tensor_parallel and dist.get_world_size() > 1:
+            assert report.rewrites["collective_overlap"]
         sys.stdout.write(f"{scheme.__name__} follows eager\n")
     dist.destroy_process_group()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ferrite import _core, _decompositions, _saved_pooling, _torch_private
+from ferrite import _collectives, _core, _decompositions, _saved_pooling, _torch_private
 from ferrite._triton import chips
 
 MODES: dict[str, dict[str, Any]] = {
@@ -98,6 +98,7 @@ def _switches() -> frozenset[str]:
             "trace_cache",
             "attention",
             "attention_call",
+            _collectives.OVERLAP,
             _saved_pooling.INPUT,
             _saved_pooling.INDICES,
             *_core.rewrite_names(),

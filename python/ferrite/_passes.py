@@ -13,6 +13,7 @@ from torch import fx
 
 from ferrite import (
     _build_ahead,
+    _collectives,
     _core,
     _entry,
     _report,
@@ -143,8 +144,7 @@ class PassCompiler:
 
     def forward(self, graph: fx.Graph, public_outputs: int | None) -> Callable[[list[Any]], Any]:
         """Outputs after the public ones are only saved for the backward."""
-        with _report.stage("import"):
-            imported = ImportedGraph(graph)
+        imported = self._imported(graph, self._rewrites)
         if public_outputs is not None:
             imported.graph.public_outputs = public_outputs
         made = self._pass_of(graph, imported, ())
@@ -158,16 +158,22 @@ class PassCompiler:
 
     def backward(self, graph: fx.Graph) -> Callable[[list[Any]], Any]:
         """A saved tensor that does not lie as it is said to here is copied when it arrives."""
-        with _report.stage("import"):
-            imported = ImportedGraph(graph)
+        rewrites: Counter[str] = Counter()
+        imported = self._imported(graph, rewrites)
         imported.graph.input_orders = {
             position: self._saved_orders[node.name]
             for position, node in enumerate(graph.find_nodes(op="placeholder"))
             if node.name in self._saved_orders
         }
         made = self._pass_of(graph, imported, self._saved)
-        made.gradients = _entry.gradient_inputs(graph)
+        made.rewrites, made.gradients = rewrites, _entry.gradient_inputs(graph)
         return self._begun(made, imported)
+
+    def _imported(self, graph: fx.Graph, rewrites: Counter[str]) -> ImportedGraph:
+        with _report.stage("import"):
+            if _collectives.OVERLAP not in self._settings.disable:
+                rewrites[_collectives.OVERLAP] = _collectives.overlap_with_work(graph)
+            return ImportedGraph(graph)
 
     def _begun(self, made: Pass, imported: ImportedGraph) -> Pass:
         types = {device.type for device in imported.devices}
