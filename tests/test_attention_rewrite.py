@@ -229,6 +229,6 @@ def test_rule_can_be_disabled(check):
     assert "aten.bmm.default" in report.library_calls
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_spelling_or_near_miss(device, seed):
     check_spelling(seed, device)

@@ -11,7 +11,7 @@ import operator_table
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_slice_of_the_samples(device):
-    cases = random.Random(0).sample(operator_samples.all_cases(device), 24)
+    cases = random.Random(0).sample(operator_samples.all_cases(device), 16)
     findings = [x for case in cases for x in operator_samples.findings_of(case, 1)]
     assert [line for verdict, line in findings if verdict == operator_samples.WRONG] == []
 

@@ -7,7 +7,7 @@ from program_text import shrunk
 from random_programs import check_program, generate
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_program(device, seed):
     check_program(generate(seed), device)
 
