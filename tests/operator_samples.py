@@ -25,8 +25,8 @@ from long_run import one_line, results_of
 
 WRONG = "WRONG"
 DTYPES = ("float32", "bfloat16", "int64", "bool")
-# In the last two the first operand's axes lie in reverse order, and the others' do not.
-FORMS = ("strided", "dense", "permuted", "in_place")
+# The last three reorder the first operand's axes: in reverse, but for the last form.
+FORMS = ("strided", "dense", "permuted", "in_place", "channels_last")
 TOLERANCE = {torch.float32: 1e-4, torch.complex64: 1e-4}
 
 # Only their types and shapes are compared.
@@ -77,6 +77,8 @@ class Case:
         is_permuted = self.form in FORMS[2:]
         if is_permuted:
             given = [x for x in given if can_be_permuted(x.input) and not x.broadcasts_input]
+        if self.form == "channels_last":
+            given = [x for x in given if x.input.dim() in (4, 5)]
         # The cases of an operator and a type begin at different samples.
         first = (2 * self.dynamic + FORMS.index(self.form) % 2) * len(given) // 4
         for sample in (given[first:] + given[:first])[:most]:
@@ -85,16 +87,18 @@ class Case:
                 for x in tree_leaves((sample.input, sample.args))
             )
             own = sample.noncontiguous() if self.form == "strided" and not is_sparse else sample
-            yield (permuted(own.input) if is_permuted else own.input, *own.args), own.kwargs
+            operand = permuted(own.input, self.form) if is_permuted else own.input
+            yield (operand, *own.args), own.kwargs
 
 
 def can_be_permuted(x):
     return isinstance(x, Tensor) and x.layout == torch.strided and len(significant_strides(x)) > 1
 
 
-def permuted(x):
-    backwards = tuple(reversed(range(x.dim())))
-    laid_out = x.detach().permute(backwards).contiguous().permute(backwards)
+def permuted(x, form):
+    axes = tuple(range(x.dim()))
+    order = (0, *axes[2:], 1) if form == "channels_last" else axes[::-1]
+    laid_out = x.detach().movedim(order, axes).contiguous().movedim(axes, order)
     return laid_out.requires_grad_(x.requires_grad)
 
 

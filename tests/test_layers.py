@@ -163,6 +163,22 @@ def test_a_rectified_image_is_not_saved_for_max_pooling(check, pool, dynamic):
     assert (2, 4, 10, 12) in saved_shapes(program, *arguments, options={"disable": "pooling_input"})
 
 
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((2, 4, 6, 2), (0, 3, 1, 2)), ((2, 2, 6, 4), (0, 1, 3, 2))],
+    ids=["channels last", "transposed"],
+)
+def test_results_are_in_the_format_of_each_devices_kernel(check, shape, order):
+    def program(x):
+        rolled = x.roll(1, 2), x.roll(1)
+        padded = [F.pad(x, (1, 1, 2, 0), mode) for mode in ("reflect", "replicate")]
+        resized = [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]
+        shuffled = F.channel_shuffle(x, 2), F.pixel_unshuffle(x, 2)
+        return rolled, padded, resized, shuffled, F.logsigmoid(x)
+
+    check(program, randn(shape).permute(order))
+
+
 def test_an_averaged_image_is_not_saved(check):
     def program(x):
         return F.avg_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 3)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import randn, tensor
 
 from against_eager import check_calls, leaf
@@ -113,6 +114,20 @@ def test_foreach_sees_its_own_earlier_writes(check):
         torch._foreach_add_([a, b], [b, a], alpha=2)
 
     check(program, randn(3), randn(3), eager_on_cpu=True)  # on CUDA, eager's positions race
+
+
+def test_dropout_that_drops_nothing_returns_its_input(check):
+    def program(x):
+        y = x * 2
+        F.dropout(y, training=False).add_(1)
+        torch.dropout(y, 0.0, True).mul_(3)
+        return y, F.dropout(x, p=0)
+
+    check(program, randn(5))
+
+
+def test_a_shuffle_that_moves_nothing_is_a_copy(check):
+    check(lambda x: F.channel_shuffle(x, 1).add_(1), randn(2, 3, 4))
 
 
 def test_scatter_in_place_keeps_the_layout(check):

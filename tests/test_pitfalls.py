@@ -60,6 +60,17 @@ def test_floor_division_just_under_a_whole_quotient(check):
     check(lambda x, y: x // y, torch.arange(-6.0, 7.0)[:, None], tensor([0.1, 0.2, -0.1, 0.3]))
 
 
+def test_a_number_in_a_half_precision_division(check):
+    check(lambda x: x.div(0.3, rounding_mode="trunc"), tensor([2.1, -2.1, 5], dtype=torch.float16))
+    check(lambda x: (0.1 // x, 0.1 % x), tensor([0.1, 0.05, 3], dtype=torch.bfloat16), tolerance=0)
+
+
+@pytest.mark.parametrize("window", [2, 5])
+def test_max_pooling_points_at_the_last_nan(check, window):
+    image = randn(1, 2, 9, 9).masked_fill(randn(9, 9) > 0, torch.nan)
+    check(lambda x: F.max_pool2d(x, window, padding=1, return_indices=True), image)
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_integer_division_in_every_quadrant(check, dtype):
     def program(x, y):

@@ -31,7 +31,7 @@ _OTHERS = """
     detach stack unfold_backward diag_embed pixel_shuffle pixel_unshuffle
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _weight_norm_interface
-    im2col col2im channel_shuffle binary_cross_entropy_backward
+    im2col col2im binary_cross_entropy_backward
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
 """
 # Their lists are walked in step; the core then bundles the small kernels.
@@ -76,6 +76,12 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
 def _take(x: Tensor, index: Tensor) -> Tensor:
     """The stock one reads an index of no dimensions as a number, which cannot be traced."""
     return x.reshape(-1)[index.reshape(-1)].view(index.shape)
+
+
+def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    """The stock one returns a view of `x` where no channel moves."""
+    shuffled = torch.unflatten(x, 1, (groups, x.shape[1] // groups)).transpose(1, 2)
+    return shuffled.clone(memory_format=torch.contiguous_format).flatten(1, 2)
 
 
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
@@ -137,6 +143,7 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.index_fill.int_Tensor: _index_fill,
         aten.zero.default: torch.zeros_like,  # or it is traced as contiguous
         aten.take.default: _take,
+        aten.channel_shuffle.default: _channel_shuffle,
         torch.ops.prims.scalar_tensor.default: torch.scalar_tensor,  # from the stock `xlogy`
         # It would be traced with the one distinct value that PyTorch finds among zeros.
         aten._unique.default: lambda *args, **kwargs: aten._unique2(*args, **kwargs)[:2],

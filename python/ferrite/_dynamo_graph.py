@@ -32,6 +32,11 @@ def name_of(node: fx.Node) -> str:
     return name[1:] if name in AUGMENTED else name
 
 
+def is_resize(node: fx.Node) -> bool:
+    name = name_of(node)
+    return name == "interpolate" or (name.startswith("upsample") and "backward" not in name)
+
+
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 

@@ -1,4 +1,4 @@
-"""Respells the writes and checks in Dynamo's graph that AOTAutograd gets wrong or loses."""
+"""Respells the calls in Dynamo's graph that AOTAutograd gets wrong or loses."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from ferrite import _torch_private
 from ferrite._dynamo_graph import (
     argument_of,
     example_of,
+    is_resize,
     is_written,
     modules_of,
     span_of,
@@ -56,6 +57,10 @@ def _repair_for(
         return _write_one_by_one
     if not _torch_private.is_plain_example(example):
         return None
+    if spelling == "dropout" and _drops_nothing(node):
+        return _use_the_input
+    if is_resize(node) and example.dim() > 3:
+        return _keep_memory_format
     if spelling == "one_hot":
         return _check_classes
     if spelling == "unfold" and node.target is not F.unfold and is_written(example):
@@ -66,6 +71,26 @@ def _repair_for(
         source = storage_of(argument_of(node, 0, "input"))
         return _insist_on_copy if source in packed and storage_of(node) != source else None
     return None
+
+
+def _drops_nothing(dropout: fx.Node) -> bool:
+    trains = argument_of(dropout, 2, "training" if dropout.target is F.dropout else "train")
+    return trains is False or argument_of(dropout, 1, "p") == 0
+
+
+def _use_the_input(graph: fx.Graph, dropout: fx.Node) -> None:
+    """It is traced as a copy, which a write to either would leave behind."""
+    dropout.replace_all_uses_with(argument_of(dropout, 0, "input"))
+    graph.erase_node(dropout)
+
+
+def _keep_memory_format(graph: fx.Graph, resize: fx.Node) -> None:
+    """Every kernel does, and not every trace."""
+    wanted = _torch_private.suggested_format(example_of(argument_of(resize, 0, "input")))
+    with graph.inserting_before(resize):
+        resized = graph.node_copy(resize)
+    resize.op, resize.target, resize.args = "call_method", "contiguous", (resized,)
+    resize.kwargs = {"memory_format": wanted}
 
 
 def _is_written_with_gaps(example: Any) -> bool:

@@ -3,7 +3,7 @@
 Each is traced with copies that set the layout right, and that fuse away.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -46,25 +46,40 @@ def _in_the_operands_order(op: Any, *args: Any, **kwargs: Any) -> Any:
     return aten.copy(ordered, result)
 
 
-def _elementwise_on_the_cpu(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The trace follows CUDA's kernel."""
-    return _in_the_operands_order(op, x, *args, **kwargs) if x.is_cpu else NotImplemented
-
-
 def _in_a_memory_format(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The CPU's kernel writes no other order."""
-    if not x.is_cpu or is_contiguous(x) or x.is_contiguous(memory_format=suggested_format(x)):
+    """The kernel writes no other order."""
+    if is_contiguous(x) or x.is_contiguous(memory_format=suggested_format(x)):
         return NotImplemented
     return op(x.clone(memory_format=suggested_format(x)), *args, **kwargs)
 
 
-_OPERATORS: dict[Callable[..., Any], tuple[Any, ...]] = {
-    _without_expansion: (
+def _contiguous(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if is_contiguous(x):
+        return NotImplemented
+    return op(x.clone(memory_format=torch.contiguous_format), *args, **kwargs)
+
+
+def _in_the_operands_format(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = _contiguous(op, x, *args, **kwargs)
+    if result is NotImplemented:
+        return result
+    return result.contiguous(memory_format=suggested_format(x))
+
+
+def _rolled(op: Any, x: Tensor, shifts: list[int], dims: Sequence[int] = ()) -> Any:
+    return (_in_the_operands_format if dims else _contiguous)(op, x, shifts, dims)
+
+
+_ANY_DEVICE = None
+
+# By the device whose kernel the trace does not follow.
+_OPERATORS: dict[tuple[Callable[..., Any], str | None], tuple[Any, ...]] = {
+    (_without_expansion, _ANY_DEVICE): (
         aten.slice_scatter.default,
         aten.select_scatter.default,
         aten.diagonal_scatter.default,
     ),
-    _in_the_operands_order: (
+    (_in_the_operands_order, _ANY_DEVICE): (
         aten.floor_divide.default,
         aten.floor_divide.Scalar,
         aten.div.Tensor_mode,
@@ -75,8 +90,8 @@ _OPERATORS: dict[Callable[..., Any], tuple[Any, ...]] = {
         aten.xlogy.Scalar_Self,
         aten.xlogy.Scalar_Other,
     ),
-    _elementwise_on_the_cpu: (aten.native_dropout_backward.default,),
-    _in_a_memory_format: (
+    (_in_the_operands_order, "cpu"): (aten.native_dropout_backward.default,),
+    (_in_a_memory_format, "cpu"): (
         aten.native_batch_norm.default,
         aten._native_batch_norm_legit.no_stats,
         aten._native_batch_norm_legit_functional.default,
@@ -84,17 +99,30 @@ _OPERATORS: dict[Callable[..., Any], tuple[Any, ...]] = {
         aten._batch_norm_with_update_functional.default,
         aten._batch_norm_no_update.default,
     ),
+    (_in_the_operands_format, "cpu"): (
+        aten.channel_shuffle.default,
+        aten.reflection_pad2d.default,
+        aten.reflection_pad3d.default,
+        aten.replication_pad2d.default,
+        aten.replication_pad3d.default,
+    ),
+    (_rolled, "cpu"): (aten.roll.default,),
+    (_contiguous, "cpu"): (aten.log_sigmoid_forward.default,),
+    (_contiguous, "cuda"): (aten.pixel_unshuffle.default,),
 }
 
 
-def _traced(op: Any, correct: Callable[..., Any], table: Table, *args: Any, **kwargs: Any) -> Any:
-    result = correct(op, *args, **kwargs)
-    return table[op](*args, **kwargs) if result is NotImplemented and op in table else result
+def _traced(
+    op: Any, correct: Callable[..., Any], device: str | None, table: Table, *args: Any, **more: Any
+) -> Any:
+    applies = device is _ANY_DEVICE or args[0].device.type == device
+    result = correct(op, *args, **more) if applies else NotImplemented
+    return table[op](*args, **more) if result is NotImplemented and op in table else result
 
 
 def corrected(table: Table) -> Table:
     return table | {
-        op: partial(_traced, op, correct, table)
-        for correct, operators in _OPERATORS.items()
+        op: partial(_traced, op, correct, device, table)
+        for (correct, device), operators in _OPERATORS.items()
         for op in operators
     }

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from ferrite._dynamo_graph import (
     argument_of,
     example_of,
+    is_resize,
     is_written,
     modules_of,
     span_of,
@@ -32,8 +33,7 @@ def objection_to(root: fx.GraphModule) -> str | None:
                 return "as_strided may reach outside a tensor whose storage is written"
             if spelling == "unfold" and _spaces_windows_over_gaps(node):
                 return "unfold spaces its windows over a written tensor that has gaps of its own"
-            is_resize = spelling == "interpolate" or spelling.lstrip("_").startswith("upsample")
-            if is_resize and _ignores_its_scale(node):
+            if is_resize(node) and _ignores_its_scale(node):
                 return "interpolate's fractional scale leaves a size unchanged or doubled"
             if any(_writes_an_alias(node, x) for x in custom_signatures(node.target)):
                 return f"{node.target} writes to a tensor that another of its operands may overlap"

@@ -75,9 +75,10 @@ Tensor reduce_to_position(Builder& b, Reducer reducer, const Shape& sizes, const
       for (int64_t i = 1; i < count; ++i) {
         Point p = element_of(row, sizes, dims, i);
         const Scalar value = element(p);
+        const Scalar wins_a_tie = position(p) < best_position;
         Scalar wins = (reducer == Reducer::ArgMax ? value > best : value < best) |
-                      (equal(value, best) & (position(p) < best_position));
-        if (is_float(value.dtype())) wins = wins | (is_nan(value) & ~is_nan(best));
+                      (equal(value, best) & wins_a_tie);
+        if (is_float(value.dtype())) wins = wins | (is_nan(value) & (~is_nan(best) | wins_a_tie));
         best = where(wins, value, best);
         best_position = where(wins, position(p), best_position);
       }

@@ -34,7 +34,7 @@ Scalar checked_divisor(const Operands& x) {
 
 // The remainder that has the dividend's sign.
 Scalar truncated_remainder(const Operands& x) {
-  if (is_float(x.dtype)) return apply(OpKind::Fmod, x["self"], x.exactly("other"));
+  if (is_float(x.dtype)) return apply(OpKind::Fmod, x.exactly("self"), x.exactly("other"));
   return apply(OpKind::TruncRem, x["self"], checked_divisor(x));
 }
 
@@ -44,7 +44,7 @@ Scalar floor_is_below_truncation(Scalar remainder, Scalar divisor) {
 
 Scalar floored_quotient(const Operands& x) {
   x.point.be_strict();
-  const Scalar a = x["self"];
+  const Scalar a = x.exactly("self");
   const Scalar b = x["other"];
   if (!is_float(x.dtype)) {
     const Scalar down = floor_is_below_truncation(truncated_remainder(x), b);
@@ -58,13 +58,19 @@ Scalar floored_quotient(const Operands& x) {
   return where(equal(b, 0), a / b, where(equal(nearly, 0), zero, whole));
 }
 
+bool is_number(Builder& b, std::string_view name) {
+  return !b.is_tensor(name) || (b.tensor(name).rank() == 0 && b.tensor(name).device.is_host());
+}
+
 Scalar quotient(const Operands& x) {
   const std::string mode = x.builder.text("rounding_mode");
   if (mode.empty()) return true_quotient(x["self"], x["other"]);
   if (mode == "floor") return floored_quotient(x);
   if (!is_float(x.dtype)) return apply(OpKind::TruncDiv, x["self"], checked_divisor(x));
   x.point.be_strict();
-  return apply(OpKind::Trunc, (x["self"] / x["other"]).rounded_to(x.dtype));
+  // Eager rounds the quotient to a half type first, unless it divides by a number.
+  const Scalar exact = x.exactly("self") / x["other"];
+  return apply(OpKind::Trunc, is_number(x.builder, "other") ? exact : exact.rounded_to(x.dtype));
 }
 
 Scalar floored_remainder(const Operands& x) {

@@ -126,15 +126,17 @@ void max_pool(Builder& b, const Pooling& pooling) {
     const Scalar value = p.at(x, index, exists);
     return where(exists, value, lowest_like(value));
   };
-  // Padding lies after every input, so that it loses a tie.
+  // The least position wins a tie. Padding must lose it, and eager takes the last NaN.
   const auto position = [&](Point& p) {
     const auto [index, exists] = pooling.tap(p);
-    return where(exists, p.value_of(pooling.position(index)), p.value_of(x.elements()));
+    Scalar at = p.value_of(pooling.position(index));
+    if (is_float(x.dtype)) at = where(is_nan(element(p)), -at, at);
+    return where(exists, at, p.value_of(x.elements()));
   };
   const Tensor values = pooling.over_taps(Reducer::Max, element);
   const Tensor positions = pooling.best_tap(element, position);
   b.define(0, [&](Point& p) { return p(values); });
-  b.define(1, [&](Point& p) { return p(positions); });
+  b.define(1, [&](Point& p) { return abs(p(positions)); });
 }
 
 void max_pool_backward(Builder& b, const Pooling& pooling) {
