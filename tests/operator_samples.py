@@ -193,6 +193,10 @@ def check_sample(case, sample, backend):
     torch.compiler.reset()
     got = observe(torch.compile(call, backend=backend, dynamic=case.dynamic), sample)
     unspecified = any(op.name in names.split() for names in UNSPECIFIED_VALUES.values())
+    if (case.operator, case.form) == ("nn.functional.avg_pool2d", "channels_last"):
+        # Eager 2.11's gradient is wrong on CUDA for this format, if there is padding.
+        (image, *rest), keywords = sample
+        want[1][:] = observe(call, ((image.contiguous(), *rest), keywords))[1]
     settle_open_elements(case, got, want, exact)
     assert_same(got, want, exact, not unspecified)
 

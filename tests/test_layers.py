@@ -173,7 +173,7 @@ def test_results_are_in_the_format_of_each_devices_kernel(check, shape, order):
         rolled = x.roll(1, 2), x.roll(1)
         padded = [F.pad(x, (1, 1, 2, 0), mode) for mode in ("reflect", "replicate")]
         resized = [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]
-        shuffled = F.channel_shuffle(x, 2), F.pixel_unshuffle(x, 2)
+        shuffled = F.channel_shuffle(x, 2), F.pixel_unshuffle(x, 2), F.pixel_shuffle(x, 1)
         return rolled, padded, resized, shuffled, F.logsigmoid(x)
 
     check(program, randn(shape).permute(order))

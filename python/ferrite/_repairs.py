@@ -59,7 +59,7 @@ def _repair_for(
         return None
     if spelling == "dropout" and _drops_nothing(node):
         return _use_the_input
-    if is_resize(node) and example.dim() > 3:
+    if is_resize(node) and example.dim() > 3 and argument_of(node, 3, "mode") != "area":
         return _keep_memory_format
     if spelling == "one_hot":
         return _check_classes
@@ -85,7 +85,7 @@ def _use_the_input(graph: fx.Graph, dropout: fx.Node) -> None:
 
 
 def _keep_memory_format(graph: fx.Graph, resize: fx.Node) -> None:
-    """Every kernel does, and not every trace."""
+    """Every upsampling kernel does, and not every trace."""
     wanted = _torch_private.suggested_format(example_of(argument_of(resize, 0, "input")))
     with graph.inserting_before(resize):
         resized = graph.node_copy(resize)

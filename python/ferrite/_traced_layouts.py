@@ -108,7 +108,7 @@ _OPERATORS: dict[tuple[Callable[..., Any], str | None], tuple[Any, ...]] = {
     ),
     (_rolled, "cpu"): (aten.roll.default,),
     (_contiguous, "cpu"): (aten.log_sigmoid_forward.default,),
-    (_contiguous, "cuda"): (aten.pixel_unshuffle.default,),
+    (_contiguous, "cuda"): (aten.pixel_shuffle.default, aten.pixel_unshuffle.default),
 }
 
 
