@@ -176,6 +176,12 @@ def settle_open_elements(case, got, want, exact):
         eager.copy_(torch.where(want[2][0] == 0, ours, eager))
 
 
+def as_eager_takes(case, sample):
+    """With `max_norm`, eager's CUDA kernel is wrong for a weight with gaps."""
+    is_affected = case.operator == "nn.functional.embedding_bag" and case.form == "strided"
+    return tree_map_only(Tensor, Tensor.contiguous, sample) if is_affected else sample
+
+
 def check_sample(case, sample, backend):
     op, call = operators()[case.operator], case.function()
 
@@ -187,7 +193,7 @@ def check_sample(case, sample, backend):
             return None
 
     try:
-        want = observe(call, sample)
+        want = observe(call, as_eager_takes(case, sample))
     except Exception:
         return
     torch.compiler.reset()

@@ -111,3 +111,11 @@ def test_take_with_one_index(check):
 
 def test_one_hot(check):
     check(lambda x, i: F.one_hot(i, 5) * x, randn(4, 3, 5), randint(5, (3, 4)).t())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_index_has_a_say_in_the_results_order(check, dynamic):
+    def program(x, index):
+        return x[index.T], x[:, index.T], x.T[None][:, index[0]]
+
+    check(program, leaf(6, 5), randint(5, (3, 4)), dynamic=dynamic)

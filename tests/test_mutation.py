@@ -127,7 +127,19 @@ def test_dropout_that_drops_nothing_returns_its_input(check):
 
 
 def test_a_shuffle_that_moves_nothing_is_a_copy(check):
-    check(lambda x: F.channel_shuffle(x, 1).add_(1), randn(2, 3, 4))
+    check(
+        lambda x: F.channel_shuffle(x, 1).add_(1), randn(2, 3, 4), eager_on_cpu=True
+    )  # CUDA's, in 2.11, is not
+
+
+def test_a_write_through_an_expansion_leaves_it_expanded(check):
+    def program(x):
+        repeated = x.neg().expand(2, -1)
+        repeated.diagonal(1)[1:] = 1
+        return repeated
+
+    assert check(program, randn(5), lowered=False).fallbacks == ["graph"]
+    check(lambda x: x.neg().add_(1).expand(2, -1) * 2, randn(5))
 
 
 def test_scatter_in_place_keeps_the_layout(check):

@@ -59,7 +59,7 @@ def _repair_for(
         return None
     if spelling == "dropout" and _drops_nothing(node):
         return _use_the_input
-    if is_resize(node) and example.dim() > 3 and argument_of(node, 3, "mode") != "area":
+    if is_resize(node) and argument_of(node, 3, "mode") != "area":
         return _keep_memory_format
     if spelling == "one_hot":
         return _check_classes

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ferrite._index_order import in_eagers_order
 from ferrite._torch_private import hint_of, suggested_format
 
 aten = torch.ops.aten
@@ -90,6 +91,7 @@ _OPERATORS: dict[tuple[Callable[..., Any], str | None], tuple[Any, ...]] = {
         aten.xlogy.Scalar_Self,
         aten.xlogy.Scalar_Other,
     ),
+    (in_eagers_order, _ANY_DEVICE): (aten.index.Tensor,),
     (_in_the_operands_order, "cpu"): (aten.native_dropout_backward.default,),
     (_in_a_memory_format, "cpu"): (
         aten.native_batch_norm.default,

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ferrite._dynamo_graph import (
+    AUGMENTED,
     argument_of,
     example_of,
     is_resize,
@@ -20,9 +21,10 @@ from ferrite._dynamo_graph import (
     spelling_of,
     storage_of,
 )
-from ferrite._torch_private import Signature, base_of, custom_signatures, leaves
+from ferrite._torch_private import Signature, base_of, custom_signatures, hint_of, leaves
 
 _AS_STRIDED = ("as_strided", "as_strided_copy", "as_strided_scatter")
+_NOT_WRITES = ("and_", "or_", "not_", "requires_grad_", "unsqueeze_", "squeeze_")
 
 
 def objection_to(root: fx.GraphModule) -> str | None:
@@ -33,6 +35,8 @@ def objection_to(root: fx.GraphModule) -> str | None:
                 return "as_strided may reach outside a tensor whose storage is written"
             if spelling == "unfold" and _spaces_windows_over_gaps(node):
                 return "unfold spaces its windows over a written tensor that has gaps of its own"
+            if _writes_through_expansion(node):
+                return "it writes through an expanded tensor"
             if is_resize(node) and _ignores_its_scale(node):
                 return "interpolate's fractional scale leaves a size unchanged or doubled"
             if any(_writes_an_alias(node, x) for x in custom_signatures(node.target)):
@@ -63,6 +67,31 @@ def _spaces_windows_over_gaps(node: fx.Node) -> bool:
         (argument_of(node, 2, "size"), argument_of(node, 3, "step")), example_of
     )
     return not guard_or_false(step <= size) and not _is_dense(base)
+
+
+def _writes_through_expansion(node: fx.Node) -> bool:
+    """In the trace, the write gives each repeat its own memory."""
+    view = argument_of(node, 0, "input")
+    if not _is_in_place(node) or (storage := storage_of(view)) is None:
+        return False
+    # An earlier write has answered for the views behind it.
+    while not _is_in_place(view) and storage_of(source := argument_of(view, 0, "input")) == storage:
+        steps = zip(example_of(view).shape, example_of(view).stride(), strict=True)
+        if any(hint_of(size) > 1 and hint_of(step) == 0 for size, step in steps):
+            return True
+        view = source
+    return False
+
+
+def _is_in_place(node: fx.Node) -> bool:
+    spelling = spelling_of(node)
+    is_method = (
+        spelling.endswith("_") and not spelling.endswith("__") and spelling not in _NOT_WRITES
+    )
+    if not (is_method or spelling in AUGMENTED or spelling == "setitem"):
+        return False
+    target = argument_of(node, 0, "input")
+    return isinstance(target, fx.Node) and is_written(example_of(target))
 
 
 def _writes_an_alias(call: fx.Node, signature: Signature) -> bool:
