@@ -6,6 +6,7 @@ VENV ?= .venv
 JOBS ?= $(shell nproc)
 # Each worker holds its own copy of PyTorch, and on a GPU its own context.
 WORKERS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
+MARKED ?= not long
 SEEDS ?= 0:1000
 # The samples take minutes unoptimised, most of it in the tests' own interpreter.
 ASAN_TESTS ?= -Each/*:Samples/*:CudaSamples.*
@@ -46,14 +47,16 @@ test test-long test-operators: export OMP_WAIT_POLICY = PASSIVE
 
 test: build
 	$(IN_SHARDS) build/ferrite_tests --gtest_brief=1
-	$(PY) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
+	$(PY) -m pytest -n $(WORKERS) --dist worksteal -m '$(MARKED)' $(PYTEST_FLAGS)
 
 test-gpu: PYTEST_FLAGS += --require-cuda
+test-gpu: MARKED =
 test-gpu: test
 
 test-long: build
 	$(IN_SHARDS) FERRITE_TEST_EVERY_TILING=1 build/ferrite_tests --gtest_brief=1 \
 		--gtest_filter='*OnTheEmulator*:*OnAGpu*'
+	$(PY) -m pytest -n $(WORKERS) -m long
 	$(PY) tests/random_programs.py --seeds $(SEEDS) --processes $(WORKERS)
 
 test-operators: build

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from contextlib import nullcontext
 
@@ -27,6 +28,10 @@ def pytest_configure(config):
     # Workers share the cores, but each keeps two threads so that parallel loops are tested.
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(2, torch.get_num_threads() // workers))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what is imported by now stays, and every full collection would walk it
 
 
 @pytest.fixture(scope="session", autouse=True)

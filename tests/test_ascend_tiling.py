@@ -31,7 +31,11 @@ def inner_extents_in_bytes(launch):
     ]
 
 
-@pytest.mark.parametrize("chip", DESCRIPTIONS, ids=lambda chip: chip.name)
+@pytest.mark.parametrize(
+    "chip",
+    [DESCRIPTIONS[0], *(pytest.param(x, marks=pytest.mark.long) for x in DESCRIPTIONS[1:])],
+    ids=lambda chip: chip.name,
+)
 @pytest.mark.parametrize("name", CASES)
 def test_launches_fit_the_chip_and_cover_each_point_once(name, chip):
     launches = launches_of(name, chip)

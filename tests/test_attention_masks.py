@@ -118,7 +118,11 @@ MODELS = {
 
 @pytest.mark.parametrize(
     ("name", "implementation", "dynamic"),
-    [("bert", "eager", False), ("gpt2", "eager", True), ("llama", "sdpa", True)],
+    [
+        ("bert", "eager", False),
+        pytest.param("gpt2", "eager", True, marks=pytest.mark.long),
+        ("llama", "sdpa", True),
+    ],
 )
 @torch.no_grad()
 def test_transformers_model_runs_with_no_mask(device, name, implementation, dynamic):

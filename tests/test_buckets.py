@@ -47,7 +47,12 @@ def unshared(program):
     ("program", "shape_of"),
     [
         pytest.param(lambda x: x.softmax(1), lambda row, breadth: (breadth, row), id="rows"),
-        pytest.param(lambda x: x.mean(0), lambda row, breadth: (row, breadth), id="columns"),
+        pytest.param(
+            lambda x: x.mean(0),
+            lambda row, breadth: (row, breadth),
+            id="columns",
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_both_sides_of_every_boundary_after_tuning_ahead(device, notes, program, shape_of):

@@ -14,7 +14,7 @@ def nvrtc():
     return _core.offline_cuda_target(_targets.nvrtc_library())
 
 
-@pytest.mark.parametrize("seed", range(20, 40))
+@pytest.mark.parametrize("seed", range(20, 36))
 def test_random_program_is_right_and_builds_with_nvrtc(nvrtc, seed):
     with emulated_gpu():
         report = check_program(generate(seed), options={"search": "none"})

@@ -150,7 +150,7 @@ def saved_shapes(program, *arguments, **settings):
     return [x.shape for x in result.grad_fn.saved_tensors]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("pool", POOLS)
 def test_a_rectified_image_is_not_saved_for_max_pooling(check, pool, dynamic):
     def program(x, w, v):
@@ -173,7 +173,9 @@ def test_results_are_in_the_format_of_each_devices_kernel(check, shape, order):
         rolled = x.roll(1, 2), x.roll(1)
         padded = [F.pad(x, (1, 1, 2, 0), mode) for mode in ("reflect", "replicate")]
         resized = [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]
-        shuffled = F.channel_shuffle(x, 2), F.pixel_unshuffle(x, 2), F.pixel_shuffle(x, 1)
+        shuffled = [F.pixel_unshuffle(x, 2), F.pixel_shuffle(x, 1)]
+        if x.stride(1) == 1:  # eager's CUDA kernel refuses the other
+            shuffled.append(F.channel_shuffle(x, 2))
         return rolled, padded, resized, shuffled, F.logsigmoid(x)
 
     check(program, randn(shape).permute(order))

@@ -104,6 +104,7 @@ def wide_host_matmuls():
         yield
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("gpu", "wide_host_matmuls")
 def test_an_awkward_size_is_padded_once_for_both_gradients():
     report = as_accurate_on_gpu(
