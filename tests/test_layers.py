@@ -181,6 +181,10 @@ def test_results_are_in_the_format_of_each_devices_kernel(check, shape, order):
     check(program, randn(shape).permute(order))
 
 
+def test_an_empty_tensor_needs_no_other_layout(check):
+    check(lambda x: (x.roll(1, 0), x // 2, F.logsigmoid(x)), randn(3, 0, 2))
+
+
 def test_an_averaged_image_is_not_saved(check):
     def program(x):
         return F.avg_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 3)

@@ -17,6 +17,8 @@ def in_eagers_order(op: Any, x: Tensor, indices: list[Tensor | None]) -> Any:
         return NotImplemented
     before, after = slice(dim), slice(dim + 1, None)
     shape = [*x.shape[before], *index.shape, *x.shape[after]]
+    if not all(map(hint_of, shape)):  # it is empty, or has a size from data
+        return NotImplemented
     of_x = [*x.stride()[before], *[0] * index.dim(), *x.stride()[after]]
     of_index = _broadcast_strides(index, shape, dim)
     order = _outermost_first(shape, [of_x, of_index])

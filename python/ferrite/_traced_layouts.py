@@ -21,6 +21,8 @@ Table = dict[Any, Callable[..., Any]]
 
 def is_contiguous(example: Tensor) -> bool:
     """In the example call, which adds no guard. Copying is right for any layout."""
+    if statically_known_true(example.numel() == 0):
+        return True
     step = 1
     for size, stride in zip(reversed(example.shape), reversed(example.stride()), strict=True):
         if hint_of(size) != 1 and hint_of(stride) != step:
