@@ -36,7 +36,7 @@ def objection_to(root: fx.GraphModule) -> str | None:
             if spelling == "unfold" and _spaces_windows_over_gaps(node):
                 return "unfold spaces its windows over a written tensor that has gaps of its own"
             if _writes_through_expansion(node):
-                return "it writes through an expanded tensor"
+                return "it writes through an expanded tensor that has another use"
             if is_resize(node) and _ignores_its_scale(node):
                 return "interpolate's fractional scale leaves a size unchanged or doubled"
             if any(_writes_an_alias(node, x) for x in custom_signatures(node.target)):
@@ -70,14 +70,15 @@ def _spaces_windows_over_gaps(node: fx.Node) -> bool:
 
 
 def _writes_through_expansion(node: fx.Node) -> bool:
-    """In the trace, the write gives each repeat its own memory."""
+    """In the trace, the write gives each repeat its own memory, as other users would see."""
     view = argument_of(node, 0, "input")
     if not _is_in_place(node) or (storage := storage_of(view)) is None:
         return False
     # An earlier write has answered for the views behind it.
     while not _is_in_place(view) and storage_of(source := argument_of(view, 0, "input")) == storage:
         steps = zip(example_of(view).shape, example_of(view).stride(), strict=True)
-        if any(hint_of(size) > 1 and hint_of(step) == 0 for size, step in steps):
+        repeats = any(hint_of(size) > 1 and hint_of(step) == 0 for size, step in steps)
+        if repeats and len(view.users) > 1:
             return True
         view = source
     return False
