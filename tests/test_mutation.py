@@ -127,9 +127,8 @@ def test_dropout_that_drops_nothing_returns_its_input(check):
 
 
 def test_a_shuffle_that_moves_nothing_is_a_copy(check):
-    check(
-        lambda x: F.channel_shuffle(x, 1).add_(1), randn(2, 3, 4), eager_on_cpu=True
-    )  # CUDA's, in 2.11, is not
+    # On CUDA, eager 2.11 returns a view.
+    check(lambda x: F.channel_shuffle(x, 1).add_(1), randn(2, 3, 4), eager_on_cpu=True)
 
 
 def test_a_write_through_an_expansion_leaves_it_expanded(check):

@@ -32,6 +32,12 @@ def name_of(node: fx.Node) -> str:
     return name[1:] if name in AUGMENTED else name
 
 
+def is_mutable_operator(node: fx.Node) -> bool:
+    spelling = spelling_of(node)
+    is_python = getattr(node.target, "__module__", None) == "_operator"  # as in `and_`
+    return spelling.endswith("_") and not spelling.endswith("__") and not is_python
+
+
 def is_resize(node: fx.Node) -> bool:
     name = name_of(node)
     return name == "interpolate" or (name.startswith("upsample") and "backward" not in name)

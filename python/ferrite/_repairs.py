@@ -87,10 +87,13 @@ def _use_the_input(graph: fx.Graph, dropout: fx.Node) -> None:
 def _keep_memory_format(graph: fx.Graph, resize: fx.Node) -> None:
     """Every upsampling kernel does, and not every trace."""
     wanted = _torch_private.suggested_format(example_of(argument_of(resize, 0, "input")))
-    with graph.inserting_before(resize):
-        resized = graph.node_copy(resize)
-    resize.op, resize.target, resize.args = "call_method", "contiguous", (resized,)
-    resize.kwargs = {"memory_format": wanted}
+    _follow_with(graph, resize, "contiguous", memory_format=wanted)
+
+
+def _follow_with(graph: fx.Graph, call: fx.Node, method: str, **keywords: Any) -> None:
+    with graph.inserting_before(call):
+        result = graph.node_copy(call)
+    call.op, call.target, call.args, call.kwargs = "call_method", method, (result,), keywords
 
 
 def _is_written_with_gaps(example: Any) -> bool:
@@ -99,11 +102,9 @@ def _is_written_with_gaps(example: Any) -> bool:
 
 def _insist_on_copy(graph: fx.Graph, call: fx.Node) -> None:
     """Without the gaps it would be traced as a view."""
-    with graph.inserting_before(call):
-        maybe_view = graph.node_copy(call)
     keeps_format = spelling_of(call) == "contiguous"
-    call.op, call.target, call.args = "call_method", "clone", (maybe_view,)
-    call.kwargs = {} if keeps_format else {"memory_format": torch.contiguous_format}
+    keywords = {} if keeps_format else {"memory_format": torch.contiguous_format}
+    _follow_with(graph, call, "clone", **keywords)
 
 
 def _writes_to_out(node: fx.Node) -> bool:

@@ -14,6 +14,7 @@ from ferrite._dynamo_graph import (
     AUGMENTED,
     argument_of,
     example_of,
+    is_mutable_operator,
     is_resize,
     is_written,
     modules_of,
@@ -24,7 +25,7 @@ from ferrite._dynamo_graph import (
 from ferrite._torch_private import Signature, base_of, custom_signatures, hint_of, leaves
 
 _AS_STRIDED = ("as_strided", "as_strided_copy", "as_strided_scatter")
-_NOT_WRITES = ("and_", "or_", "not_", "requires_grad_", "unsqueeze_", "squeeze_")
+_NOT_WRITES = ("requires_grad_", "unsqueeze_", "squeeze_")
 
 
 def objection_to(root: fx.GraphModule) -> str | None:
@@ -86,10 +87,8 @@ def _writes_through_expansion(node: fx.Node) -> bool:
 
 def _is_in_place(node: fx.Node) -> bool:
     spelling = spelling_of(node)
-    is_method = (
-        spelling.endswith("_") and not spelling.endswith("__") and spelling not in _NOT_WRITES
-    )
-    if not (is_method or spelling in AUGMENTED or spelling == "setitem"):
+    is_write = is_mutable_operator(node) or spelling in AUGMENTED or spelling == "setitem"
+    if not is_write or spelling in _NOT_WRITES:
         return False
     target = argument_of(node, 0, "input")
     return isinstance(target, fx.Node) and is_written(example_of(target))

@@ -10,7 +10,14 @@ import torch
 from torch import fx
 
 from ferrite import _torch_private
-from ferrite._dynamo_graph import AUGMENTED, argument_of, example_of, name_of, spelling_of
+from ferrite._dynamo_graph import (
+    AUGMENTED,
+    argument_of,
+    example_of,
+    is_mutable_operator,
+    name_of,
+    spelling_of,
+)
 
 DIRECT_CALL = "scaled_dot_product_attention"
 _SOFTMAXES = {"softmax", "safe_softmax"}
@@ -46,27 +53,20 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
 
 
 def is_in_place(node: fx.Node) -> bool:
-    spelling = spelling_of(node)
-    if spelling.strip("_") in AUGMENTED:
+    if spelling_of(node).strip("_") in AUGMENTED:
         return True
     if name_of(node) == "dropout" and (node.kwargs.get("inplace") or node.args[3:4] == (True,)):
         return True
-    return node.op == "call_method" and spelling.endswith("_") and not spelling.endswith("__")
+    return node.op == "call_method" and is_mutable_operator(node)
 
 
 def may_write(node: fx.Node, operand: torch.Tensor) -> bool:
     if is_in_place(node) or "out" in node.kwargs or _torch_private.is_higher_order(node.target):
         return True
     name = name_of(node)
-    if name in _READERS and not _is_mutable_operator(node):
+    if name in _READERS and not is_mutable_operator(node):
         return False
     return not name or "hook" in name or _torch_private.was_mutated(operand)
-
-
-def _is_mutable_operator(node: fx.Node) -> bool:
-    spelling = spelling_of(node)
-    is_python = getattr(node.target, "__module__", None) == "_operator"  # as in `and_`
-    return spelling.endswith("_") and not spelling.endswith("__") and not is_python
 
 
 def _reach(
