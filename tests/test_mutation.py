@@ -126,6 +126,48 @@ def test_dropout_that_drops_nothing_returns_its_input(check):
     check(program, randn(5))
 
 
+def idle(x):
+    return F.dropout(x, training=False)
+
+
+def attend_after(write):
+    def program(query, value):
+        weights = (query @ query.mT).softmax(-1)
+        write(query, weights)
+        return weights @ value
+
+    return program
+
+
+THROUGH_IDLE_DROPOUT = {
+    "windows": lambda x, _: idle(x.unfold(3, 2, 4)).add_(1).sum(),
+    "as_strided": lambda x, _: idle(x[..., :3]).add_(1).sum() + x[..., :3].as_strided((6,), (1,)),
+    "foreach": lambda x, _: torch._foreach_add_([idle(x).chunk(2, 1)[0], x[:, :1]], 1.0),
+    "weights": attend_after(lambda _, weights: idle(weights).mul_(2)),
+    "query": attend_after(lambda query, _: idle(query).zero_()),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_IDLE_DROPOUT)
+def test_a_write_through_idle_dropout_is_seen_by_every_rewrite(check, name):
+    operands = randn(1, 2, 8, 16), randn(1, 2, 8, 16)
+    report = check(THROUGH_IDLE_DROPOUT[name], *operands, lowered=False, eager_on_cpu=True)
+    assert ("graph" in report.fallbacks) == (name == "as_strided")
+
+
+def test_a_copy_of_a_strided_input_stays_a_copy_after_idle_dropout(check):
+    check(lambda x: idle(x.mul_(2))[-1].contiguous().add_(1), randn(3, 8)[:, ::2])
+
+
+def test_the_input_of_idle_dropout_loses_an_axis(check):
+    def program(x):
+        y = x * 2
+        column = idle(y).transpose(0, 1) + 1
+        return column, y.squeeze_()
+
+    assert check(program, randn(1, 4), lowered=False).fallbacks == ["graph"]
+
+
 def test_a_shuffle_that_moves_nothing_is_a_copy(check):
     # On CUDA, eager 2.11 returns a view.
     check(lambda x: F.channel_shuffle(x, 1).add_(1), randn(2, 3, 4), eager_on_cpu=True)

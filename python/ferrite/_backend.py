@@ -11,6 +11,7 @@ from ferrite import _decompositions, _options, _report, _torch_private, _trace_c
 from ferrite._as_written import AsWritten
 from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
+from ferrite._idle_dropout import remove_idle_dropout
 from ferrite._passes import PassCompiler
 from ferrite._repairs import repair
 from ferrite._traced_layouts import corrected
@@ -38,8 +39,22 @@ def compile_graph(
 ) -> Callable[..., Any]:
     settings = _options.parse(mode, options)
     as_written = AsWritten(module)
-    if (reason := objection_to(module)) is not None:
-        return as_written.because(reason)
+    try:
+        remove_idle_dropout(module)
+        if (reason := objection_to(module)) is not None:
+            return as_written.because(reason)
+        return as_written.instead_of(_compile(module, example_inputs, settings))
+    except _torch_private.TracingError as error:
+        return as_written.because(f"tracing it failed: {error}")
+
+
+# Dynamo calls it in `torch.compiler.reset()`.
+compile_graph.reset = _torch_private.free_remains  # type: ignore[attr-defined]
+
+
+def _compile(
+    module: fx.GraphModule, example_inputs: Sequence[Any], settings: _options.Options
+) -> Callable[..., Any]:
     with _report.stage("attention"):
         decisions = fuse_attention(module, settings)
     repair(module)
@@ -53,18 +68,11 @@ def compile_graph(
         backward=compiler.backward,
         cache_tag=_trace_cache.tag_for(module, settings),
     )
-    try:
-        with _report.stage("autograd"), _without_collections():
-            compiled = _torch_private.through_autograd(module, example_inputs, stages)
-    except _torch_private.TracingError as error:
-        return as_written.because(f"tracing it failed: {error}")
+    with _report.stage("autograd"), _without_collections():
+        compiled = _torch_private.through_autograd(module, example_inputs, stages)
     # Only now, as AOTAutograd may have had Dynamo start again.
     _report.record_decisions(decisions)
-    return as_written.instead_of(compiled)
-
-
-# Dynamo calls it in `torch.compiler.reset()`.
-compile_graph.reset = _torch_private.free_remains  # type: ignore[attr-defined]
+    return compiled
 
 
 def _decompositions_for(settings: _options.Options) -> dict[Any, Callable[..., Any]]:

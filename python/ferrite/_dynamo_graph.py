@@ -43,6 +43,14 @@ def is_resize(node: fx.Node) -> bool:
     return name == "interpolate" or (name.startswith("upsample") and "backward" not in name)
 
 
+def make_call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Makes the node's call with these operands."""
+    target: Any = node.target
+    if node.op == "call_method":
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
+
+
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 

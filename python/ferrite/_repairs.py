@@ -57,8 +57,6 @@ def _repair_for(
         return _write_one_by_one
     if not _torch_private.is_plain_example(example):
         return None
-    if spelling == "dropout" and _drops_nothing(node):
-        return _use_the_input
     if is_resize(node) and argument_of(node, 3, "mode") != "area":
         return _keep_memory_format
     if spelling == "one_hot":
@@ -71,17 +69,6 @@ def _repair_for(
         source = storage_of(argument_of(node, 0, "input"))
         return _insist_on_copy if source in packed and storage_of(node) != source else None
     return None
-
-
-def _drops_nothing(dropout: fx.Node) -> bool:
-    trains = argument_of(dropout, 2, "training" if dropout.target is F.dropout else "train")
-    return trains is False or argument_of(dropout, 1, "p") == 0
-
-
-def _use_the_input(graph: fx.Graph, dropout: fx.Node) -> None:
-    """It is traced as a copy, which a write to either would leave behind."""
-    dropout.replace_all_uses_with(argument_of(dropout, 0, "input"))
-    graph.erase_node(dropout)
 
 
 def _keep_memory_format(graph: fx.Graph, resize: fx.Node) -> None:

@@ -11,7 +11,7 @@ from torch import fx
 from ferrite import _torch_private
 from ferrite._attention import regions
 from ferrite._attention.recorder import Recorder, UntraceableError
-from ferrite._dynamo_graph import example_of, name_of
+from ferrite._dynamo_graph import example_of, make_call, name_of
 from ferrite._values import has_strides
 
 aten = torch.ops.aten
@@ -168,11 +168,8 @@ def _close_all(autocasts: dict[Any, Any]) -> None:
 
 def _replay(node: fx.Node, args: Any, kwargs: Any, recorder: Recorder) -> Any:
     if name_of(node) != regions.DIRECT_CALL:
-        function: Any = node.target
         with recorder:
-            if node.op == "call_method":
-                return getattr(args[0], function)(*args[1:], **kwargs)
-            return function(*args, **kwargs)
+            return make_call(node, args, kwargs)
     # Kept whole, with the casts that autocast would make.
     example = example_of(node)
     with recorder:

@@ -42,7 +42,7 @@ def announce_backend(name: str, location: str) -> None:
 
 
 class TracingError(Exception):
-    """AOTAutograd could not trace the graph. It is raised from PyTorch's own error."""
+    """The graph could not be traced. It is raised from PyTorch's own error."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,63 @@
+"""Dropout that drops nothing returns its input in eager, and is traced as a copy."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from ferrite import _torch_private
+from ferrite._dynamo_graph import (
+    argument_of,
+    example_of,
+    is_written,
+    make_call,
+    modules_of,
+    spelling_of,
+    storage_of,
+)
+
+
+def remove_idle_dropout(root: fx.GraphModule) -> None:
+    """Whatever asks the examples which tensors are aliases, or are written, must come after."""
+    for module in modules_of(root):
+        copies: set[int | None] = set()
+        for node in list(module.graph.nodes):
+            if _drops_nothing(node):
+                copies.add(storage_of(node))
+                _use_the_input(node)
+            elif copies and spelling_of(node) and not copies.isdisjoint(_storages_of(node)):
+                _refresh_example(node)
+        if copies:
+            module.recompile()
+
+
+def _drops_nothing(node: fx.Node) -> bool:
+    if spelling_of(node) != "dropout" or storage_of(node) is None:
+        return False
+    trains = argument_of(node, 2, "training" if node.target is F.dropout else "train")
+    return trains is False or argument_of(node, 1, "p") == 0
+
+
+def _use_the_input(dropout: fx.Node) -> None:
+    source = argument_of(dropout, 0, "input")
+    if is_written(example_of(dropout)):
+        torch.autograd.graph.increment_version(example_of(source))
+    dropout.replace_all_uses_with(source)
+    dropout.graph.erase_node(dropout)
+
+
+def _storages_of(node: fx.Node) -> list[int]:
+    results = filter(_torch_private.is_plain_example, _torch_private.leaves(example_of(node)))
+    return [_torch_private.storage_identity(x) for x in results]
+
+
+def _refresh_example(view: fx.Node) -> None:
+    operands: Any = fx.node.map_arg((view.args, view.kwargs), example_of)
+    try:
+        with _torch_private.tracing_like(_torch_private.leaves(example_of(view))[0]):
+            view.meta["example_value"] = make_call(view, *operands)
+    except (RuntimeError, IndexError, ValueError) as error:  # as after a later `squeeze_`
+        raise _torch_private.TracingError(
+            f"{view.name} is no view of the input of a dropout that drops nothing"
+        ) from error
