@@ -82,6 +82,13 @@ def test_rates_zero_and_one_and_evaluation(check):
     check(program, torch.randn(50))
 
 
+def test_the_rate_may_be_a_tensor(ones):
+    compiled = torch.compile(
+        lambda x: torch.dropout(x, torch.tensor(0.25), True), backend="ferrite"
+    )
+    assert_share(compiled(ones) == 0, 0.25)
+
+
 def test_uniform_and_normal_distributions(ones):
     uniform, normal = compile_whole(lambda x: (torch.rand_like(x), torch.randn_like(x)))(ones)
     assert 0 <= uniform.min() <= uniform.max() < 1

@@ -126,6 +126,16 @@ def test_dropout_that_drops_nothing_returns_its_input(check):
     check(program, randn(5))
 
 
+def test_dropout_may_be_idle_in_some_calls(device):
+    def program(x, rate):
+        y = x * 2
+        torch.dropout(y, rate * 2, True).add_(1)
+        return y
+
+    calls = [(randn(5), rate) for rate in (0.0, 0.25, 0.0)]
+    check_calls(program, calls, device=device, dynamic=True, lowered=False)
+
+
 def idle(x):
     return F.dropout(x, training=False)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ferrite import _torch_private
 from ferrite._dynamo_graph import (
@@ -35,8 +36,13 @@ def remove_idle_dropout(root: fx.GraphModule) -> None:
 def _drops_nothing(node: fx.Node) -> bool:
     if spelling_of(node) != "dropout" or storage_of(node) is None:
         return False
-    trains = argument_of(node, 2, "training" if node.target is F.dropout else "train")
-    return trains is False or argument_of(node, 1, "p") == 0
+    flag = "training" if node.target is F.dropout else "train"
+    rate, trains = fx.node.map_arg(
+        (argument_of(node, 1, "p"), argument_of(node, 2, flag)), example_of
+    )
+    if trains is not None and not trains:
+        return True
+    return not isinstance(rate, torch.Tensor) and guard_or_false(rate == 0)
 
 
 def _use_the_input(dropout: fx.Node) -> None:
