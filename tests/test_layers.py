@@ -174,7 +174,7 @@ def test_results_are_in_the_format_of_each_devices_kernel(check, shape, order):
         padded = [F.pad(x, (1, 1, 2, 0), mode) for mode in ("reflect", "replicate")]
         resized = [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]
         shuffled = [F.pixel_unshuffle(x, 2), F.pixel_shuffle(x, 1)]
-        if x.stride(1) == 1:  # eager's CUDA kernel refuses the other
+        if order[1] == 3:  # eager's CUDA kernel refuses the other
             shuffled.append(F.channel_shuffle(x, 2))
         return rolled, padded, resized, shuffled, F.logsigmoid(x)
 

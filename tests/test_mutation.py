@@ -116,6 +116,15 @@ def test_foreach_sees_its_own_earlier_writes(check):
     check(program, randn(3), randn(3), eager_on_cpu=True)  # on CUDA, eager's positions race
 
 
+def test_foreach_sees_an_alias_that_dynamo_took_for_a_copy(check):
+    def program(dense, transposed):
+        y = torch.copysign(dense, transposed)
+        torch._foreach_add_([y[0], y.contiguous()[0]], 1.0)
+        return y
+
+    check(program, randn(3, 4), randn(4, 3).t(), eager_on_cpu=True)
+
+
 def test_dropout_that_drops_nothing_returns_its_input(check):
     def program(x):
         y = x * 2

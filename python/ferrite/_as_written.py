@@ -17,6 +17,11 @@ class OverlapError(Exception):
     """A graph that was traced for separate inputs would write to one that overlaps another."""
 
 
+def announce_uncompiled(reason: str) -> None:
+    _logger.warning("A graph runs through PyTorch, uncompiled, because %s", reason)
+    _report.record_uncompiled(reason)
+
+
 class AsWritten:
     """Notes the calls of a graph before any rewrite, which is far quicker than a copy."""
 
@@ -33,8 +38,7 @@ class AsWritten:
             self._restore()
         if reason not in self._reasons:
             self._reasons.add(reason)
-            _logger.warning("A graph runs through PyTorch, uncompiled, because %s", reason)
-            _report.record_uncompiled(reason)
+            announce_uncompiled(reason)
         return self._root.forward
 
     def instead_of(self, compiled: Callable[..., Any]) -> Callable[..., Any]:

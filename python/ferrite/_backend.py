@@ -8,12 +8,13 @@ from typing import Any
 from torch import fx
 
 from ferrite import _decompositions, _options, _report, _torch_private, _trace_cache
-from ferrite._as_written import AsWritten
+from ferrite._as_written import AsWritten, announce_uncompiled
 from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
 from ferrite._idle_dropout import remove_idle_dropout
 from ferrite._passes import PassCompiler
 from ferrite._repairs import repair
+from ferrite._stride_questions import doubt_about_strides
 from ferrite._traced_layouts import corrected
 from ferrite._untraceable import objection_to
 
@@ -38,6 +39,9 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = _options.parse(mode, options)
+    if (doubt := doubt_about_strides(module)) is not None:
+        announce_uncompiled(doubt)
+        _torch_private.skip_frame(doubt)  # even as written, the graph would hold the wrong answer
     as_written = AsWritten(module)
     try:
         remove_idle_dropout(module)

@@ -57,7 +57,7 @@ def _repair_for(
         return _write_one_by_one
     if not _torch_private.is_plain_example(example):
         return None
-    if is_resize(node) and argument_of(node, 3, "mode") != "area":
+    if format_kept_by(node) is not None:
         return _keep_memory_format
     if spelling == "one_hot":
         return _check_classes
@@ -71,10 +71,15 @@ def _repair_for(
     return None
 
 
+def format_kept_by(node: fx.Node) -> torch.memory_format | None:
+    """Every upsampling kernel keeps its input's, and not every trace. None for other calls."""
+    if not is_resize(node) or argument_of(node, 3, "mode") == "area":
+        return None
+    return _torch_private.suggested_format(example_of(argument_of(node, 0, "input")))
+
+
 def _keep_memory_format(graph: fx.Graph, resize: fx.Node) -> None:
-    """Every upsampling kernel does, and not every trace."""
-    wanted = _torch_private.suggested_format(example_of(argument_of(resize, 0, "input")))
-    _follow_with(graph, resize, "contiguous", memory_format=wanted)
+    _follow_with(graph, resize, "contiguous", memory_format=format_kept_by(resize))
 
 
 def _follow_with(graph: fx.Graph, call: fx.Node, method: str, **keywords: Any) -> None:
@@ -146,14 +151,24 @@ def _write_through_copy(graph: fx.Graph, write: fx.Node) -> None:
 
 
 def _lists_overlap(foreach: fx.Node) -> bool:
-    """A tensor that it writes shares its storage with one at another position."""
+    """A tensor that it writes may share its storage with one at another position."""
     lists = [x for x in foreach.args if isinstance(x, list | tuple)]
     positions = defaultdict(set)
     for operands in lists:
         for position, operand in enumerate(operands):
-            positions[storage_of(operand)].add(position)
-    written = {storage_of(x) for operands in lists[:1] for x in operands} - {None}
+            positions[_storage_behind(operand)].add(position)
+    written = {_storage_behind(x) for operands in lists[:1] for x in operands} - {None}
     return any(len(positions[storage]) > 1 for storage in written)
+
+
+def _storage_behind(operand: Any) -> int | None:
+    """Where Dynamo's strides are wrong, what it took for a copy may be a view."""
+    while (storage := storage_of(operand)) is not None:
+        source = argument_of(operand, 0, "input")
+        if storage_of(source) != storage and spelling_of(operand) not in _COPY_IF_NEEDED:
+            break
+        operand = source
+    return storage
 
 
 def _write_one_by_one(graph: fx.Graph, foreach: fx.Node) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
-from typing import Any
+from types import CodeType
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -16,7 +17,7 @@ from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.exc import SkipFrame, TorchDynamoException
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
@@ -39,6 +40,16 @@ MARK_DYNAMIC = "torch._dynamo.maybe_mark_dynamic"  # as a script calls it
 def announce_backend(name: str, location: str) -> None:
     # Registering outright would make Dynamo register it twice when it loads the entry point.
     registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
+
+
+def traced_code() -> list[CodeType]:
+    """Of the frame that Dynamo is compiling, and of every function inlined into it."""
+    return TracingContext.get_traced_code() or []
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """Python runs the function from now on. Dynamo still compiles those that it calls."""
+    raise SkipFrame(reason)
 
 
 class TracingError(Exception):

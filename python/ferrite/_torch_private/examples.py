@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -51,6 +51,13 @@ def was_mutated(example: torch.Tensor) -> bool:
 def tracing_like(example: Any) -> Iterator[None]:
     """Operators run on fake tensors of the example's kind, split as AOTAutograd splits them."""
     with example.fake_mode, enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def tracing_apart() -> Iterator[None]:
+    """New tensors are fake, and have nothing to do with the trace that is under way."""
+    with _disable_current_modes(), FakeTensorMode(), enable_python_dispatcher(), torch.no_grad():
         yield
 
 
