@@ -125,6 +125,15 @@ def test_foreach_sees_an_alias_that_dynamo_took_for_a_copy(check):
     check(program, randn(3, 4), randn(4, 3).t(), eager_on_cpu=True)
 
 
+def test_foreach_sees_two_views_of_one_copy(check):
+    def program(x):
+        y = x.t().contiguous()
+        torch._foreach_add_([y.chunk(2)[0], y[:2]], 1.0)
+        return y
+
+    check(program, randn(3, 4), eager_on_cpu=True)
+
+
 def test_dropout_that_drops_nothing_returns_its_input(check):
     def program(x):
         y = x * 2

@@ -32,12 +32,17 @@ _WRITES_THAT_LOSE_STRIDES = """
 _LOSE_STRIDES = frozenset(_WRITES_THAT_LOSE_STRIDES.split())
 _COPY_IF_NEEDED = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
 
+_Origins = dict[int, int]  # for a storage, the one that it may really be
+
 
 def repair(root: fx.GraphModule) -> None:
     for module in modules_of(root):
         inputs = module.graph.find_nodes(op="placeholder")
         packed = {storage_of(x) for x in inputs if _is_written_with_gaps(example_of(x))}
-        repairs = [(mend, x) for x in module.graph.nodes if (mend := _repair_for(x, packed))]
+        origins = _origins_of_copies(module.graph)
+        repairs = [
+            (mend, x) for x in module.graph.nodes if (mend := _repair_for(x, packed, origins))
+        ]
         for mend, node in repairs:
             mend(module.graph, node)
         if repairs:
@@ -45,7 +50,7 @@ def repair(root: fx.GraphModule) -> None:
 
 
 def _repair_for(
-    node: fx.Node, packed: set[int | None]
+    node: fx.Node, packed: set[int | None], origins: _Origins
 ) -> Callable[[fx.Graph, fx.Node], None] | None:
     """`packed` has the storages whose gaps a write closes in the trace."""
     spelling, example = spelling_of(node), example_of(node)
@@ -53,7 +58,11 @@ def _repair_for(
         return _write_out_through_copy
     if spelling == "_assert_async" and len(node.args) == 1 and not node.kwargs:
         return _give_message
-    if spelling.startswith("_foreach_") and spelling.endswith("_") and _lists_overlap(node):
+    if (
+        spelling.startswith("_foreach_")
+        and spelling.endswith("_")
+        and _lists_overlap(node, origins)
+    ):
         return _write_one_by_one
     if not _torch_private.is_plain_example(example):
         return None
@@ -150,25 +159,31 @@ def _write_through_copy(graph: fx.Graph, write: fx.Node) -> None:
     write.op, write.target, write.args, write.kwargs = "call_method", "copy_", (target, changed), {}
 
 
-def _lists_overlap(foreach: fx.Node) -> bool:
+def _origins_of_copies(graph: fx.Graph) -> _Origins:
+    """Where Dynamo's strides are wrong, what it took for a copy may be a view."""
+    origins: _Origins = {}
+    for node in graph.nodes:
+        if spelling_of(node) in _COPY_IF_NEEDED:
+            source, result = _origin_of(argument_of(node, 0, "input"), origins), storage_of(node)
+            if source is not None and result is not None:
+                origins[result] = source
+    return origins
+
+
+def _origin_of(operand: Any, origins: _Origins) -> int | None:
+    storage = storage_of(operand)
+    return None if storage is None else origins.get(storage, storage)
+
+
+def _lists_overlap(foreach: fx.Node, origins: _Origins) -> bool:
     """A tensor that it writes may share its storage with one at another position."""
     lists = [x for x in foreach.args if isinstance(x, list | tuple)]
     positions = defaultdict(set)
     for operands in lists:
         for position, operand in enumerate(operands):
-            positions[_storage_behind(operand)].add(position)
-    written = {_storage_behind(x) for operands in lists[:1] for x in operands} - {None}
+            positions[_origin_of(operand, origins)].add(position)
+    written = {_origin_of(x, origins) for operands in lists[:1] for x in operands} - {None}
     return any(len(positions[storage]) > 1 for storage in written)
-
-
-def _storage_behind(operand: Any) -> int | None:
-    """Where Dynamo's strides are wrong, what it took for a copy may be a view."""
-    while (storage := storage_of(operand)) is not None:
-        source = argument_of(operand, 0, "input")
-        if storage_of(source) != storage and spelling_of(operand) not in _COPY_IF_NEEDED:
-            break
-        operand = source
-    return storage
 
 
 def _write_one_by_one(graph: fx.Graph, foreach: fx.Node) -> None:
