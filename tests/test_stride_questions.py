@@ -5,9 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-import ferrite
-from against_eager import assert_outcomes_match, observe
-
 
 def channels_last():
     return randn(2, 3, 5, 4).permute(0, 3, 1, 2)
@@ -34,27 +31,19 @@ MISTRACED = {
 }
 
 
-def check_with_breaks(program, *arguments, device, **settings):
-    compiled = torch.compile(program, backend="ferrite", **settings)
-    with ferrite.explain() as report:
-        got = observe(compiled, arguments, device)
-    assert_outcomes_match(got, observe(program, arguments, device))
-    return report
-
-
 @pytest.mark.parametrize("name", MISTRACED)
-def test_windows_are_cut_at_eagers_strides(device, name):
+def test_windows_are_cut_at_eagers_strides(check, name):
     make = MISTRACED[name]
-    check_with_breaks(lambda x: windows(make(x)), channels_last(), device=device)
+    check(lambda x: windows(make(x)), channels_last(), lowered=False)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("ask", [branch, order])
-def test_the_answer_is_eagers_and_the_report_says_why(device, ask, dynamic):
+def test_the_answer_is_eagers_and_the_report_says_why(check, ask, dynamic):
     def program(x):
         return ask(MISTRACED["copysign"](x))
 
-    report = check_with_breaks(program, channels_last(), device=device, dynamic=dynamic)
+    report = check(program, channels_last(), lowered=False, dynamic=dynamic)
     assert "graph" in report.fallbacks
     assert "copysign" in str(report)
 

@@ -10,7 +10,7 @@ from itertools import islice
 import torch
 from torch import fx
 
-from ferrite._torch_private import Operator, is_plain_example, leaves, storage_identity
+from ferrite._torch_private import Operator, storages_in
 
 OVERLAP = "collective_overlap"
 
@@ -44,8 +44,7 @@ def _written_storages(graph: fx.Graph) -> set[int]:
 
 
 def _storages_of(nodes: list[fx.Node]) -> set[int]:
-    examples = leaves([node.meta.get("val") for node in nodes])
-    return {storage_identity(x) for x in examples if is_plain_example(x)}
+    return storages_in([node.meta.get("val") for node in nodes])
 
 
 def _is_movable(node: fx.Node) -> bool:

@@ -27,7 +27,11 @@ def remove_idle_dropout(root: fx.GraphModule) -> None:
             if _drops_nothing(node):
                 copies.add(storage_of(node))
                 _use_the_input(node)
-            elif copies and spelling_of(node) and not copies.isdisjoint(_storages_of(node)):
+            elif (
+                copies
+                and spelling_of(node)
+                and copies & _torch_private.storages_in(example_of(node))
+            ):
                 _refresh_example(node)
         if copies:
             module.recompile()
@@ -51,11 +55,6 @@ def _use_the_input(dropout: fx.Node) -> None:
         torch.autograd.graph.increment_version(example_of(source))
     dropout.replace_all_uses_with(source)
     dropout.graph.erase_node(dropout)
-
-
-def _storages_of(node: fx.Node) -> list[int]:
-    results = filter(_torch_private.is_plain_example, _torch_private.leaves(example_of(node)))
-    return [_torch_private.storage_identity(x) for x in results]
 
 
 def _refresh_example(view: fx.Node) -> None:

@@ -12,6 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from ferrite._torch_private.devices import storage_identity
+
 DispatchMode = TorchDispatchMode
 
 flatten = _pytree.tree_flatten
@@ -41,6 +43,11 @@ def hint_of(number: Any) -> int:
 def is_plain_example(thing: Any) -> bool:
     """A traced tensor that is no subclass, and is not inside `vmap` or `grad`."""
     return type(thing) is FakeTensor and thing.layout == torch.strided and not thing.is_nested
+
+
+def storages_in(examples: Any) -> set[int]:
+    """Of the plain tensors among them, however nested."""
+    return {storage_identity(x) for x in leaves(examples) if is_plain_example(x)}
 
 
 def was_mutated(example: torch.Tensor) -> bool:
