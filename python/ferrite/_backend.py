@@ -1,5 +1,6 @@
 """The function that `torch.compile(backend="ferrite")` calls."""
 
+import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from ferrite._repairs import repair
 from ferrite._stride_questions import doubt_about_strides
 from ferrite._traced_layouts import corrected
 from ferrite._untraceable import objection_to
+from ferrite._user_kernels import note_kernel_writes, refuse_aliased_kernel_writes
 
 
 @contextmanager
@@ -44,6 +46,7 @@ def compile_graph(
         _torch_private.skip_frame(doubt)  # even as written, the graph would hold the wrong answer
     as_written = AsWritten(module)
     try:
+        note_kernel_writes(module)
         remove_idle_dropout(module)
         if (reason := objection_to(module)) is not None:
             return as_written.because(reason)
@@ -65,7 +68,7 @@ def _compile(
     compiler = PassCompiler(settings)
     stages = _torch_private.Stages(
         decompositions=corrected(_decompositions_for(settings)),
-        traced=marks.mark if settings.capture else lambda _graph, _settled: None,
+        traced=functools.partial(_inspect_trace, settings),
         differentiated=compiler.differentiated,
         partitioned=compiler.partitioned,
         forward=compiler.forward,
@@ -77,6 +80,12 @@ def _compile(
     # Only now, as AOTAutograd may have had Dynamo start again.
     _report.record_decisions(decisions)
     return compiled
+
+
+def _inspect_trace(settings: _options.Options, graph: fx.Graph, settled: frozenset[int]) -> None:
+    refuse_aliased_kernel_writes(graph)
+    if settings.capture:
+        marks.mark(graph, settled)
 
 
 def _decompositions_for(settings: _options.Options) -> dict[Any, Callable[..., Any]]:

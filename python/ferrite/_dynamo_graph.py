@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ferrite._torch_private import is_plain_example, storage_identity, was_mutated
 
@@ -70,6 +71,18 @@ def span_of(example: Tensor) -> Any:
     """The elements of storage from its first to its last, gaps included."""
     steps = zip(example.shape, example.stride(), strict=True)
     return sum((size - 1) * stride for size, stride in steps) + 1
+
+
+def end_of(x: Tensor) -> Any:
+    return x.storage_offset() + span_of(x)
+
+
+def lie_apart(x: Tensor, y: Tensor) -> bool:
+    """Of two views of one storage."""
+    return x.dtype == y.dtype and (
+        guard_or_false(end_of(x) <= y.storage_offset())
+        or guard_or_false(end_of(y) <= x.storage_offset())
+    )
 
 
 def argument_of(node: fx.Node, position: int, name: str) -> Any:

@@ -4,7 +4,6 @@ A verdict that rests on a symbolic size adds a guard for it.
 """
 
 import math
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, fx
@@ -13,10 +12,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from ferrite._dynamo_graph import (
     AUGMENTED,
     argument_of,
+    end_of,
     example_of,
     is_mutable_operator,
     is_resize,
     is_written,
+    lie_apart,
     modules_of,
     span_of,
     spelling_of,
@@ -55,7 +56,7 @@ def _may_read_lost_memory(node: fx.Node) -> bool:
         spelling_of(node) == "as_strided"  # the others' results do not show what they reach
         and (not has_offset or guard_or_false(base.storage_offset() == 0))
         and _is_dense(base)
-        and guard_or_false(_end_of(example_of(node)) <= _end_of(base))
+        and guard_or_false(end_of(example_of(node)) <= end_of(base))
     )
 
 
@@ -106,26 +107,15 @@ def _writes_an_alias(call: fx.Node, signature: Signature) -> bool:
     return any(
         storage == other_storage
         and not (other_is_written and base_of(x) is base_of(other))
-        and not _lie_apart(x, other)
+        and not lie_apart(x, other)
         for is_written_here, storage, x in tensors
         if is_written_here
         for other_is_written, other_storage, other in tensors
     )
 
 
-def _lie_apart(x: Tensor, y: Tensor) -> bool:
-    return x.dtype == y.dtype and (
-        guard_or_false(_end_of(x) <= y.storage_offset())
-        or guard_or_false(_end_of(y) <= x.storage_offset())
-    )
-
-
 def _is_dense(x: Tensor) -> bool:
     return guard_or_false(span_of(x) == x.numel())
-
-
-def _end_of(x: Tensor) -> Any:
-    return x.storage_offset() + span_of(x)
 
 
 def _ignores_its_scale(node: fx.Node) -> bool:

@@ -53,7 +53,7 @@ def skip_frame(reason: str) -> NoReturn:
 
 
 class TracingError(Exception):
-    """The graph could not be traced. It is raised from PyTorch's own error."""
+    """The graph could not be traced. If PyTorch failed, it is raised from that error."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import fx
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
@@ -109,6 +110,19 @@ def returns_list(name: str) -> bool:
 
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
+
+
+def kernel_operands(node: fx.Node) -> dict[str, fx.Node]:
+    """By name, where the node launches a user's Triton kernel. Constants are left out."""
+    if not (is_higher_order(node.target) and "kernel_idx" in node.kwargs):
+        return {}
+    operands: Any = node.kwargs["kwargs"]
+    return {name: x for name, x in operands.items() if isinstance(x, fx.Node)}
+
+
+def kernel_writes(launch: fx.Node) -> Any:
+    """The names of the operands that it writes, which only AOTAutograd's graphs tell."""
+    return launch.kwargs.get("tensors_to_clone", ())
 
 
 def is_composite(op: Operator) -> bool:

@@ -1,0 +1,43 @@
+"""Users' own Triton kernels, whose writes a trace does not follow as it does an operator's."""
+
+import torch
+from torch import fx
+
+from ferrite import _torch_private
+from ferrite._dynamo_graph import example_of, lie_apart, modules_of, storage_of
+
+
+def note_kernel_writes(root: fx.GraphModule) -> None:
+    """Dynamo's examples show none. Every operand counts, since to tell would take a compilation."""
+    for module in modules_of(root):
+        for node in module.graph.nodes:
+            for operand in _torch_private.kernel_operands(node).values():
+                if storage_of(operand) is not None:
+                    torch.autograd.graph.increment_version(example_of(operand))
+
+
+def refuse_aliased_kernel_writes(traced: fx.Graph) -> None:
+    """In the trace a kernel writes to a copy of each operand, so its others miss those writes."""
+    assert traced.owning_module is not None
+    for module in modules_of(traced.owning_module):
+        for node in module.graph.nodes:
+            if _writes_an_alias(node):
+                raise _torch_private.TracingError(
+                    "a Triton kernel writes to a tensor that another of its operands may overlap"
+                )
+
+
+def _writes_an_alias(call: fx.Node) -> bool:
+    tensors = {
+        name: operand.meta["val"]
+        for name, operand in _torch_private.kernel_operands(call).items()
+        if _torch_private.is_plain_example(operand.meta.get("val"))
+    }
+    return any(
+        _torch_private.storage_identity(x) == _torch_private.storage_identity(other)
+        and not lie_apart(x, other)
+        for name, x in tensors.items()
+        if name in _torch_private.kernel_writes(call)
+        for other_name, other in tensors.items()
+        if other_name != name
+    )
