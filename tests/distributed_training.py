@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -79,6 +80,8 @@ def main(device):
             assert report.rewrites["collective_overlap"]
         sys.stdout.write(f"{scheme.__name__} follows eager\n")
     dist.destroy_process_group()
+    # A thread of gloo's frees the last collective's tensors, and aborts if Python is exiting.
+    time.sleep(0.5)
 
 
 if __name__ == "__main__":
