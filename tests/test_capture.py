@@ -242,6 +242,25 @@ def test_it_works_inside_the_users_own_graph():
 
 
 @torch.no_grad()
+def test_the_users_graph_keeps_its_kernels_through_a_reset():
+    def program(x):
+        return x.softmax(-1) + 1
+
+    compiled, x, graph = torch.compile(program, backend="ferrite"), rows(), torch.cuda.CUDAGraph()
+    compiled(x)
+    with torch.cuda.graph(graph):
+        output = compiled(x)
+    del compiled
+    for _ in range(3):  # a reset unloads what the collection before it dropped
+        torch.compile(lambda x: x.cos(), backend="ferrite")(x)
+        torch.compiler.reset()
+        gc.collect()
+    x.copy_(rows())
+    graph.replay()
+    assert_values_match(output, program(x))
+
+
+@torch.no_grad()
 def test_changing_shapes_are_right_and_recordings_are_bounded():
     model = network()
     fast, before = captured(model, dynamic=True), _core.counters().recordings

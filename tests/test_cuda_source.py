@@ -1,5 +1,8 @@
 """What can be shown of the CUDA target without a GPU."""
 
+import ctypes
+import gc
+
 import pytest
 import torch
 
@@ -43,3 +46,15 @@ def test_failed_launch_names_the_kernel_and_the_cause():
     compiled = compile_whole(lambda x, i: x[i] + 1)
     with emulated_gpu(), pytest.raises(RuntimeError, match=r"(?s)fused_index_add.*ASSERT"):
         compiled(torch.zeros(6, 6), torch.tensor([0, 6]))
+
+
+def test_a_reset_unloads_the_kernels_of_earlier_compilations():
+    module_count = ctypes.CDLL(LIBRARY).emulated_module_count
+    counts = []
+    for width in range(8, 13):
+        with emulated_gpu():
+            compile_whole(lambda x: x.softmax(1), dynamic=False)(torch.randn(4, width))
+        counts.append(module_count())
+        torch.compiler.reset()
+        gc.collect()
+    assert 0 < counts[-1] <= counts[1]

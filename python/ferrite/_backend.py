@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import fx
 
-from ferrite import _decompositions, _options, _report, _torch_private, _trace_cache
+from ferrite import _core, _decompositions, _options, _report, _torch_private, _trace_cache
 from ferrite._as_written import AsWritten, announce_uncompiled
 from ferrite._attention.rewrite import fuse_attention
 from ferrite._capture import marks, rules
@@ -55,8 +56,14 @@ def compile_graph(
         return as_written.because(f"tracing it failed: {error}")
 
 
+def _free_what_was_dropped() -> None:
+    _torch_private.free_remains()
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        _core.unload_dropped_modules()
+
+
 # Dynamo calls it in `torch.compiler.reset()`.
-compile_graph.reset = _torch_private.free_remains  # type: ignore[attr-defined]
+compile_graph.reset = _free_what_was_dropped  # type: ignore[attr-defined]
 
 
 def _compile(

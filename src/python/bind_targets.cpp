@@ -7,6 +7,7 @@
 #include "python/bindings.h"
 #include "targets/cpu/cpu_target.h"
 #include "targets/cuda/cuda_target.h"
+#include "targets/cuda/module.h"
 
 namespace ferrite {
 
@@ -35,6 +36,8 @@ void bind_targets(nb::module_& module) {
       },
       "driver"_a, "nvrtc"_a, "device"_a, "cublas"_a = "");
   module.def("offline_cuda_target", &make_offline_cuda_target, "nvrtc"_a);
+  module.def("unload_dropped_modules", &cuda::unload_dropped_modules,
+             nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace ferrite

@@ -7,6 +7,8 @@
 #include "cuda_rig.h"
 #include "run/guards.h"
 #include "support/error.h"
+#include "support/shared_library.h"
+#include "targets/cuda/module.h"
 #include "testing/builder.h"
 #include "testing/memory.h"
 #include "testing/messages.h"
@@ -90,6 +92,29 @@ TEST(CudaEmulator, ExposesWhatAGpuWouldGetWrong) {
                        "never reach"));
   EXPECT_TRUE(
       contains(message_of<UserError>([] { emulate("*(long*)(out + 1) = 0;"); }), "MISALIGNED"));
+}
+
+TEST(CudaModules, AreUnloadedOnceDroppedUnlessAGraphMayHoldThem) {
+  SharedLibrary emulator(emulator_library());
+  int (*module_count)() = nullptr;
+  emulator.bind("emulated_module_count", module_count);
+  KernelSource source{.name = "kernel", .threads = 1};
+  source.text = "extern \"C\" __global__ void kernel(int* out) { *out += 1; }\n";
+  const std::string binary = emulated_gpu()->build(source.text);
+  int launches = 0;
+  auto address = reinterpret_cast<int64_t>(&launches);
+  int capturing_stream = 0;
+
+  cuda::unload_dropped_modules();
+  const int before = module_count();
+  const auto kept = emulated_gpu()->load(source, binary);
+  emulated_gpu()->load(source, binary)->launch({{&address, 1}, 1});
+  emulated_gpu()->load(source, binary)->launch({{&address, 1}, 1, &capturing_stream});
+  EXPECT_EQ(module_count(), before + 3);
+  cuda::unload_dropped_modules();
+  EXPECT_EQ(module_count(), before + 2);
+  kept->launch({{&address, 1}, 1});
+  EXPECT_EQ(launches, 3);
 }
 
 TEST(CudaTimer, GivesEachJobItsOwnTime) {

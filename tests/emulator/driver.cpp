@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
@@ -28,6 +29,8 @@ constexpr unsigned kLargestCluster = 16;
 constexpr long kMostSharedBytes = 48 << 10;
 
 int primary_context = 0;
+std::atomic<int> loaded_modules = 0;
+std::atomic<bool> may_be_running = false;  // as a GPU would be, until it is waited for
 thread_local void* current_context = nullptr;
 thread_local std::string last_failure;
 
@@ -101,6 +104,21 @@ int cuCtxSetCurrent(void* context) {
   return 0;
 }
 
+int cuCtxSynchronize() {
+  if (current_context == nullptr) return failed(kInvalidContext, "no context is current");
+  may_be_running = false;
+  return 0;
+}
+
+int emulated_module_count() { return loaded_modules; }
+
+int cuModuleUnload(void* module) {
+  if (may_be_running) return failed(kInvalidValue, "a kernel may still be running");
+  dlclose(module);
+  --loaded_modules;
+  return 0;
+}
+
 int cuModuleLoadData(void** module, const char* image) {
   if (current_context == nullptr) return failed(kInvalidContext, "no context is current");
   uint64_t length = 0;
@@ -111,6 +129,7 @@ int cuModuleLoadData(void** module, const char* image) {
   close(file);
   *module = written ? dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL) : nullptr;
   unlink(path.c_str());
+  if (*module != nullptr) ++loaded_modules;
   return *module != nullptr ? 0
                             : failed(kInvalidImage, written ? dlerror() : "cannot write " + path);
 }
@@ -133,6 +152,7 @@ int cuLaunchKernelEx(const unsigned* dimensions, const emulator::Kernel* kernel,
     return failed(kInvalidValue,
                   "a grid, block or amount of shared memory that a GPU would refuse");
   }
+  may_be_running = true;
   const emulator::Outcome outcome = emulator::run_grid(*kernel, blocks, threads, arguments);
   return outcome.status == 0 ? 0 : failed(outcome.status, outcome.message);
 }
@@ -159,8 +179,9 @@ int cuEventElapsedTime(float* milliseconds, const Event* start, const Event* end
   return 0;
 }
 
-int cuStreamIsCapturing(void*, int* status) {
-  *status = 0;
+// Every stream but the default one says that it captures. Its launches run all the same.
+int cuStreamIsCapturing(void* stream, int* status) {
+  *status = stream == nullptr ? 0 : 1;
   return 0;
 }
 }

@@ -63,9 +63,7 @@ class CudaTarget final : public Target {
   bool is_capturing(void* stream) const override {
     if (!gpu_) return false;
     const Gpu::Entered entered(*gpu_);
-    int status = 0;
-    // The query itself fails on the default stream while another stream captures.
-    return gpu_->driver().capture_status(stream, &status) != 0 || status != 0;
+    return gpu_->is_capturing(stream);
   }
 
   const MatrixLibrary* matrix_library() const override {

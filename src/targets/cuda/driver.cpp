@@ -17,7 +17,9 @@ Driver::Driver(const std::string& path) : library_(path) {
   library_.bind("cuDevicePrimaryCtxRetain", retain_primary_context);
   library_.bind("cuCtxGetCurrent", current_context);
   library_.bind("cuCtxSetCurrent", set_current_context);
+  library_.bind("cuCtxSynchronize", wait_for_context);
   library_.bind("cuModuleLoadData", load_module);
+  library_.bind("cuModuleUnload", unload_module);
   library_.bind("cuModuleGetFunction", find_function);
   library_.bind("cuFuncSetAttribute", set_function_attribute);
   library_.bind("cuLaunchKernelEx", launch);
@@ -60,6 +62,12 @@ bool Gpu::starts_kernels_early() const {
   int version = 0;
   driver_.check(driver_.version(&version), "tell its version");
   return attribute(Driver::kMajorVersion) >= 9 && version >= kFirstToCaptureIt;
+}
+
+bool Gpu::is_capturing(Driver::Handle stream) const {
+  int status = 0;
+  // The query itself fails on the default stream while another stream captures.
+  return driver_.capture_status(stream, &status) != 0 || status != 0;
 }
 
 Gpu::Entered::Entered(const Gpu& gpu) : gpu_(gpu) {

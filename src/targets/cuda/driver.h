@@ -54,7 +54,9 @@ struct Driver {
   int (*retain_primary_context)(Handle* context, int device);
   int (*current_context)(Handle* context);
   int (*set_current_context)(Handle context);
+  int (*wait_for_context)();
   int (*load_module)(Handle* module, const void* image);
+  int (*unload_module)(Handle module);
   int (*find_function)(Handle* function, Handle module, const char* name);
   int (*set_function_attribute)(Handle function, int attribute, int value);
   int (*launch)(const Grid* grid, Handle function, void** arguments, void** extra);
@@ -80,6 +82,7 @@ class Gpu {
   std::string name() const;
   int attribute(Driver::Attribute attribute) const;
   bool starts_kernels_early() const;
+  bool is_capturing(Driver::Handle stream) const;  // only while the GPU is entered
 
   // Makes the context current on this thread while it lives.
   class Entered {

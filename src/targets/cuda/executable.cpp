@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "support/error.h"
+#include "targets/cuda/module.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -15,13 +16,13 @@ class Function final : public Executable {
   Function(std::shared_ptr<const Gpu> gpu, const KernelSource& source, const std::string& cubin)
       : gpu_(std::move(gpu)),
         name_(source.name),
+        module_(gpu_, name_, cubin),
         threads_(source.threads),
         starts_early_(gpu_->starts_kernels_early()) {
     const Driver& driver = gpu_->driver();
     const Gpu::Entered entered(*gpu_);
-    Driver::Handle module = nullptr;
-    driver.check(driver.load_module(&module, cubin.data()), "load kernel ", name_);
-    driver.check(driver.find_function(&function_, module, name_.c_str()), "find kernel ", name_);
+    driver.check(driver.find_function(&function_, module_.handle(), name_.c_str()), "find kernel ",
+                 name_);
     // Refused by a GPU without clusters, whose kernels have none.
     driver.set_function_attribute(function_, Driver::kAllowLargeClusters, 1);
   }
@@ -39,6 +40,7 @@ class Function final : public Executable {
 
     const Driver& driver = gpu_->driver();
     const Gpu::Entered entered(*gpu_);
+    if (gpu_->is_capturing(launch.stream)) module_.pin();
     const Driver::EarlyStart early_start;
     const Driver::Grid grid{.blocks = {static_cast<unsigned>(launch.tasks), 1, 1},
                             .threads = {threads_, 1, 1},
@@ -52,6 +54,7 @@ class Function final : public Executable {
  private:
   std::shared_ptr<const Gpu> gpu_;
   std::string name_;
+  Module module_;
   unsigned threads_;
   bool starts_early_;
   Driver::Handle function_ = nullptr;
