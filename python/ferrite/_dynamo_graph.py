@@ -77,9 +77,10 @@ def end_of(x: Tensor) -> Any:
     return x.storage_offset() + span_of(x)
 
 
-def lie_apart(x: Tensor, y: Tensor) -> bool:
-    """Of two views of one storage."""
-    return x.dtype == y.dtype and (
+def may_overlap(x: Tensor, y: Tensor) -> bool:
+    if storage_identity(x) != storage_identity(y):
+        return False
+    return x.dtype != y.dtype or not (
         guard_or_false(end_of(x) <= y.storage_offset())
         or guard_or_false(end_of(y) <= x.storage_offset())
     )

@@ -17,7 +17,7 @@ from ferrite._dynamo_graph import (
     is_mutable_operator,
     is_resize,
     is_written,
-    lie_apart,
+    may_overlap,
     modules_of,
     span_of,
     spelling_of,
@@ -99,18 +99,16 @@ def _writes_an_alias(call: fx.Node, signature: Signature) -> bool:
     """In the trace it writes to copies, one for each base, so other operands miss its writes."""
     given = dict(zip((p.name for p in signature.parameters), call.args, strict=False)) | call.kwargs
     tensors = [
-        (parameter.written, storage, example_of(operand))
+        (parameter.written, example_of(operand))
         for parameter in signature.parameters
         for operand in leaves(given.get(parameter.name))
-        if (storage := storage_of(operand)) is not None
+        if storage_of(operand) is not None
     ]
     return any(
-        storage == other_storage
-        and not (other_is_written and base_of(x) is base_of(other))
-        and not lie_apart(x, other)
-        for is_written_here, storage, x in tensors
+        not (other_is_written and base_of(x) is base_of(other)) and may_overlap(x, other)
+        for is_written_here, x in tensors
         if is_written_here
-        for other_is_written, other_storage, other in tensors
+        for other_is_written, other in tensors
     )
 
 

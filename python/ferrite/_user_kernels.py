@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from ferrite import _torch_private
-from ferrite._dynamo_graph import example_of, lie_apart, modules_of, storage_of
+from ferrite._dynamo_graph import example_of, may_overlap, modules_of, storage_of
 
 
 def note_kernel_writes(root: fx.GraphModule) -> None:
@@ -34,8 +34,7 @@ def _writes_an_alias(call: fx.Node) -> bool:
         if _torch_private.is_plain_example(operand.meta.get("val"))
     }
     return any(
-        _torch_private.storage_identity(x) == _torch_private.storage_identity(other)
-        and not lie_apart(x, other)
+        may_overlap(x, other)
         for name, x in tensors.items()
         if name in _torch_private.kernel_writes(call)
         for other_name, other in tensors.items()
