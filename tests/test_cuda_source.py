@@ -58,3 +58,18 @@ def test_a_reset_unloads_the_kernels_of_earlier_compilations():
         torch.compiler.reset()
         gc.collect()
     assert 0 < counts[-1] <= counts[1]
+
+
+def test_a_reset_completes_when_cuda_has_failed(monkeypatch):
+    questions = []
+
+    def fail():
+        questions.append("is it capturing")
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+    compile_whole(lambda x: x.cos())(torch.randn(4))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", fail)
+        torch.compiler.reset()
+    assert questions

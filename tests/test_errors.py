@@ -129,9 +129,12 @@ def test_index_out_of_range_on_cuda():
             torch.cuda.synchronize()
         except RuntimeError as error:
             print(error)
+        torch.compiler.reset()
+        print("was reset", flush=True)
         """)
     assert "valid 12.0" in process.stdout, process.stderr
     assert "device-side assert" in process.stdout
+    assert "was reset" in process.stdout, process.stderr
 
 
 @torch.library.custom_op("ferrite_tests::refuse", mutates_args=())

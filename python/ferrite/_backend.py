@@ -56,9 +56,16 @@ def compile_graph(
         return as_written.because(f"tracing it failed: {error}")
 
 
+def _may_wait_for_the_gpu() -> bool:
+    try:
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    except RuntimeError:  # CUDA has failed, which must not leave Dynamo's reset half done
+        return False
+
+
 def _free_what_was_dropped() -> None:
     _torch_private.free_remains()
-    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if _may_wait_for_the_gpu():
         _core.unload_dropped_modules()
 
 
