@@ -10,7 +10,7 @@ import ctypes
 import gc
 import json
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -30,20 +30,18 @@ def megabytes() -> float:
     return round((pages * resource.getpagesize() + on_device) / 2**20, 1)
 
 
-def by_fifth(work: Callable[[int], None], count: int) -> list[float]:
-    figures = []
+def by_fifth(work: Callable[[int], None], count: int) -> Iterator[tuple[int, float]]:
     for number in range(count):
         work(number)
         if (number + 1) % (count // PARTS) == 0:
-            figures.append(megabytes())
-    return figures
+            yield number + 1, megabytes()
 
 
 def network(width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width)).to(DEVICE)
 
 
-def calls(backend: str, count: int) -> list[float]:
+def calls(backend: str, count: int) -> Iterator[tuple[int, float]]:
     program = compiled(network(32), backend, dynamic=True)
 
     def call(number: int) -> None:
@@ -52,7 +50,7 @@ def calls(backend: str, count: int) -> list[float]:
     return by_fifth(call, count)
 
 
-def cycles(backend: str, count: int) -> list[float]:
+def cycles(backend: str, count: int) -> Iterator[tuple[int, float]]:
     """Each has kernels of its own, as its width is new."""
 
     def cycle(number: int) -> None:
@@ -70,7 +68,8 @@ def main() -> None:
     parser.add_argument("--cycles", type=int, default=500)
     options = parser.parse_args()
     for case, count in ((calls, options.calls), (cycles, options.cycles)):
-        print(json.dumps({"case": case.__name__, "mb": case(options.backend, count)}), flush=True)
+        for done, figure in case(options.backend, count):
+            print(json.dumps({"case": case.__name__, "after": done, "mb": figure}), flush=True)
 
 
 if __name__ == "__main__":
