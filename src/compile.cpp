@@ -16,7 +16,6 @@
 #include "plan/boundaries.h"
 #include "plan/output_aliases.h"
 #include "support/interrupt.h"
-#include "targets/tile_target.h"
 
 namespace ferrite {
 namespace {
@@ -25,14 +24,14 @@ std::optional<std::string> reason_to_decline(const Target* target, const LoopNes
                                              bool is_enabled) {
   if (target == nullptr) return std::nullopt;
   if (auto reason = target->reason_to_decline(nest)) return reason;
-  const auto* const tiled = dynamic_cast<const TileTarget*>(target);
-  return tiled != nullptr && !is_enabled ? tiled->reason_to_avoid(nest) : std::nullopt;
+  return is_enabled ? std::nullopt : target->reason_to_avoid(nest);
 }
 
 TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Options& options,
                            const Rewrites& rewrites) {
   const auto tile_target = [&targets](const Device& device) {
-    return std::dynamic_pointer_cast<TileTarget>(find_target(targets, device));
+    const auto target = find_target(targets, device);
+    return target && target->is_tiled() ? target : nullptr;
   };
   const auto multiplies = [tile_target, &options](const Device& device, const char* rewrite) {
     const auto target = tile_target(device);

@@ -62,7 +62,7 @@ void run_round(const Target& target, void* stream, std::span<const Candidate> ca
 }
 
 int fastest(const Target& target, void* stream, std::span<const Candidate> candidates,
-            const TuningRules& rules, const std::function<void(int)>& on_failure) {
+            const TuningRules& rules, Host& host, const std::function<void(int)>& on_failure) {
   static std::mutex timing_mutex;  // two searches at once would time each other
   const std::lock_guard lock(timing_mutex);
   const Stopwatch stopwatch(&Counters::seconds_timing);
@@ -85,6 +85,9 @@ int fastest(const Target& target, void* stream, std::span<const Candidate> candi
     check_interrupt();
     run_round(target, stream, candidates, rules.launches, timings);
     rank(timings);
+    for (const auto& [candidate, seconds] : timings)
+      host.log(Host::Level::Debug,
+               cat("`", candidates[candidate].name, "` takes ", seconds * 1e6, " us"));
     if (rules.screens) timings.resize((timings.size() + 1) / 2);
   }
   return timings.front().candidate;
@@ -151,7 +154,7 @@ std::optional<std::string> Autotuner::recall(const std::string& key, Host& host)
 int Autotuner::autotune(const std::string& key, std::span<const Candidate> candidates,
                         const TuningRules& rules, void* stream, Host& host,
                         const std::function<void(int)>& on_failure) const {
-  const int winner = fastest(*target_, stream, candidates, rules, on_failure);
+  const int winner = fastest(*target_, stream, candidates, rules, host, on_failure);
   if (const std::shared_ptr<DiskCache> cache = disk_cache(); cache && winner >= 0)
     cache->put(disk_key(key), candidates[winner].name, host);
   return winner;

@@ -135,14 +135,10 @@ Buckets buckets_for(const LoopNest& nest, const Chip& chip) {
 }
 
 Guards guards_for(const LoopNest& nest, const Chip& chip) {
-  return guards_for(nest, chip, index_magnitudes(nest));
-}
-
-Guards guards_for(const LoopNest& nest, const Chip& chip, const std::vector<Expr>& magnitudes) {
   Guards guards{.pointer_alignment = chip.vector_bytes, .modulus = natural_lanes(nest, chip)};
   FERRITE_ASSERT(guards.modulus == power_of_two_at_most(guards.modulus));
   guards.multiples = alignment_sizes(nest, guards.modulus);
-  for (const Expr& size : magnitudes) {
+  for (const Expr& size : index_magnitudes(nest)) {
     if (interval_of(size).high >= kNarrowLimit) guards.magnitudes.push_back(size);
   }
   for (const Op& op : nest.body) {

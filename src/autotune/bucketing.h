@@ -13,8 +13,6 @@ namespace ferrite {
 Buckets buckets_for(const LoopNest& nest, const Chip& chip);
 
 Guards guards_for(const LoopNest& nest, const Chip& chip);
-// For kernels whose indices these sizes bound.
-Guards guards_for(const LoopNest& nest, const Chip& chip, const std::vector<Expr>& magnitudes);
 
 // What a variant may assume of the launches with these facts.
 Assumptions assumptions_of(const Guards& guards, Facts facts);

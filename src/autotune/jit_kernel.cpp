@@ -14,7 +14,6 @@
 #include "runtime/counters.h"
 #include "support/error.h"
 #include "support/interrupt.h"
-#include "targets/tile_target.h"
 
 namespace ferrite {
 namespace {
@@ -25,14 +24,11 @@ constexpr size_t kMostQuickSearches = 8;
 KernelCode outline_of(const Blueprint& blueprint) {
   const LoopNest& nest = blueprint.nest;
   const Chip& chip = blueprint.target->chip();
-  const auto* const tiled = dynamic_cast<const TileTarget*>(blueprint.target.get());
-  return {
-      .name = blueprint.name,
-      .buffer_count = buffer_count(nest),
-      .symbol_count = static_cast<int>(symbol_bounds(nest).size()),
-      .buckets = buckets_for(nest, chip),
-      .guards = guards_for(
-          nest, chip, tiled != nullptr ? tiled->index_magnitudes(nest) : index_magnitudes(nest))};
+  return {.name = blueprint.name,
+          .buffer_count = buffer_count(nest),
+          .symbol_count = static_cast<int>(symbol_bounds(nest).size()),
+          .buckets = buckets_for(nest, chip),
+          .guards = guards_for(nest, chip)};
 }
 
 class JitKernel final : public Kernel {

@@ -8,11 +8,17 @@
 #include "autotune/scratch.h"
 #include "codegen/access.h"
 #include "codegen/recipe.h"
+#include "ir/contraction.h"
 #include "runtime/counters.h"
+#include "support/integer.h"
 #include "support/interrupt.h"
 
 namespace ferrite {
 namespace {
+
+constexpr int64_t kMostCopies = 32;
+// Launches in a row overlap, as a model's do. More would wait for the host.
+constexpr size_t kMostLaunchesInARow = 6;
 
 // How much a search may spend.
 struct Budget {
@@ -115,21 +121,34 @@ class Tuning {
     return tilings;
   }
 
+  // A model's weights do not stay in the caches from one call to the next, so a matmul that streams
+  // them takes turns on enough copies to outgrow the caches.
+  size_t scratch_copies() const {
+    if (target_.is_tiled() || !Contraction::of(blueprint_.nest)) return 1;
+    const Chip& chip = target_.chip();
+    return std::min(ceil_quotient(4 * chip.cores * chip.on_chip_bytes, scratch_.bytes()),
+                    kMostCopies);
+  }
+
   int fastest(std::span<const std::shared_ptr<const Variant>> variants, BuildBatch& batch) {
-    Scratch::Buffers buffers;
+    std::vector<Scratch::Buffers> copies(scratch_copies());
     try {
-      buffers = scratch_.fill(batch, stream_, host_);
+      for (Scratch::Buffers& buffers : copies) buffers = scratch_.fill(batch, stream_, host_);
     } catch (const std::exception& error) {
       note(cat("is not tuned, for want of scratch data: ", error.what()));
       return 0;
     }
     std::vector<Candidate> candidates;
     candidates.reserve(variants.size());
+    size_t turn = 0;
     for (const auto& variant : variants) {
-      candidates.push_back({variant->recipe().tiling, [&] {
-                              variant->launch(request_.workload.symbols, buffers.pointers, stream_,
-                                              host_, false);
-                            }});
+      const auto launch = [&] {
+        for (size_t i = 0; i < std::min(copies.size(), kMostLaunchesInARow); ++i) {
+          variant->launch(request_.workload.symbols, copies[turn++ % copies.size()].pointers,
+                          stream_, host_, false);
+        }
+      };
+      candidates.push_back({variant->recipe().tiling, launch});
     }
     return autotuner_.autotune(key(), candidates, {.rounds = budget_.rounds, .screens = screens()},
                                stream_, host_, [&](int failed) { drop(candidates[failed].name); });

@@ -169,7 +169,8 @@ std::vector<Expr> index_magnitudes(const LoopNest& nest) {
   const auto bound = [&](const Expr& size) {
     add_uncovered(sizes, size, [](const Expr& a, const Expr& b) { return is_at_most(b, a); });
   };
-  if (!is_attention(nest)) bound(product(nest.extents));  // whose points are never counted
+  // A matmul's multiplications are never counted, only its results and its terms.
+  if (std::ranges::none_of(nest.body, &Op::multiplies_matrices)) bound(product(nest.extents));
   bound(product(nest.outer()));
   bound(product(nest.inner()));
   for (const Op& op : nest.body) {

@@ -24,6 +24,17 @@ class Target : public Backend {
     return {};
   }
 
+  // Why the vendor's operator should beat this nest, which the target could run, if it should.
+  // The option `enable` overrules this.
+  virtual std::optional<std::string> reason_to_avoid(const LoopNest& /*nest*/) const { return {}; }
+
+  // Whether its kernels compute on whole tiles, and so can hold matmuls and attention of any size.
+  virtual bool is_tiled() const { return false; }
+  // Whether it is given those without the option `enable`.
+  virtual bool multiplies_by_default() const { return false; }
+  // Whether its timings say anything of its chip, as an interpreter's do not.
+  virtual bool is_on_its_chip() const { return true; }
+
   // Up to how many rows a generated matmul beats its prologue and the library together. `one_row`
   // is the contraction for a single row.
   virtual int64_t most_generated_rows(const LoopNest& /*one_row*/) const { return 0; }

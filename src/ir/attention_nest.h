@@ -21,7 +21,7 @@ struct AttentionNest {
   explicit AttentionNest(const LoopNest& nest);
 };
 
-// Or a gradient of it, with a Weigh for its Attend. Only a TileTarget is given those.
+// Or a gradient of it, with a Weigh for its Attend. Only a tiled target is given those.
 inline bool is_attention(const LoopNest& nest) { return nest.body.has(OpKind::Contract); }
 
 // What decides between a nest and a library's kernel.

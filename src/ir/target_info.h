@@ -21,9 +21,7 @@ struct TargetInfo {
   std::function<bool(const Device&)> generates_attention = [](const Device&) { return false; };
   std::function<bool(const Device&, const AttentionProblem&)> beats_fused_attention =
       [](const Device&, const AttentionProblem&) { return false; };
-  std::function<bool(const Device&)> is_tiled = [](const Device&) {
-    return false;
-  };  // a TileTarget
+  std::function<bool(const Device&)> is_tiled = [](const Device&) { return false; };
   // Whether a matmul of any size may become a nest, and whether that is timed against the library.
   std::function<bool(const Device&)> generates_matmuls = [](const Device&) { return false; };
   std::function<bool(const Device&)> times_unfused = [](const Device&) { return false; };

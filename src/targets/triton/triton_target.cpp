@@ -4,7 +4,6 @@
 #include <mutex>
 
 #include "codegen/access.h"
-#include "targets/tile_target.h"
 #include "targets/triton/dot/kernels.h"
 #include "targets/triton/emit/emit.h"
 #include "targets/triton/tilings/tilings.h"
@@ -29,7 +28,7 @@ LoopNest copy_nest(DType type) {
   return nest;
 }
 
-class TritonTarget final : public TileTarget {
+class TritonTarget final : public Target {
  public:
   TritonTarget(Description description, std::unique_ptr<Toolchain> toolchain)
       : description_(std::move(description)),
@@ -48,16 +47,7 @@ class TritonTarget final : public TileTarget {
                            : reason_to_avoid_nest(nest, description_);
   }
 
-  std::vector<Expr> index_magnitudes(const LoopNest& nest) const override {
-    if (!needs_dot(nest)) return ferrite::index_magnitudes(nest);
-    // A matmul's multiplications are never counted, only its results and its terms.
-    LoopNest results = nest;
-    std::fill(results.extents.begin() + nest.outer_rank, results.extents.end(), 1);
-    std::vector<Expr> sizes = ferrite::index_magnitudes(results);
-    sizes.push_back(product(nest.inner()));
-    return sizes;
-  }
-
+  bool is_tiled() const override { return true; }
   // On a GPU the libraries are hard to beat, and each candidate takes seconds to build.
   bool multiplies_by_default() const override { return description_.family == Family::Ascend; }
   bool is_on_its_chip() const override { return !description_.interpreted; }
