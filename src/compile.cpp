@@ -11,6 +11,7 @@
 #include "fuse/few_rows.h"
 #include "fuse/inline.h"
 #include "fuse/matmul_kernels.h"
+#include "fuse/shared_launch.h"
 #include "lower/lower.h"
 #include "lower/registry.h"
 #include "plan/boundaries.h"
@@ -52,6 +53,11 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
               [&](const Device& device, const LoopNest& one_row) {
                 const auto target = find_target(targets, device);
                 return target ? target->most_generated_rows(one_row) : 0;
+              },
+          .shares_launches =
+              [&](const Device& device, const LoopNest& nest) {
+                const auto target = find_target(targets, device);
+                return target && target->shares_launches(nest);
               },
           .generates_attention =
               [&targets, multiplies](const Device& device) {
@@ -190,6 +196,7 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   inline_maps(program, budget);
   rewrites.apply("few_row_matmul", [&] { return generate_few_row_matmuls(program, target_info); });
   compiled.declined_fusions = fuse(program, budget);
+  rewrites.apply("shared_launch", [&] { return share_matmul_launches(program, target_info); });
   rewrites.apply("attention_epilogue",
                  [&] { return attach_attention_epilogues(program, target_info); });
   rewrites.apply("matmul_kernel", [&] { return generate_matmuls(program, target_info); });

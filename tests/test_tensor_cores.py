@@ -182,3 +182,66 @@ def test_they_build_for_an_h100():
     for launch in launches_of(matmul) + launches_of(attention):
         assert "ptx_start_next_kernel" in launch
         assert nvrtc.build(launch) > 0
+
+
+def projections(layer, x, *weights):
+    q, k, v = (layer(x, *own) for own in weights)
+    return q.relu(), k, v + 1
+
+
+@pytest.mark.parametrize("name", ["int8", "int4_halves", "words_along_n", "codebook"])
+def test_quantised_products_of_one_input_share_a_launch(name, device):
+    make, layer = LAYERS[name]
+    weights = [x for n in (512, 512, 72) for x in make(n, 128, BF16)]
+
+    def program(x, *weights):
+        each = len(weights) // 3
+        return projections(layer, x, *(weights[i * each : (i + 1) * each] for i in range(3)))
+
+    report = assert_as_accurate_as_eager(
+        program, halves(3, 128) / 8, *weights, device=device, **QUICK
+    )
+    assert_on_tensor_cores(report)
+    assert report.rewrites["shared_launch"] == 2
+
+
+@pytest.mark.parametrize(
+    ("widths", "depth", "launches"),
+    [((256, 128, 130), 512, 1), ((64, 64, 8), 8200, 1), ((200, 128, 128), 512, 2)],
+)
+def test_products_of_one_input_share_a_launch(widths, depth, launches, check):
+    def program(x, q, bias, k, v):
+        return projections(F.linear, x, (q, bias), (k,), (v,))
+
+    q, k, v = (halves(n, depth) / 16 for n in widths)
+    assert_on_tensor_cores(
+        check(program, halves(1, depth), q, halves(len(q)), k, v, **QUICK), launches
+    )
+
+
+@pytest.mark.parametrize("width", [128, 100])
+def test_a_weight_that_is_joined_or_padded(width, check):
+    def program(x, a, b):
+        return F.linear(x, torch.cat([a, b * 2])), F.linear(x + 1, F.pad(a, (0, 0, 0, 64)))
+
+    report = check(program, halves(2, 96), halves(width, 96), halves(40, 96), **QUICK)
+    assert report.library_calls == []
+
+
+def test_a_product_does_not_share_a_launch_across_a_write_to_its_input(check):
+    def program(x, a, b):
+        first = F.linear(x, a)
+        x[:, :8] = first[:, :8]
+        return F.linear(x, b)
+
+    report = check(program, halves(2, 256) / 16, *halves(2, 256, 256), **QUICK)
+    assert (report.rewrites["few_row_matmul"], report.rewrites.get("shared_launch", 0)) == (2, 0)
+
+
+def test_a_caches_keys_and_values_are_written_in_one_launch(check):
+    def store(keys, values, position, k, v):
+        keys.index_copy_(2, position, -k)
+        values.index_copy_(2, position, v)
+
+    cached, new = [halves(2, 4, 512, 32) for _ in "kv"], halves(2, 2, 4, 1, 32)
+    assert len(check(store, *cached, torch.tensor([7]), *new, **QUICK).kernels) == 1

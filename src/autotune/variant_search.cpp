@@ -126,7 +126,7 @@ class Tuning {
   size_t scratch_copies() const {
     if (target_.is_tiled() || !Contraction::of(blueprint_.nest)) return 1;
     const Chip& chip = target_.chip();
-    return std::min(ceil_quotient(4 * chip.cores * chip.on_chip_bytes, scratch_.bytes()),
+    return std::min(ceil_quotient(8 * chip.cores * chip.on_chip_bytes, scratch_.bytes()),
                     kMostCopies);
   }
 

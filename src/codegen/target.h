@@ -39,6 +39,9 @@ class Target : public Backend {
   // is the contraction for a single row.
   virtual int64_t most_generated_rows(const LoopNest& /*one_row*/) const { return 0; }
 
+  // Whether the nest is a matmul that is faster in one launch with others of the same activations.
+  virtual bool shares_launches(const LoopNest& /*nest*/) const { return false; }
+
   virtual bool generates_attention() const { return false; }
   // Whether generated attention is faster than PyTorch's fused kernel, which takes every key.
   virtual bool beats_fused_attention(const AttentionProblem& /*problem*/) const { return false; }

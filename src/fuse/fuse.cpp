@@ -207,7 +207,7 @@ class Fuser {
     for (const int id : graph_.order()) {
       check_interrupt();
       if (!program_.steps[id].is_nest()) open.clear();
-      if (!can_fuse(id)) continue;
+      if (!can_fuse(id) && !program_.steps[id].scatters) continue;
       if (std::none_of(open.begin(), open.end(),
                        [&](int other) { return try_fusing_horizontally(other, id); })) {
         open.insert(open.begin(), id);
@@ -219,12 +219,14 @@ class Fuser {
   bool try_fusing_horizontally(int first, int second) {
     const Step& a = program_.steps[first];
     const Step& b = program_.steps[second];
-    if (a.device != b.device || graph_.follows_directly(first, second) ||
+    if (a.device != b.device || a.scatters != b.scatters ||
+        graph_.follows_directly(first, second) ||
         buffers_of_both(first, second) > kMostHorizontalBuffers ||
         !graph_.can_join(first, second)) {
       return false;
     }
-    const std::optional<LoopNest> both = fuse_horizontally(a.nest(), b.nest());
+    const std::optional<LoopNest> both =
+        a.scatters ? fuse_scatters(a.nest(), b.nest()) : fuse_horizontally(a.nest(), b.nest());
     return both && try_join(first, second, *both);
   }
 

@@ -15,6 +15,7 @@ inline constexpr int kSiblingsTried = 16;  // on each side
 // Horizontal fusion joins maps up to this many buffers, and if of unequal sizes, this many points.
 inline constexpr int kMostHorizontalBuffers = 24;
 inline constexpr int64_t kMostPaddedPoints = 1 << 14;
+inline constexpr double kMostScatteredPoints = 1 << 18;
 
 // How one nest reads a map.
 struct Demand {

@@ -211,4 +211,15 @@ std::optional<LoopNest> fuse_horizontally(const LoopNest& first, const LoopNest&
   return both;
 }
 
+std::optional<LoopNest> fuse_scatters(const LoopNest& first, const LoopNest& second) {
+  if (first.extents != second.extents || first.has_inner() || second.has_inner() ||
+      nominal(product(first.extents)) > kMostScatteredPoints) {
+    return std::nullopt;
+  }
+  LoopNest both = first;
+  Copier(second.body, both.axes()).copy_all(both.body);
+  if (both.body.has(OpKind::AtomicAdd) || is_too_large(both, first)) return std::nullopt;
+  return both;
+}
+
 }  // namespace ferrite

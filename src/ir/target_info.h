@@ -18,6 +18,8 @@ struct TargetInfo {
   // As the device's Target has them.
   std::function<int64_t(const Device&, const LoopNest&)> most_generated_rows =
       [](const Device&, const LoopNest&) { return 0; };
+  std::function<bool(const Device&, const LoopNest&)> shares_launches =
+      [](const Device&, const LoopNest&) { return false; };
   std::function<bool(const Device&)> generates_attention = [](const Device&) { return false; };
   std::function<bool(const Device&, const AttentionProblem&)> beats_fused_attention =
       [](const Device&, const AttentionProblem&) { return false; };

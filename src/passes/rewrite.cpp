@@ -55,6 +55,7 @@ constexpr std::array kRewrites{
     Rewrite{"attention_kernel"},
     Rewrite{"attention_gradient"},
     Rewrite{"few_row_matmul"},
+    Rewrite{"shared_launch"},
     Rewrite{"attention_epilogue"},
     Rewrite{"matmul_kernel"},
     Rewrite{"matmul_epilogue"},

@@ -38,6 +38,10 @@ class CudaTarget final : public Target {
     return is_experimental_ ? cuda::most_generated_rows(one_row, hardware_) : 0;
   }
 
+  bool shares_launches(const LoopNest& nest) const override {
+    return cuda::shares_launches(nest, hardware_);
+  }
+
   bool beats_fused_attention(const AttentionProblem& problem) const override {
     return is_experimental_ && cuda::beats_fused_attention(problem, hardware_);
   }

@@ -46,7 +46,7 @@ Expr write_skeleton(KernelText& kernel, const std::optional<Visibility>& visibil
 
 KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std::string& name,
                          bool starts_next_early) {
-  if (uses_tensor_cores(phase.tiling))
+  if (is_attention(phase.nest))
     phase.nest = with_word_arithmetic(phase.nest, assumptions.narrow_indices);
   std::optional<Visibility> visibility;
   if (is_attention(phase.nest)) {
@@ -60,6 +60,8 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
 
   const bool checks = phase.nest.body.has(OpKind::CheckIndex);
   if (checks) kernel.out.line("bool fault = false;");
+  if (starts_next_early && getenv("FX_TRIGGER") && atoi(getenv("FX_TRIGGER")) == 2)
+    kernel.out.line("ptx_start_next_kernel();");
   source.tasks = write_skeleton(kernel, visibility);
   if (checks) kernel.out.line("assert_no_fault(fault && report_faults, \"", name, "\");");
 

@@ -1,5 +1,8 @@
+#include <algorithm>
 #include <map>
 
+#include "codegen/pieces.h"
+#include "codegen/word_arithmetic.h"
 #include "ir/contraction.h"
 #include "support/error.h"
 #include "targets/cuda/emit/fragment.h"
@@ -13,51 +16,19 @@ constexpr int kMostEarlyWords = 32;
 
 class FewRowsWriter {
  public:
-  FewRowsWriter(KernelText& kernel, const Contraction& contraction)
+  FewRowsWriter(KernelText& kernel, Contraction contraction)
       : kernel_(kernel),
         nest_(kernel.nest),
         out_(kernel.out),
-        contraction_(contraction),
+        contraction_(std::move(contraction)),
         layout_(WarpLayout::of(kernel.tiling)),
-        type_(nest_.body[contraction.dots[0]].stored),
-        batches_(nest_, nest_.outer_mask() & ~contraction.row_axes & ~contraction.column_axes),
-        rows_{{nest_, contraction.row_axes}, "first_row", layout_.rows},
-        columns_{{nest_, contraction.column_axes}, "first_column", layout_.block_columns()},
+        type_(nest_.body[contraction_.dots[0]].stored),
+        batches_(nest_, nest_.outer_mask() & ~contraction_.row_axes & ~contraction_.column_axes),
+        rows_{{nest_, contraction_.row_axes}, "first_row", layout_.rows},
+        columns_{{nest_, contraction_.column_axes}, "first_column", layout_.block_columns()},
         depth_{{nest_, nest_.inner_mask()}, "start", layout_.step()},
         height_(layout_.held_rows(rows_.group.points())) {}
 
-  Expr write() {
-    const Expr blocks = place_block();
-    Span own_columns = columns_;
-    own_columns.first = "own_columns";
-    const FragmentShape shape{layout_.columns / kQuads, layout_.run, layout_.runs,
-                              kernel_.tiling.skeleton == Skeleton::Column ? layout_.lanes : 0};
-    Fragment weights(kernel_, "_w", own_columns, depth_, shape, true);
-    Fragment activations(kernel_, "_x", rows_, depth_,
-                         {layout_.rows / kQuads, shape.run, shape.runs}, false);
-    const std::string has_step = cat("start < ", kernel_.count(depth_.group.points()));
-    // Unlike a load, a prefetch is right even if an earlier kernel is still writing the weights.
-    weights.prefetch_if(has_step, contraction_.weights);
-    kernel_.await_earlier_kernels();
-
-    for (const OpId dot : contraction_.dots)
-      out_.line("f32 a", dot, "[", shape.slots, "][", layout_.rows / kQuads, "][2] = {};");
-    out_.line("#pragma unroll 1");
-    out_.open("for (; ", has_step,
-              "; start += ", kernel_.count(nest_.slices * layout_.depth_warps * layout_.step()),
-              ")");
-    weights.fetch(contraction_.weights);
-    const auto words =
-        std::ssize(contraction_.activations) * layout_.rows / kQuads * shape.run * shape.runs / 2;
-    if (words <= kMostEarlyWords) activations.fetch(contraction_.activations);
-    finish_issuing(kernel_, "start", {&weights, &activations});
-    multiply(weights, activations);
-    out_.close();
-    write_results();
-    return blocks;
-  }
-
- private:
   // Blocks that share weights are neighbours, so that the second-level cache serves all but one.
   Expr place_block() {
     const Expr row_blocks = ceil_div(rows_.group.points(), layout_.rows);
@@ -74,11 +45,50 @@ class FewRowsWriter {
     out_.line("const uidx depth_warp = warp % ", layout_.depth_warps,
               ", own_columns = first_column + warp / ", layout_.depth_warps, " * ", layout_.columns,
               ";");
-    out_.line("uidx start = (slice * ", layout_.depth_warps, " + depth_warp) * ", layout_.step(),
-              ";");
+    out_.line("const uidx first_step = (slice * ", layout_.depth_warps, " + depth_warp) * ",
+              layout_.step(), ";");
+    out_.line("__shared__ f32 parts[", contraction_.dots.size(), "][", layout_.depth_warps, "][",
+              height_, "][", columns_.grain + kSharedPadding, "];");
     return row_blocks * nest_.slices * column_blocks * batches_.points();
   }
 
+  void write_block() {
+    Span own_columns = columns_;
+    own_columns.first = "own_columns";
+    const FragmentShape shape{layout_.columns / kQuads, layout_.run, layout_.runs,
+                              kernel_.tiling.skeleton == Skeleton::Column ? layout_.lanes : 0};
+    Fragment weights(kernel_, "_w", own_columns, depth_, shape, true);
+    Fragment activations(kernel_, "_x", rows_, depth_,
+                         {layout_.rows / kQuads, shape.run, shape.runs}, false);
+    const std::string has_step = cat("start < ", kernel_.count(depth_.group.points()));
+    const std::string next_step =
+        cat("start += ", kernel_.count(nest_.slices * layout_.depth_warps * layout_.step()));
+    // Unlike a load, a prefetch is right even if an earlier kernel is still writing the weights.
+    if (kernel_.tiling.prefetch > 0) {
+      out_.line("#pragma unroll 1");
+      out_.open("for (uidx start = first_step, left = ", kernel_.tiling.prefetch,
+                "; left > 0 && blockIdx.x < ", 132 * 16 * 32 / kernel_.block_threads(), " && ",
+                has_step, "; --left, ", next_step, ")");
+      weights.prefetch_if("", contraction_.weights);
+      out_.close();
+    }
+    kernel_.await_earlier_kernels();
+
+    for (const OpId dot : contraction_.dots)
+      out_.line("f32 a", dot, "[", shape.slots, "][", layout_.rows / kQuads, "][2] = {};");
+    out_.line("#pragma unroll 1");
+    out_.open("for (uidx start = first_step; ", has_step, "; ", next_step, ")");
+    weights.fetch(contraction_.weights);
+    const auto words =
+        std::ssize(contraction_.activations) * layout_.rows / kQuads * shape.run * shape.runs / 2;
+    if (words <= kMostEarlyWords) activations.fetch(contraction_.activations);
+    finish_issuing(kernel_, "start", {&weights, &activations});
+    multiply(weights, activations);
+    out_.close();
+    write_results();
+  }
+
+ private:
   void multiply(Fragment& weights, Fragment& activations) {
     std::map<std::vector<OpId>, std::string> filled;
     const auto factors = [&](Fragment& fragment, OpId dot, int side) {
@@ -95,17 +105,16 @@ class FewRowsWriter {
   }
 
   void write_results() {
-    for (const OpId dot : contraction_.dots) {
-      out_.line("__shared__ f32 parts", dot, "[", layout_.depth_warps, "][", height_, "][",
-                columns_.grain + kSharedPadding, "];");
-      out_.line("share_sums<", layout_.lanes, ">(a", dot, ", parts", dot,
-                "[depth_warp], own_columns - first_column);");
+    const std::vector<OpId>& dots = contraction_.dots;
+    for (size_t i = 0; i < dots.size(); ++i) {
+      out_.line("share_sums<", layout_.lanes, ">(a", dots[i], ", parts[", i,
+                "][depth_warp], own_columns - first_column);");
     }
     out_.line("__syncthreads();");
     write_tile_results(kernel_, rows_, height_, columns_, columns_.grain, [&](Strip& strip) {
-      for (const OpId dot : contraction_.dots) {
-        out_.line("const f32 total", dot, " = total_of(parts", dot, ", row, column);");
-        strip.define(dot, cat("total", dot));
+      for (size_t i = 0; i < dots.size(); ++i) {
+        out_.line("const f32 total", i, " = total_of(parts[", i, "], row, column);");
+        strip.define(dots[i], cat("total", i));
       }
     });
   }
@@ -113,7 +122,7 @@ class FewRowsWriter {
   KernelText& kernel_;
   const LoopNest& nest_;
   SourceWriter& out_;
-  const Contraction& contraction_;
+  const Contraction contraction_;
   const WarpLayout layout_;
   DType type_;
   AxisGroup batches_;
@@ -121,12 +130,37 @@ class FewRowsWriter {
   int height_;
 };
 
+// A piece's weight may be a constant, as where it is padding.
+bool is_like(const LoopNest& piece, const Contraction& whole) {
+  const std::optional<Contraction> own = Contraction::of(piece);
+  return own && own->dots.size() == whole.dots.size() && own->row_axes == whole.row_axes &&
+         own->column_axes == whole.column_axes;
+}
+
 }  // namespace
 
 Expr write_few_rows(KernelText& kernel) {
   const std::optional<Contraction> contraction = Contraction::of(kernel.nest);
   if (!contraction) throw InternalError(cat("no matmul for tensor cores in\n", kernel.nest));
-  return FewRowsWriter(kernel, *contraction).write();
+  const Expr blocks = FewRowsWriter(kernel, *contraction).place_block();
+  std::vector<Piece> pieces =
+      pieces_of_columns(kernel.nest, *contraction, WarpLayout::of(kernel.tiling).block_columns());
+  if (!std::ranges::all_of(pieces,
+                           [&](const Piece& piece) { return is_like(piece.nest, *contraction); }))
+    pieces = {{0, 0, kernel.nest}};
+  for (const Piece& piece : pieces) {
+    const bool is_last = &piece == &pieces.back();
+    if (pieces.size() > 1) {
+      kernel.out.open(piece.begin > 0 ? "else" : "", piece.begin > 0 && !is_last ? " " : "",
+                      is_last ? "" : cat("if (first_column < ", piece.end, ")"));
+    }
+    const LoopNest nest = with_word_arithmetic(piece.nest, kernel.assumptions.narrow_indices);
+    kernel.write_part({nest, kernel.tiling}, [&](KernelText& part) {
+      FewRowsWriter(part, Contraction::of(nest).value()).write_block();
+    });
+    if (pieces.size() > 1) kernel.out.close();
+  }
+  return blocks;
 }
 
 }  // namespace ferrite::cuda

@@ -38,7 +38,17 @@ KernelText::KernelText(const Phase& phase, const Assumptions& assumptions, bool 
 
 void KernelText::await_earlier_kernels() {
   out.line("if (!ptx_await_earlier_kernels()) return;");
-  if (starts_next_early) out.line("ptx_start_next_kernel();");
+  if (starts_next_early && (!getenv("FX_TRIGGER") || atoi(getenv("FX_TRIGGER")) == 1))
+    out.line("ptx_start_next_kernel();");
+}
+
+void KernelText::write_part(const Phase& phase, const std::function<void(KernelText&)>& write) {
+  KernelText part(phase, assumptions, starts_next_early);
+  part.indices = std::move(indices);
+  part.out = std::move(out);
+  write(part);
+  indices = std::move(part.indices);
+  out = std::move(part.out);
 }
 
 std::string KernelText::count(const Expr& size) {

@@ -18,6 +18,9 @@ struct KernelText {
   // Must precede any load or store.
   void await_earlier_kernels();
 
+  // Has `write` go on with this text, for another nest over the same buffers.
+  void write_part(const Phase& phase, const std::function<void(KernelText&)>& write);
+
   int block_threads() const { return tiling.outer_threads * tiling.inner_threads; }
 
   // A size as a `uidx`.

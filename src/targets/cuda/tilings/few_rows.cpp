@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <numeric>
 
+#include "codegen/pieces.h"
 #include "codegen/split.h"
 #include "ir/axes.h"
 #include "ir/unroll.h"
@@ -46,10 +48,12 @@ bool suits_tensor_cores(const LoopNest& nest, const Contraction& contraction, in
 
 class FewRowsTiler {
  public:
-  FewRowsTiler(const Problem& problem, const Contraction& contraction, int axis)
+  // A block's columns should divide `grain`.
+  FewRowsTiler(const Problem& problem, const Contraction& contraction, int axis, int64_t grain)
       : problem_(problem),
         nest_(problem.nest),
         axis_(axis),
+        grain_(grain),
         dots_(static_cast<int>(contraction.dots.size())),
         terms_(static_cast<int>(terms_of(nest_.body, contraction.dots[0]).size())),
         bytes_(byte_size(nest_.body[contraction.streamed].stored)),
@@ -141,20 +145,22 @@ class FewRowsTiler {
     WarpLayout layout = fragments(slots, packs);
     const int64_t tiles = problem_.value(blocks(layout));
     const int64_t steps = ceil_quotient(problem_.value(depth_), layout.step());
-    const int64_t wanted = ceil_quotient(int64_t{problem_.chip.cores} * warps_per_core, tiles);
+    const int64_t wanted =
+        std::max<int64_t>(int64_t{problem_.chip.cores} * warps_per_core / tiles, 1);
     const int sums = dots_ * layout.rows * layout.columns / kWarp;
     const int most_warps = sums > kMostSums / 4 ? kMostBlockWarps / 2 : kMostBlockWarps;
     layout.depth_warps = static_cast<int>(std::min<int64_t>(
-        {std::max<int64_t>(power_of_two_at_most(wanted * 3 / 2), kSmallBlock / kWarp), most_warps,
-         steps}));
+        {std::max<int64_t>(power_of_two_at_most(wanted), kSmallBlock / kWarp), most_warps, steps}));
     // Warps side by side share their activations through the first-level cache.
     while (layout.column_warps * layout.depth_warps < (layout.rows > kQuads ? 8 : 4) &&
+           grain_ % (2 * layout.block_columns()) == 0 &&
            problem_.value(blocks(layout)) >= int64_t{4} * problem_.chip.cores) {
       layout.column_warps *= 2;
     }
     while (shared_bytes(layout) > kMostSharedBytes)
       (layout.column_warps > 1 ? layout.column_warps : layout.depth_warps) /= 2;
     Tiling tiling = layout.tiling(is_along_k() ? Skeleton::Row : Skeleton::Column);
+    tiling.prefetch = getenv("FX_PREFETCH") ? atoi(getenv("FX_PREFETCH")) : 1;
     if (!is_along_k()) tiling.last_outer_axis = axis_;
     // Else the assembler decodes far ahead, in all the registers that it can have.
     if (sums <= kMostSums / 4)
@@ -182,6 +188,7 @@ class FewRowsTiler {
   const Problem& problem_;
   const LoopNest& nest_;
   int axis_;  // along which the weights lie
+  int64_t grain_;
   int dots_, terms_, bytes_, streams_;
   Expr rows_, columns_, batches_, depth_;
 };
@@ -211,10 +218,23 @@ Tilings few_row_tilings(const Problem& problem, const Contraction& contraction,
   const int axis = streamed_axis(problem.nest, contraction);
   if (!suits_tensor_cores(problem.nest, contraction, axis, hardware))
     return jammed_tilings(problem, contraction, hardware);
-  Tilings tilings = FewRowsTiler(problem, contraction, axis).propose();
+  // A block has the weights of one piece, which are like any other's.
+  const std::vector<Piece> pieces = pieces_of_columns(problem.nest, contraction, 2 * kQuads);
+  int64_t grain = 0;
+  for (const Piece& piece : pieces) grain = std::gcd(grain, piece.begin);
+  const Problem own(pieces[0].nest, problem.workload, hardware);
+  const std::optional<Contraction> first = Contraction::of(own.nest);
+  Tilings tilings = first ? FewRowsTiler(own, *first, axis, grain).propose()
+                          : FewRowsTiler(problem, contraction, axis, 0).propose();
   if (contraction.row_axes == 0)
     tilings.insert(tilings.begin() + 2, jammed_tilings(problem, contraction, hardware).at(0));
   return tilings;
+}
+
+bool shares_launches(const LoopNest& nest, const Hardware& hardware) {
+  const std::optional<Contraction> contraction = Contraction::of(nest);
+  return contraction &&
+         suits_tensor_cores(nest, *contraction, streamed_axis(nest, *contraction), hardware);
 }
 
 int64_t most_generated_rows(const LoopNest& one_row, const Hardware& hardware) {
