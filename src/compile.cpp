@@ -11,6 +11,7 @@
 #include "fuse/few_rows.h"
 #include "fuse/inline.h"
 #include "fuse/matmul_kernels.h"
+#include "fuse/norm_prologues.h"
 #include "fuse/shared_launch.h"
 #include "lower/lower.h"
 #include "lower/registry.h"
@@ -58,6 +59,11 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
               [&](const Device& device, const LoopNest& nest) {
                 const auto target = find_target(targets, device);
                 return target && target->shares_launches(nest);
+              },
+          .stages_activations =
+              [&](const Device& device, const LoopNest& nest) {
+                const auto target = find_target(targets, device);
+                return target && target->stages_activations(nest);
               },
           .generates_attention =
               [&targets, multiplies](const Device& device) {
@@ -197,6 +203,7 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   rewrites.apply("few_row_matmul", [&] { return generate_few_row_matmuls(program, target_info); });
   compiled.declined_fusions = fuse(program, budget);
   rewrites.apply("shared_launch", [&] { return share_matmul_launches(program, target_info); });
+  rewrites.apply("norm_prologue", [&] { return attach_norm_prologues(program, target_info); });
   rewrites.apply("attention_epilogue",
                  [&] { return attach_attention_epilogues(program, target_info); });
   rewrites.apply("matmul_kernel", [&] { return generate_matmuls(program, target_info); });

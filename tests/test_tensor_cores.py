@@ -245,3 +245,41 @@ def test_a_caches_keys_and_values_are_written_in_one_launch(check):
 
     cached, new = [halves(2, 4, 512, 32) for _ in "kv"], halves(2, 2, 4, 1, 32)
     assert len(check(store, *cached, torch.tensor([7]), *new, **QUICK).kernels) == 1
+
+
+NORMS = {
+    "rms": lambda x, gain: F.rms_norm(x, gain.shape, gain, 1e-6),
+    "layer": lambda x, gain: F.layer_norm(x, gain.shape, gain, -gain),
+    "of_a_lookup": lambda x, gain: F.normalize(
+        x[torch.arange(len(x), device=x.device).flip(0)] + gain
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("norm", "name", "rows", "depth"),
+    [
+        ("rms", "int8", 1, 1152),
+        ("layer", "int4_halves", 3, 256),
+        ("rms", "int4_signed", 4, 512),
+        ("of_a_lookup", "int8", 2, 1001),
+    ],
+)
+def test_a_norm_is_the_prologue_of_a_product(norm, name, rows, depth, device):
+    make, layer = LAYERS[name]
+
+    def program(x, gain, *weights):
+        return layer(NORMS[norm](x, gain), *weights)
+
+    arguments = halves(rows, depth) * 50, halves(depth), *make(136, depth, BF16)
+    report = assert_as_accurate_as_eager(program, *arguments, device=device, **QUICK)
+    assert report.rewrites["norm_prologue"] == len(launches_of(report)) == 1
+
+
+def test_a_norm_that_something_else_reads_is_stored(check):
+    def program(x, gain, w):
+        y = NORMS["rms"](x, gain)
+        return F.linear(y, w) + y, F.linear(NORMS["layer"](x + 1, gain)[:, :1].expand(-1, 256), w)
+
+    report = check(program, halves(2, 256), halves(256), halves(256, 256) / 16, **QUICK)
+    assert report.rewrites.get("norm_prologue", 0) == 0

@@ -10,7 +10,7 @@ Spill Workspaces::add(DType dtype, std::span<const Expr> axes) {
   // An axis of extent 1 is the constant 0.
   for (const Expr& axis : axes) extents.push_back(axis.is_constant() ? 1 : axis.as_atom()->b);
   list_.push_back({dtype, product(extents)});
-  return {first_buffer_ + static_cast<int>(list_.size()) - 1, dtype, linearize(axes, extents)};
+  return {next_buffer() - 1, dtype, linearize(axes, extents)};
 }
 
 NestPart::NestPart(const LoopNest& from, LoopNest shape, std::vector<Expr> axes)
@@ -36,7 +36,7 @@ void NestPart::copy(const std::vector<OpId>& roots, const std::function<bool(OpI
 
 OpId NestPart::load(const Spill& spill) {
   return nest_.body.add({.kind = OpKind::Load,
-                         .dtype = spill.dtype,
+                         .dtype = computed(spill.dtype),
                          .index = {offsets_(spill.offset)},
                          .ref = spill.buffer,
                          .stored = spill.dtype});
@@ -44,7 +44,7 @@ OpId NestPart::load(const Spill& spill) {
 
 void NestPart::store(const Spill& spill, OpId value) {
   nest_.body.add({.kind = OpKind::Store,
-                  .dtype = spill.dtype,
+                  .dtype = computed(spill.dtype),
                   .args = {value, kNoOp, kNoOp},
                   .index = {offsets_(spill.offset)},
                   .ref = spill.buffer,

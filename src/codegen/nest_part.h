@@ -21,6 +21,7 @@ class Workspaces {
 
   // Room for a value at each point of `axes`, laid out in that order.
   Spill add(DType dtype, std::span<const Expr> axes);
+  int next_buffer() const { return first_buffer_ + static_cast<int>(list_.size()); }
   const std::vector<Workspace>& list() const { return list_; }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/activation_staging.h"
 #include "codegen/attention_slices.h"
 #include "codegen/column_sums.h"
 #include "codegen/one_pass.h"
@@ -11,6 +12,7 @@
 #include "ir/attention_nest.h"
 #include "ir/axes.h"
 #include "ir/unroll.h"
+#include "support/error.h"
 
 namespace ferrite {
 namespace {
@@ -45,6 +47,8 @@ class Splitter {
 
   void add(LoopNest nest, Tiling tiling) {
     if (is_attention(nest) && tiling.slices != 1) return add_sliced_attention(nest, tiling);
+    if (const auto matmul = Contraction::of(nest); matmul && !matmul->statistics.empty())
+      return add_staged(nest, *matmul, tiling);
     const bool has_columns = nest.body.has(OpKind::ColumnSum);
     if (has_columns && !tiling.column_sums) return add_peeled(nest, tiling);
     if (tiling.scan_chunk > 0) return add_chunked(nest, tiling.scan_chunk);
@@ -94,6 +98,18 @@ class Splitter {
     Tiling tiling = tiler_(simple);
     tiling.slices = 1;
     add(simple, tiling);
+  }
+
+  void add_staged(const LoopNest& nest, const Contraction& matmul, const Tiling& tiling) {
+    const int first = workspaces_.next_buffer();
+    Workspaces on_chip(first);
+    StagedActivations parts =
+        stage_activations(nest, matmul, tiling.stages_on_chip ? on_chip : workspaces_);
+    FERRITE_ASSERT(!tiling.stages_on_chip || tiling.slices == 1, tiling);
+    if (!tiling.stages_on_chip) add_derived(parts.staging);
+    add(std::move(parts.rest), tiling);
+    if (tiling.stages_on_chip)
+      phases_.back().prologue = {std::move(parts.staging), first, on_chip.list()};
   }
 
   void add_sliced_attention(const LoopNest& nest, const Tiling& tiling) {

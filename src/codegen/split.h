@@ -8,11 +8,19 @@
 
 namespace ferrite {
 
+// Work that each task of a launch does first, for itself. It fills buffers that are on chip.
+struct Prologue {
+  LoopNest nest;
+  int first_buffer = 0;
+  std::vector<Workspace> buffers;
+};
+
 // One launch. Its nest needs no more splitting: a ColumnSum appears only under Slicing::Outer and
 // feeds a Store directly, and under Slicing::Inner all Reduces have pass 1.
 struct Phase {
   LoopNest nest;
   Tiling tiling;
+  std::optional<Prologue> prologue{};
 };
 
 // The launches that run a nest, in order. Workspace i is buffer `first_workspace + i`.

@@ -41,6 +41,8 @@ class Target : public Backend {
 
   // Whether the nest is a matmul that is faster in one launch with others of the same activations.
   virtual bool shares_launches(const LoopNest& /*nest*/) const { return false; }
+  // Whether the nest, a matmul with statistics, may be faster than the matmul after its norm.
+  virtual bool stages_activations(const LoopNest& /*nest*/) const { return false; }
 
   virtual bool generates_attention() const { return false; }
   // Whether generated attention is faster than PyTorch's fused kernel, which takes every key.

@@ -99,7 +99,13 @@ std::optional<Contraction> Contraction::of(const LoopNest& nest) {
   if (found.streamed == kNoOp) return std::nullopt;
   found.row_axes = found.column_axes = nest.outer_mask();
   for (const OpId id : found.weights) found.row_axes &= ~placements[id].axes;
-  for (const OpId id : found.activations) found.column_axes &= ~placements[id].axes;
+  // A statistic is placed as if it varied with every outer axis, so the indices are asked instead.
+  const std::vector<bool> activates = needed_by(body, found.activations);
+  for (OpId id = 0; id < body.size(); ++id) {
+    if (!activates[id]) continue;
+    if (body[id].kind == OpKind::Reduce) found.statistics.push_back(id);
+    for (const Expr& index : body[id].index) found.column_axes &= ~index.mentions().axes;
+  }
   found.column_axes &= ~found.row_axes;
   return found;
 }

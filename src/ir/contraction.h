@@ -9,6 +9,7 @@ namespace ferrite {
 struct Contraction {
   std::vector<OpId> dots;
   std::vector<OpId> activations, weights;  // distinct
+  std::vector<OpId> statistics;            // the reductions that activations need, as after a norm
   OpId streamed = kNoOp;                   // the weights' largest load
   uint64_t row_axes = 0;                   // the outer axes that no weight varies with
   uint64_t column_axes = 0;                // the others that no activation varies with

@@ -20,6 +20,8 @@ struct TargetInfo {
       [](const Device&, const LoopNest&) { return 0; };
   std::function<bool(const Device&, const LoopNest&)> shares_launches =
       [](const Device&, const LoopNest&) { return false; };
+  std::function<bool(const Device&, const LoopNest&)> stages_activations =
+      [](const Device&, const LoopNest&) { return false; };
   std::function<bool(const Device&)> generates_attention = [](const Device&) { return false; };
   std::function<bool(const Device&, const AttentionProblem&)> beats_fused_attention =
       [](const Device&, const AttentionProblem&) { return false; };

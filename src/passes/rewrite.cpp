@@ -56,6 +56,7 @@ constexpr std::array kRewrites{
     Rewrite{"attention_gradient"},
     Rewrite{"few_row_matmul"},
     Rewrite{"shared_launch"},
+    Rewrite{"norm_prologue"},
     Rewrite{"attention_epilogue"},
     Rewrite{"matmul_kernel"},
     Rewrite{"matmul_epilogue"},

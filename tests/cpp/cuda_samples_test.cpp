@@ -31,7 +31,8 @@ std::string kind_of(const Tiling& tiling) {
              flag(tiling.cluster > 1, " cluster"), flag(tiling.column_sums, " column_sums"),
              flag(tiling.slices != 1 && !tiling.column_sums, " sliced"), flag(tiling.flat, " flat"),
              flag(tiling.tile_axis >= 0, " tiled"), flag(tiling.last_axis_last, " last_axis_last"),
-             flag(tiling.scan_chunk > 0, " chunked"), flag(!tiling.tile.empty(), " mma"));
+             flag(tiling.scan_chunk > 0, " chunked"), flag(!tiling.tile.empty(), " mma"),
+             flag(tiling.stages_on_chip, " staged"));
 }
 
 Coverage coverage_with(Launcher launcher) {
@@ -72,12 +73,12 @@ void for_each_recipe(const std::function<void(const Tiling&, const Recipe&)>& vi
 TEST(CudaSamples, ReachEveryKindOfTiling) {
   std::set<std::string> kinds;
   for_each_recipe([&](const Tiling& tiling, const Recipe&) { kinds.insert(kind_of(tiling)); });
-  EXPECT_EQ(kinds,
-            (std::set<std::string>{
-                "map", "map flat", "map tiled", "row", "row cluster", "row sliced",
-                "row persistent", "row persistent cluster", "row persistent tiled",
-                "row persistent column_sums", "row last_axis_last", "row chunked", "column",
-                "column persistent", "column sliced", "row mma", "row sliced mma", "column mma"}));
+  EXPECT_EQ(kinds, (std::set<std::string>{"map", "map flat", "map tiled", "row", "row cluster",
+                                          "row sliced", "row persistent", "row persistent cluster",
+                                          "row persistent tiled", "row persistent column_sums",
+                                          "row last_axis_last", "row chunked", "column",
+                                          "column persistent", "column sliced", "row mma",
+                                          "row mma staged", "row sliced mma", "column mma"}));
 }
 
 void expect_launchable(const Phase& phase, const Workload& workload) {

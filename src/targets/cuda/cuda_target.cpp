@@ -42,6 +42,10 @@ class CudaTarget final : public Target {
     return cuda::shares_launches(nest, hardware_);
   }
 
+  bool stages_activations(const LoopNest& nest) const override {
+    return cuda::stages_activations(nest, hardware_);
+  }
+
   bool beats_fused_attention(const AttentionProblem& problem) const override {
     return is_experimental_ && cuda::beats_fused_attention(problem, hardware_);
   }

@@ -44,6 +44,24 @@ LoopNest packed(const Expr& rows, int64_t columns, int64_t groups) {
   return b.finish();
 }
 
+// Two weights side by side, after a "norm" that is exact: it halves a row that is mostly positive.
+LoopNest normed(int64_t rows, int64_t k) {
+  constexpr int64_t kFirst = 64, kSecond = 21;
+  Builder b({rows, kFirst + kSecond}, {k});
+  const Expr past = b.axis(1) - kFirst;
+  const Value x = b.load(BF16, b.axis(0) * k + b.axis(2));
+  const Value positives = b.reduce(Reducer::Sum, apply(OpKind::Lt, x.like(0), x).to(F32));
+  const Value scale =
+      apply(OpKind::Select, apply(OpKind::Lt, x.like(k / 2), positives), x.like(0.5), x.like(1));
+  const Value is_first = b.inside(-past - 1), is_second = b.inside(past);
+  const Value first = b.load(BF16, b.axis(1) * k + b.axis(2), {.mask = is_first});
+  const Value second = b.load(BF16, past * k + b.axis(2), {.mask = is_second});
+  const Value sum = dot(b, BF16, x * scale * apply(OpKind::Select, is_first, first, second));
+  b.store(F32, b.axis(0) * kFirst + b.axis(1), sum, {.mask = is_first});
+  b.store(F32, b.axis(0) * kSecond + past, sum + sum, {.mask = is_second});
+  return b.finish();
+}
+
 // Row i sees the keys from 9 * i to 70 past that, and the last few. `fill` hides the others.
 LoopNest attention(DType type, const Expr& rows, const Expr& keys, int depth, int width,
                    double fill) {
@@ -76,6 +94,7 @@ std::vector<Sample> product_samples() {
       {"few_rows_fp32", gated(F32, true, 6, 9, 100)},
       {"few_rows_packed", packed(11, 24, 3)},
       {"few_rows_split", packed(1, 8, 140)},
+      {"few_rows_normed", normed(3, 264)},
       {"few_queries", attention(BF16, 3, 2200, 8, 8, -HUGE_VAL)},
       {"few_queries_ragged", attention(F16, m, keys, 5, 3, -3.3e38), {{11, 77}, {19, 20}}},
   };

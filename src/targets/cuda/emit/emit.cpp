@@ -1,5 +1,6 @@
 #include "targets/cuda/emit/emit.h"
 
+#include <algorithm>
 #include <map>
 
 #include "codegen/word_arithmetic.h"
@@ -21,19 +22,30 @@ struct BufferUse {
   bool written = false;
 };
 
-std::map<int, BufferUse> buffers_of(const Body& body) {
+// The operations of the nest, and of its prologue.
+std::vector<Op> operations_of(const Phase& phase) {
+  std::vector<Op> all(phase.nest.body.begin(), phase.nest.body.end());
+  if (phase.prologue)
+    all.insert(all.end(), phase.prologue->nest.body.begin(), phase.prologue->nest.body.end());
+  return all;
+}
+
+// Those in global memory.
+std::map<int, BufferUse> buffers_of(const Phase& phase) {
   std::map<int, BufferUse> buffers;
-  for (const Op& op : body) {
-    if (!op.accesses_memory()) continue;
+  for (const Op& op : operations_of(phase)) {
+    if (!op.accesses_memory() || (phase.prologue && op.ref >= phase.prologue->first_buffer))
+      continue;
     buffers[op.ref].type = op.stored;
     buffers[op.ref].written |= op.writes();
   }
   return buffers;
 }
 
-Expr write_skeleton(KernelText& kernel, const std::optional<Visibility>& visibility) {
+Expr write_skeleton(KernelText& kernel, const Phase& phase,
+                    const std::optional<Visibility>& visibility) {
   if (visibility) return write_few_queries(kernel, *visibility);
-  if (uses_tensor_cores(kernel.tiling)) return write_few_rows(kernel);
+  if (uses_tensor_cores(kernel.tiling)) return write_few_rows(kernel, phase.prologue);
   kernel.await_earlier_kernels();
   switch (kernel.tiling.skeleton) {
     case Skeleton::Map: return write_map(kernel);
@@ -58,15 +70,15 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
   source.name = name;
   source.threads = kernel.block_threads();
 
-  const bool checks = phase.nest.body.has(OpKind::CheckIndex);
+  const bool checks = std::ranges::count(operations_of(phase), OpKind::CheckIndex, &Op::kind) > 0;
   if (checks) kernel.out.line("bool fault = false;");
   if (starts_next_early && getenv("FX_TRIGGER") && atoi(getenv("FX_TRIGGER")) == 2)
     kernel.out.line("ptx_start_next_kernel();");
-  source.tasks = write_skeleton(kernel, visibility);
+  source.tasks = write_skeleton(kernel, phase, visibility);
   if (checks) kernel.out.line("assert_no_fault(fault && report_faults, \"", name, "\");");
 
   std::vector<std::string> arguments;
-  for (const auto& [buffer, use] : buffers_of(phase.nest.body)) {
+  for (const auto& [buffer, use] : buffers_of(phase)) {
     source.buffers.push_back(buffer);
     arguments.push_back(
         cat(use.written ? "" : "const ", name_of(use.type), "* __restrict__ b", buffer));

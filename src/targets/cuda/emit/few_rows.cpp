@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "codegen/pieces.h"
 #include "codegen/word_arithmetic.h"
 #include "ir/contraction.h"
 #include "support/error.h"
+#include "support/integer.h"
 #include "targets/cuda/emit/fragment.h"
 #include "targets/cuda/emit/skeletons.h"
 
@@ -52,32 +54,25 @@ class FewRowsWriter {
     return row_blocks * nest_.slices * column_blocks * batches_.points();
   }
 
-  void write_block() {
-    Span own_columns = columns_;
-    own_columns.first = "own_columns";
-    const FragmentShape shape{layout_.columns / kQuads, layout_.run, layout_.runs,
-                              kernel_.tiling.skeleton == Skeleton::Column ? layout_.lanes : 0};
-    Fragment weights(kernel_, "_w", own_columns, depth_, shape, true);
+  // Unlike a load, a prefetch is right even if an earlier kernel is still writing the weights.
+  void prefetch_weights() {
+    out_.line("#pragma unroll 1");
+    out_.open("for (uidx start = first_step, left = ", kernel_.tiling.prefetch,
+              "; left > 0 && blockIdx.x < ", 132 * 16 * 32 / kernel_.block_threads(), " && ",
+              has_step(), "; --left, ", next_step(), ")");
+    weight_fragment().prefetch_if("", contraction_.weights);
+    out_.close();
+  }
+
+  void write_products() {
+    const FragmentShape shape = weight_shape();
+    Fragment weights = weight_fragment();
     Fragment activations(kernel_, "_x", rows_, depth_,
                          {layout_.rows / kQuads, shape.run, shape.runs}, false);
-    const std::string has_step = cat("start < ", kernel_.count(depth_.group.points()));
-    const std::string next_step =
-        cat("start += ", kernel_.count(nest_.slices * layout_.depth_warps * layout_.step()));
-    // Unlike a load, a prefetch is right even if an earlier kernel is still writing the weights.
-    if (kernel_.tiling.prefetch > 0) {
-      out_.line("#pragma unroll 1");
-      out_.open("for (uidx start = first_step, left = ", kernel_.tiling.prefetch,
-                "; left > 0 && blockIdx.x < ", 132 * 16 * 32 / kernel_.block_threads(), " && ",
-                has_step, "; --left, ", next_step, ")");
-      weights.prefetch_if("", contraction_.weights);
-      out_.close();
-    }
-    kernel_.await_earlier_kernels();
-
     for (const OpId dot : contraction_.dots)
       out_.line("f32 a", dot, "[", shape.slots, "][", layout_.rows / kQuads, "][2] = {};");
     out_.line("#pragma unroll 1");
-    out_.open("for (uidx start = first_step; ", has_step, "; ", next_step, ")");
+    out_.open("for (uidx start = first_step; ", has_step(), "; ", next_step(), ")");
     weights.fetch(contraction_.weights);
     const auto words =
         std::ssize(contraction_.activations) * layout_.rows / kQuads * shape.run * shape.runs / 2;
@@ -89,6 +84,22 @@ class FewRowsWriter {
   }
 
  private:
+  FragmentShape weight_shape() const {
+    return {layout_.columns / kQuads, layout_.run, layout_.runs,
+            kernel_.tiling.skeleton == Skeleton::Column ? layout_.lanes : 0};
+  }
+
+  Fragment weight_fragment() const {
+    Span own_columns = columns_;
+    own_columns.first = "own_columns";
+    return {kernel_, "_w", own_columns, depth_, weight_shape(), true};
+  }
+
+  std::string has_step() const { return cat("start < ", kernel_.count(depth_.group.points())); }
+  std::string next_step() const {
+    return cat("start += ", kernel_.count(nest_.slices * layout_.depth_warps * layout_.step()));
+  }
+
   void multiply(Fragment& weights, Fragment& activations) {
     std::map<std::vector<OpId>, std::string> filled;
     const auto factors = [&](Fragment& fragment, OpId dot, int side) {
@@ -137,29 +148,67 @@ bool is_like(const LoopNest& piece, const Contraction& whole) {
          own->column_axes == whole.column_axes;
 }
 
+// Has each block run `write` for the piece that its columns are in.
+void write_by_piece(KernelText& kernel, const std::vector<Piece>& pieces,
+                    void (FewRowsWriter::*write)()) {
+  for (const Piece& piece : pieces) {
+    const std::string test = cat("if (first_column < ", piece.end, ")");
+    if (pieces.size() > 1)
+      kernel.out.open(piece.begin == 0 ? test : &piece == &pieces.back() ? "else" : "else " + test);
+    kernel.write_part({piece.nest, kernel.tiling}, [&](KernelText& part) {
+      (FewRowsWriter(part, Contraction::of(piece.nest).value()).*write)();
+    });
+    if (pieces.size() > 1) kernel.out.close();
+  }
+}
+
+// The block takes all the rows side by side, and keeps them in registers between sweeps.
+void write_prologue(KernelText& kernel, const Prologue& prologue) {
+  constexpr int64_t kMostLanes = 8;
+  for (size_t i = 0; i < prologue.buffers.size(); ++i) {
+    const auto& [dtype, elements] = prologue.buffers[i];
+    kernel.out.line("alignas(16) __shared__ ", name_of(dtype), " b", prologue.first_buffer + i, "[",
+                    elements, "];");
+  }
+  const LoopNest& nest = prologue.nest;
+  const int threads = WarpLayout::of(kernel.tiling).row_threads(product(nest.outer()).constant());
+  const int64_t length = product(nest.inner()).constant();
+  const int64_t lanes =
+      std::gcd(nest.extents.back().constant(),
+               std::min(kMostLanes, power_of_two_at_most(ceil_quotient(length, threads))));
+  const Tiling tiling{.skeleton = Skeleton::Row,
+                      .persistent = true,
+                      .lanes = static_cast<int>(lanes),
+                      .unroll = static_cast<int>(ceil_quotient(length, lanes * threads)),
+                      .outer_threads = kernel.block_threads() / threads,
+                      .inner_threads = threads};
+  kernel.out.open();
+  kernel.write_part({nest, tiling}, [](KernelText& part) {
+    part.block = "0";
+    write_rows(part);
+  });
+  kernel.out.close();
+  kernel.out.line("__syncthreads();");
+}
+
 }  // namespace
 
-Expr write_few_rows(KernelText& kernel) {
+Expr write_few_rows(KernelText& kernel, const std::optional<Prologue>& prologue) {
   const std::optional<Contraction> contraction = Contraction::of(kernel.nest);
   if (!contraction) throw InternalError(cat("no matmul for tensor cores in\n", kernel.nest));
-  const Expr blocks = FewRowsWriter(kernel, *contraction).place_block();
   std::vector<Piece> pieces =
       pieces_of_columns(kernel.nest, *contraction, WarpLayout::of(kernel.tiling).block_columns());
   if (!std::ranges::all_of(pieces,
                            [&](const Piece& piece) { return is_like(piece.nest, *contraction); }))
     pieces = {{0, 0, kernel.nest}};
-  for (const Piece& piece : pieces) {
-    const bool is_last = &piece == &pieces.back();
-    if (pieces.size() > 1) {
-      kernel.out.open(piece.begin > 0 ? "else" : "", piece.begin > 0 && !is_last ? " " : "",
-                      is_last ? "" : cat("if (first_column < ", piece.end, ")"));
-    }
-    const LoopNest nest = with_word_arithmetic(piece.nest, kernel.assumptions.narrow_indices);
-    kernel.write_part({nest, kernel.tiling}, [&](KernelText& part) {
-      FewRowsWriter(part, Contraction::of(nest).value()).write_block();
-    });
-    if (pieces.size() > 1) kernel.out.close();
-  }
+  for (Piece& piece : pieces)
+    piece.nest = with_word_arithmetic(piece.nest, kernel.assumptions.narrow_indices);
+
+  const Expr blocks = FewRowsWriter(kernel, *contraction).place_block();
+  write_by_piece(kernel, pieces, &FewRowsWriter::prefetch_weights);
+  kernel.await_earlier_kernels();
+  if (prologue) write_prologue(kernel, *prologue);
+  write_by_piece(kernel, pieces, &FewRowsWriter::write_products);
   return blocks;
 }
 

@@ -49,6 +49,7 @@ struct KernelText {
   std::vector<Placement> placements;
   IndexPrinter indices;
   SourceWriter out{1};
+  std::string block = "blockIdx.x";  // its number, as write_rows takes it
 };
 
 // The axes first, first + 1, ..., end - 1.

@@ -49,7 +49,7 @@ class RowWriter {
 
   Expr write() {
     if (threads_ > 1) {
-      const std::string block = cat("blockIdx.x % ", tiling_.cluster);
+      const std::string block = cat(kernel_.block, " % ", tiling_.cluster);
       out_.line("const uidx thread = ",
                 sum_of({tiling_.cluster > 1 ? times(block, tiling_.inner_threads) : "",
                         cat("threadIdx.x % ", tiling_.inner_threads)}),
@@ -107,7 +107,8 @@ class RowWriter {
   }
 
   Expr write_one_row() {
-    std::string group = tiling_.cluster > 1 ? cat("blockIdx.x / ", tiling_.cluster) : "blockIdx.x";
+    std::string group =
+        tiling_.cluster > 1 ? cat(kernel_.block, " / ", tiling_.cluster) : kernel_.block;
     if (slices_ != 1 || nest_.slicing != Slicing::None) {
       define_slice(kernel_.indices.remainder(group, slices_));
       group = kernel_.indices.quotient(group, slices_);
@@ -121,9 +122,9 @@ class RowWriter {
   Expr write_row_loop() {
     FERRITE_ASSERT(tiling_.cluster == 1 && tiling_.persistent && nest_.slicing != Slicing::Inner,
                    tiling_);
-    define_slice(kernel_.indices.quotient("blockIdx.x", fixed_.groups()));
+    define_slice(kernel_.indices.quotient(kernel_.block, fixed_.groups()));
     const std::string present =
-        enter(fixed_, "row", kernel_.indices.remainder("blockIdx.x", fixed_.groups()));
+        enter(fixed_, "row", kernel_.indices.remainder(kernel_.block, fixed_.groups()));
     RowWalk walk = walk_row(1);
     const std::string turns = kernel_.count(looped_.groups());
     const std::string any_turn = is_nonnegative(looped_.points() - 1) ? "" : cat(turns, " > 0");

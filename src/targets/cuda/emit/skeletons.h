@@ -21,7 +21,7 @@ Expr write_columns(KernelText& kernel);
 // A contraction on tensor cores, as its WarpLayout says. Weights go from memory to registers, in
 // packs along K in a Row and along the columns in a Column. Shared memory only merges the warps'
 // sums.
-Expr write_few_rows(KernelText& kernel);
+Expr write_few_rows(KernelText& kernel, const std::optional<Prologue>& prologue);
 
 // Attention likewise. A warp takes `rows_each` keys at a time, and skips those that are not
 // visible.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "targets/cuda/emit/kernel_text.h"
 
@@ -36,6 +37,17 @@ struct WarpLayout {
   int held_rows(const Expr& all) const {
     return all.is_constant() ? static_cast<int>(std::clamp<int64_t>(all.constant(), 1, rows))
                              : rows;
+  }
+  // For the warps' sums.
+  int64_t shared_bytes(int64_t dots, const Expr& all_rows) const {
+    return dots * depth_warps * held_rows(all_rows) * (block_columns() + kSharedPadding) *
+           byte_size(DType::F32);
+  }
+  // The threads that each of a prologue's rows gets, or 0 if rows would straddle warps.
+  int row_threads(int64_t all_rows) const {
+    const int threads = column_warps * depth_warps * kWarp /
+                        static_cast<int>(std::bit_ceil(static_cast<uint64_t>(all_rows)));
+    return threads % kWarp == 0 || kWarp % threads == 0 ? threads : 0;
   }
 };
 

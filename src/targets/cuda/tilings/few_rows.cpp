@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "codegen/activation_staging.h"
 #include "codegen/pieces.h"
 #include "codegen/split.h"
 #include "ir/axes.h"
+#include "ir/footprint.h"
 #include "ir/unroll.h"
 #include "support/integer.h"
 #include "targets/cuda/emit/warp_layout.h"
@@ -20,6 +22,10 @@ constexpr int kMostSums = 64;             // of a thread
 constexpr int kMostWarpRows = 32, kSymbolicWarpRows = 16;
 constexpr int kMostBlockWarps = 16, kBusyWarps = 16;
 constexpr int64_t kFewestLongSteps = 2;  // of a warp, to repay the launch that merges slices
+
+// Each block repeats a norm, so it must be small.
+constexpr int64_t kMostStagedRows = 4, kMostStagedElements = 1 << 13;
+constexpr int kSlotBytes = 4 << 10;  // of shared memory, for merging its sums
 
 constexpr int kMostJammedRows = 4;
 // Where cuBLAS, which shares activations through shared memory, is expected to catch up.
@@ -157,7 +163,7 @@ class FewRowsTiler {
            problem_.value(blocks(layout)) >= int64_t{4} * problem_.chip.cores) {
       layout.column_warps *= 2;
     }
-    while (shared_bytes(layout) > kMostSharedBytes)
+    while (layout.shared_bytes(dots_, rows_) > kMostSharedBytes)
       (layout.column_warps > 1 ? layout.column_warps : layout.depth_warps) /= 2;
     Tiling tiling = layout.tiling(is_along_k() ? Skeleton::Row : Skeleton::Column);
     tiling.prefetch = getenv("FX_PREFETCH") ? atoi(getenv("FX_PREFETCH")) : 1;
@@ -170,11 +176,6 @@ class FewRowsTiler {
 
   Expr blocks(const WarpLayout& layout) const {
     return batches_ * ceil_div(rows_, layout.rows) * ceil_div(columns_, layout.block_columns());
-  }
-
-  int64_t shared_bytes(const WarpLayout& layout) const {
-    return int64_t{dots_} * layout.depth_warps * layout.held_rows(rows_) *
-           (layout.block_columns() + kSharedPadding) * byte_size(DType::F32);
   }
 
   Tiling sliced(Tiling tiling) const {
@@ -211,10 +212,38 @@ Tilings jammed_tilings(const Problem& problem, const Contraction& contraction,
   return tilings;
 }
 
+LoopNest without_statistics(const LoopNest& nest, const Contraction& contraction) {
+  Workspaces workspaces(buffer_count(nest));
+  return stage_activations(nest, contraction, workspaces).rest;
+}
+
+Tilings staged_tilings(const Problem& problem, const Contraction& contraction,
+                       const Hardware& hardware) {
+  const LoopNest rest = without_statistics(problem.nest, contraction);
+  const Tilings plain = few_row_tilings(Problem(rest, problem.workload, hardware),
+                                        Contraction::of(rest).value(), hardware);
+  const Expr rows = points_of(rest, rest.outer_mask() & ~contraction.column_axes);
+  const int64_t elements =
+      problem.value(rows * product(rest.inner())) * std::ssize(contraction.activations);
+  Tilings tilings = plain;
+  for (Tiling& tiling : tilings) {
+    if (!uses_tensor_cores(tiling) || tiling.slices != 1 ||
+        !stages_activations(problem.nest, hardware))
+      continue;
+    const WarpLayout layout = WarpLayout::of(tiling);
+    tiling.stages_on_chip = layout.row_threads(rows.constant()) > 0 && !getenv("FX_APART") &&
+                            layout.shared_bytes(std::ssize(contraction.dots), rows) + 2 * elements <
+                                kMostSharedBytes - kSlotBytes;
+  }
+  tilings.insert(tilings.begin() + 1, plain[0]);
+  return tilings;
+}
+
 }  // namespace
 
 Tilings few_row_tilings(const Problem& problem, const Contraction& contraction,
                         const Hardware& hardware) {
+  if (!contraction.statistics.empty()) return staged_tilings(problem, contraction, hardware);
   const int axis = streamed_axis(problem.nest, contraction);
   if (!suits_tensor_cores(problem.nest, contraction, axis, hardware))
     return jammed_tilings(problem, contraction, hardware);
@@ -235,6 +264,15 @@ bool shares_launches(const LoopNest& nest, const Hardware& hardware) {
   const std::optional<Contraction> contraction = Contraction::of(nest);
   return contraction &&
          suits_tensor_cores(nest, *contraction, streamed_axis(nest, *contraction), hardware);
+}
+
+bool stages_activations(const LoopNest& nest, const Hardware& hardware) {
+  const Contraction contraction = Contraction::of(nest).value();
+  const Expr rows = points_of(nest, nest.outer_mask() & ~contraction.column_axes);
+  const Expr elements = rows * product(nest.inner()) * std::ssize(contraction.activations);
+  return elements.is_constant() && rows.constant() <= kMostStagedRows &&
+         elements.constant() <= kMostStagedElements &&
+         shares_launches(without_statistics(nest, contraction), hardware);
 }
 
 int64_t most_generated_rows(const LoopNest& one_row, const Hardware& hardware) {

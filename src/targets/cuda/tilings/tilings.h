@@ -18,6 +18,7 @@ std::vector<Tiling> propose_tilings(const LoopNest& nest, const Workload& worklo
 // As Target has them.
 int64_t most_generated_rows(const LoopNest& one_row, const Hardware& hardware);
 bool shares_launches(const LoopNest& nest, const Hardware& hardware);
+bool stages_activations(const LoopNest& nest, const Hardware& hardware);
 bool beats_fused_attention(const AttentionProblem& problem, const Hardware& hardware);
 
 }  // namespace ferrite::cuda
