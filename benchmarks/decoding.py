@@ -1,6 +1,7 @@
 """Times a step of decoding by Hugging Face's models, unchanged, with random weights.
 
-The cache is static, and a prompt fills a quarter of it.
+The cache is static, and a prompt fills a quarter of it. On a GPU, `python race.py decoding.py` is
+quicker than this file's own command.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import Tensor, nn
 
+from race import Compile, Job, torch_compiler
 from timing import (
     DEVICE,
     ON_GPU,
@@ -49,10 +51,10 @@ MODELS = {
 class Int8Linear(nn.Module):
     """One scale for each output."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.scale, self.bias = nn.Buffer(linear.weight.abs().amax(1) / 127), linear.bias
-        codes = (linear.weight.float() / self.scale[:, None]).round()
+        self.scale, self.bias = nn.Buffer(weight.abs().amax(1) / 127), bias
+        codes = (weight.float() / self.scale[:, None]).round()
         self.weight = nn.Buffer(codes.clamp(-127, 127).to(torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -63,10 +65,10 @@ class Int8Linear(nn.Module):
 class Int4Linear(nn.Module):
     """Two weights a byte, and one scale for each 128."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        groups = linear.weight.unflatten(1, (-1, 128))
-        self.scale, self.bias = nn.Buffer(groups.abs().amax(2, keepdim=True) / 7), linear.bias
+        groups = weight.unflatten(1, (-1, 128))
+        self.scale, self.bias = nn.Buffer(groups.abs().amax(2, keepdim=True) / 7), bias
         codes = ((groups / self.scale).round() + 8).to(torch.uint8)
         self.packed = nn.Buffer(codes[..., ::2] | codes[..., 1::2] << 4)
 
@@ -77,8 +79,8 @@ class Int4Linear(nn.Module):
 
 WEIGHTS: dict[str, Callable[[nn.Linear], nn.Module]] = {
     "bf16": lambda linear: linear,
-    "int8": Int8Linear,
-    "int4": Int4Linear,
+    "int8": lambda linear: Int8Linear(linear.weight, linear.bias),
+    "int4": lambda linear: Int4Linear(linear.weight, linear.bias),
 }
 
 
@@ -93,7 +95,7 @@ def decoder(name: str, weights: str) -> nn.Module:
     return model.eval()
 
 
-def decoding_step(model: nn.Module, batch: int, length: int, backend: str) -> Step:
+def decoding_step(model: nn.Module, batch: int, length: int, compiler: Compile) -> Step:
     cache = hf.StaticCache(config=model.config, max_cache_len=length)
     torch.manual_seed(1)
     prompt = torch.randint(1000, (batch, length // 4), device=DEVICE)
@@ -102,7 +104,31 @@ def decoding_step(model: nn.Module, batch: int, length: int, backend: str) -> St
     def logits(ids: Tensor) -> Tensor:
         return model(ids, past_key_values=cache, use_cache=True).logits
 
-    return step_of(compiled(logits, backend, dynamic=False), (prompt[:, :1].clone(),), [])
+    return step_of(compiler(logits), (prompt[:, :1].clone(),), [])
+
+
+def job(name: str, weights: str, batch: int) -> Job:
+    backends = (
+        "eager",
+        "inductor:reduce-overhead",
+        "inductor:triton.cudagraphs=true:coordinate_descent_tuning=true",  # as gpt-fast has it
+        "ferrite:reduce-overhead",
+    )
+    return Job(
+        lambda compiler: decoding_step(decoder(name, weights), batch, 2048, compiler), backends
+    )
+
+
+JOBS = {
+    "decode_1": job("llama_1b", "bf16", 1),
+    "decode_32": job("llama_1b", "bf16", 32),
+    "decode_int8": job("llama_1b", "int8", 1),
+    "decode_int4": job("llama_1b", "int4", 1),
+} | {
+    f"{x}_{batch}": job(x, "bf16", batch)
+    for x in ("qwen2_500m", "gemma3_1b")
+    for batch in (1, 4, 16)
+}
 
 
 def logits_by_step(model: nn.Module, ids: Tensor, backend: str) -> Tensor:
@@ -145,7 +171,7 @@ def main() -> None:
         for batch in settings.batches:
             figures, first = [], None
             for backend in settings.backends.split(","):
-                step = decoding_step(model, batch, settings.cache, backend)
+                step = decoding_step(model, batch, settings.cache, torch_compiler(backend))
                 logits = step()[0].float()
                 first = logits if first is None else first
                 taken = (

@@ -42,7 +42,8 @@ def compiled(program: Callable[..., object], backend: str, dynamic: bool) -> Cal
     name, *settings = backend.split(":")
     if name == "ferrite":
         importlib.import_module(name)  # registers the backend where no entry point is installed
-    options = dict(setting.split("=") for setting in settings if "=" in setting)
+    pairs = (setting.split("=") for setting in settings if "=" in setting)
+    options = {key: {"true": True, "false": False}.get(value, value) for key, value in pairs}
     mode = settings[0] if settings and not options else None
     return torch.compile(
         own_copy(program), backend=name, mode=mode, options=options or None, dynamic=dynamic

@@ -1,13 +1,8 @@
-"""Times the Triton target's `tl.dot` kernels against Inductor's own Triton kernels, on a GPU.
+"""The Triton target's `tl.dot` kernels and Inductor's own Triton kernels, for race.py on a GPU."""
 
-Each result is compared with eager's. The exit status is 1 if one is wrong, or is under 0.9 times
-as fast as Inductor's.
-"""
-
-import argparse
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +10,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from ferrite import _core
-from timing import DEVICE, kernel_microseconds, own_copy, step_of
+from race import Compile, Job
+from timing import DEVICE, Step, step_of
 
-LEAST_SPEED = 0.9
 FERRITE = {"target": "triton", "enable": ["matmul_kernel", "attention_kernel"], "search": "wide"}
 INDUCTOR = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
 
@@ -88,41 +83,21 @@ CASES |= {
 }
 
 
-def error_of(got: list[Tensor], want: list[Tensor]) -> float:
-    pairs = zip(got, want, strict=True)
-    return max(float((x.float() - y.float()).norm() / y.float().norm()) for x, y in pairs)
+def make(case: Case, compiler: Compile) -> Step:
+    operands = case.operands(torch.randn, DEVICE)
+    return step_of(compiler(case.program(DEVICE)), operands, list(operands) if case.trains else [])
 
 
-def passes(name: str, case: Case) -> bool:
-    program, operands = case.program(DEVICE), case.operands(torch.randn, DEVICE)
-    leaves = list(operands) if case.trains else []
-    want = step_of(program, operands, leaves)()
-    figures = []
-    for backend, options in (("inductor", INDUCTOR), ("ferrite", FERRITE)):
-        fast = torch.compile(own_copy(program), backend=backend, options=options, dynamic=False)
-        step = step_of(fast, operands, leaves)
-        figures.append((error_of(step(), want), kernel_microseconds(step)))
-    (usual, theirs), (error, ours) = figures
-    print(
-        f"{name:<14} {ours:8.1f} us, Inductor {theirs:8.1f} us: {theirs / ours:.2f}x; "
-        f"off eager by {error:.1e}, Inductor by {usual:.1e}",
-        flush=True,
-    )
-    return error <= max(2 * usual, 2 * torch.finfo(case.dtype).eps) and theirs / ours >= LEAST_SPEED
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    names = parser.parse_args().cases
-    if DEVICE != "cuda":
-        parser.error("it needs a GPU")
+def triton_compiler(backend: str) -> Compile:
+    if backend == "eager":
+        return lambda program: program
     # The library may not stand in for the kernel, as it may not under Inductor.
     _core.override_choices(lambda all_: all_.index("generated") if "generated" in all_ else None)
-    failed = [name for name in names if not passes(name, CASES[name])]
-    print(f"short of the mark: {', '.join(failed)}" if failed else "all pass")
-    return int(bool(failed))
+    options = FERRITE if backend == "ferrite" else INDUCTOR
+    return partial(torch.compile, backend=backend, options=options, dynamic=False)
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+JOBS = {
+    name: Job(partial(make, case), device_only=True, compiler=triton_compiler)
+    for name, case in CASES.items()
+}
