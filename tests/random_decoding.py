@@ -40,6 +40,13 @@ FILLS = {
     "least": lambda s, seen: torch.where(seen, s, torch.finfo(torch.float32).min),
     "added": lambda s, seen: s + torch.where(seen, 0, s.new_full((), torch.finfo(s.dtype).min)),
 }
+NORMS = {
+    "none": lambda x, gain: x * gain,
+    "rms": lambda x, gain: F.rms_norm(x, gain.shape, gain, 1e-6),
+    "layer": lambda x, gain: F.layer_norm(x, gain.shape, gain, gain.flip(0)),
+    "softmax": lambda x, gain: (x * gain).softmax(-1),
+    "centred": lambda x, gain: x - x.mean(-1, keepdim=True) * gain,
+}
 
 
 def random_matmul(pick, dtype):
@@ -60,12 +67,33 @@ def random_matmul(pick, dtype):
     return program, [x, torch.randn(rows, n).to(dtype), *first, *second], (name, epilogue)
 
 
+def random_projections(pick, dtype):
+    name, norm = pick(list(LAYERS)), pick(list(NORMS))
+    make, layer = LAYERS[name]
+    rows, k = pick([1, 1, 2, 3, 4, 9]), pick([128, 384, 1152])
+    widths = [pick([64, 128, 512, 72]) for _ in range(pick([1, 2, 3, 5]))]
+    epilogues = [pick([torch.relu, torch.neg, lambda y: y, lambda y: y + y[:, :1]]) for _ in widths]
+
+    def program(x, gain, *weights):
+        x, each = NORMS[norm](x, gain) / 64, len(weights) // len(widths)
+        products = [layer(x, *weights[i : i + each]) for i in range(0, len(weights), each)]
+        return torch.cat([f(y) for f, y in zip(epilogues, products, strict=True)], -1)
+
+    weights = [x for n in widths for x in make(n, k, dtype)]
+    return (
+        program,
+        [torch.randn(rows, k).to(dtype), torch.randn(k).to(dtype), *weights],
+        (name, norm),
+    )
+
+
 def random_attention(pick, dtype):
     form, mask = pick(["call", "call", *FILLS]), pick(MASKS)
     batch, heads, group = pick([1, 2]), pick([1, 2]), pick([1, 2, 4, 7])
     queries, keys = pick([1, 1, 2, 5, 16]), pick([128, 131, 320, 600, 2500])
     depth, width = pick([(32, 32), (64, 64), (40, 24), (33, 7), (80, 80), (128, 128)])
     keys = min(keys, 600) if depth > 32 else keys
+    is_capped = pick([False, False, True])
     is_seen = eval(f"lambda h, i, j, n: {mask}")
 
     def program(q, k, v, n):
@@ -75,6 +103,7 @@ def random_attention(pick, dtype):
         if form == "call":
             return F.scaled_dot_product_attention(q, k, v, seen)
         scores = ((q * depth**-0.5) @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
+        scores = 5 * torch.tanh(scores / 5) if is_capped else scores
         return FILLS[form](scores, seen).softmax(-1).to(v.dtype) @ v
 
     q = torch.randn(batch, queries, heads * group, depth).to(dtype).transpose(1, 2)
@@ -87,7 +116,9 @@ def check(seed, device):
     torch.manual_seed(seed)
     torch.compiler.reset()
     dtype = pick([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
-    program, arguments, choices = pick([random_matmul, random_attention])(pick, dtype)
+    program, arguments, choices = pick([random_matmul, random_projections, random_attention])(
+        pick, dtype
+    )
     arguments, dynamic = copy_arguments(arguments, device), pick([False, False, False, True])
     is_emulated = device == "cpu" and seed % 2 == 0
     settings = {"options": {"search": "none"}} if is_emulated else {}

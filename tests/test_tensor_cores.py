@@ -161,6 +161,27 @@ def test_hidden_rows_and_extreme_values_are_as_in_eager(keys, check):
     assert_on_tensor_cores(report)
 
 
+def test_a_call_with_an_added_mask(device):
+    def program(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)
+
+    bias = halves(1, 4, 1, 200).masked_fill(torch.arange(200) > 150, -math.inf)
+    assert_on_tensor_cores(
+        assert_as_accurate_as_eager(program, *cache(), bias, device=device, **QUICK)
+    )
+
+
+def test_capped_scores(device):
+    def program(q, k, v, length):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        scores = torch.tanh(q @ k.mT / 8) * 3
+        scores = scores.masked_fill(torch.arange(200, device=q.device) >= length, -math.inf)
+        return scores.softmax(-1) @ v
+
+    arguments = *cache(queries=2), torch.tensor(99)
+    assert_on_tensor_cores(assert_as_accurate_as_eager(program, *arguments, device=device, **QUICK))
+
+
 def test_a_cache_that_grows(device):
     q = cache()[0].to(device)
     torch._dynamo.mark_static(q)

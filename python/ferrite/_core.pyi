@@ -194,6 +194,9 @@ def slice_backward(
 
 class Target:
     def build(self, source: str) -> int: ...
+    def beats_fused_attention(
+        self, dtype: DType, queries: Expr, keys: Expr, depth: Expr
+    ) -> bool: ...
 
 def cpu_target(
     compiler: Sequence[str], parallel_for: int, thread_count: int, isa: str = ""

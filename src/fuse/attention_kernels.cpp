@@ -190,6 +190,19 @@ class AttentionMatcher {
   std::optional<AttentionBuilder> builder_;
 };
 
+// A target that leaves attention to a library still takes what it would not have given to it.
+bool is_wanted(const DataFlow& flow, const Step& second, const LoopNest& nest,
+               const TargetInfo& target_info) {
+  const AttentionNest form(nest);
+  const AttentionProblem problem{nest.body[form.attend].stored,
+                                 flow.batch(plain_matmul_of(second)->a).sizes[1],
+                                 nest.extents[form.key_axis],
+                                 max(nest.extents[form.depth_axis], nest.extents[form.width_axis])};
+  return (target_info.generates_attention(second.device) ||
+          target_info.beats_fused_attention(second.device, problem)) &&
+         target_info.takes(second.device, nest);
+}
+
 }  // namespace
 
 int generate_attention(Program& program, const Graph& graph, const TargetInfo& target_info) {
@@ -203,11 +216,11 @@ int generate_attention(Program& program, const Graph& graph, const TargetInfo& t
       const Device device = program.values[step.call()->node.results[0]].device;
       made[position] = {std::move(*nest), device, step.origins};
     }
-    if (plain_matmul_of(step) == nullptr || !target_info.generates_attention(step.device)) continue;
+    if (plain_matmul_of(step) == nullptr) continue;
     AttentionMatcher matcher(program, flow, position, target_info.options);
     std::optional<LoopNest> nest = matcher.match();
     const auto is_taken = [&](int other) { return made.contains(other); };
-    if (!nest || !target_info.takes(step.device, *nest) ||
+    if (!nest || !is_wanted(flow, step, *nest, target_info) ||
         std::ranges::any_of(matcher.replaced(), is_taken))
       continue;
     Step& fused = made[position] = {std::move(*nest), step.device, step.origins};

@@ -37,7 +37,15 @@ void bind_targets(nb::module_& module) {
           "build",
           [](const Target& target, const std::string& text) { return target.build(text).size(); },
           "source"_a, nb::call_guard<nb::gil_scoped_release>(),
-          "Compiles a kernel's source, and returns the binary's size.");
+          "Compiles a kernel's source, and returns the binary's size.")
+      .def(
+          "beats_fused_attention",
+          [](const Target& target, DType dtype, const Expr& queries, const Expr& keys,
+             const Expr& depth) {
+            return target.beats_fused_attention({dtype, queries, keys, depth, true});
+          },
+          "dtype"_a, "queries"_a, "keys"_a, "depth"_a,
+          "Whether its own kernel does, under a mask.");
   module.def(
       "cpu_target",
       [](const std::vector<Path>& compiler, uintptr_t parallel_for, uintptr_t thread_count,

@@ -66,7 +66,14 @@ def reason_to_decline(site: Site, options: Options) -> str | None:
     return None
 
 
-def improves_direct_call(site: Site) -> bool:
+def _gets_a_generated_kernel(site: Site, options: Options) -> bool:
+    if site.needs_gradient or site.found.dropout or targets.platform_of(site.device.type) != "cuda":
+        return False
+    target = targets.targets_for([site.device], options)[site.device]
+    return target.beats_fused_attention(site.found.result.dtype, *site.found.sizes[2:5])
+
+
+def improves_direct_call(site: Site, options: Options) -> bool:
     """A call stays eager's if the user chose its kernel, or another would draw another mask."""
     if not _torch_private.has_default_attention_kernels():
         return False
@@ -75,5 +82,7 @@ def improves_direct_call(site: Site) -> bool:
     if site.device.type != "cuda":
         return False
     # With a strided mask PyTorch would compute in fp32 matmuls.
+    if site.found.has_strided_mask or _gets_a_generated_kernel(site, options):
+        return True
     has_addend = any(mask.kind == Adjust.ADD for mask in site.masks)
-    return site.found.has_strided_mask or not (has_addend or site.found.dropout)
+    return not (has_addend or site.found.dropout)

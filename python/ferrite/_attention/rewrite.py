@@ -42,7 +42,7 @@ def _fuse(graph: fx.Graph, chosen: set[fx.Node], options: Options, decisions: De
         rule = DIRECT_CALL if found.is_direct else SPELLED_OUT
         if rule in options.disable or (found.is_direct and has_chosen_kernels):
             continue
-        if found.is_direct and not declining.improves_direct_call(site):
+        if found.is_direct and not declining.improves_direct_call(site, options):
             continue
         if reason := declining.reason_to_decline(site, options):
             decisions.declined[rule, reason] += 1
