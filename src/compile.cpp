@@ -35,9 +35,9 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
     const auto target = find_target(targets, device);
     return target && target->is_tiled() ? target : nullptr;
   };
-  const auto multiplies = [tile_target, &options](const Device& device, const char* rewrite) {
+  const auto tiles_attention = [tile_target, &options](const Device& device) {
     const auto target = tile_target(device);
-    return target && (target->multiplies_by_default() || options.enabled.contains(rewrite));
+    return target && (target->multiplies_by_default() || options.enabled.contains("attention_kernel"));
   };
   return {.options = options,
           .is_lowered =
@@ -66,10 +66,10 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
                 return target && target->stages_activations(nest);
               },
           .generates_attention =
-              [&targets, multiplies](const Device& device) {
+              [&targets, tiles_attention](const Device& device) {
                 const auto target = find_target(targets, device);
                 return target &&
-                       (target->generates_attention() || multiplies(device, "attention_kernel"));
+                       (target->generates_attention() || tiles_attention(device));
               },
           .beats_fused_attention =
               [&](const Device& device, const AttentionProblem& problem) {
@@ -78,11 +78,18 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
               },
           .is_tiled = [=](const Device& device) { return tile_target(device) != nullptr; },
           .generates_matmuls =
-              [=](const Device& device) { return multiplies(device, "matmul_kernel"); },
-          .times_unfused =
-              [tile_target, &options](const Device& device) {
-                return options.may_time() &&
-                       (options.search == Search::Wide || tile_target(device)->is_on_its_chip());
+              [&](const Device& device) {
+                const auto target = find_target(targets, device);
+                return target && target->generates_matmuls() &&
+                       (target->multiplies_by_default() || options.enabled.contains("matmul_kernel"));
+              },
+          .eligibility_of =
+              [&](const Device& device, const LoopNest& nest) {
+                const auto target = find_target(targets, device);
+                Eligibility found = target->eligibility_of(nest, options.enabled.contains("matmul_kernel"));
+                found.is_timed = options.may_time() &&
+                       (options.search == Search::Wide || target->is_on_its_chip());
+                return found;
               },
           .takes =
               [&](const Device& device, const LoopNest& nest) {

@@ -6,6 +6,7 @@
 #include "codegen/split.h"
 #include "ir/attention_nest.h"
 #include "runtime/backend.h"
+#include "runtime/eligibility.h"
 #include "support/device.h"
 
 namespace ferrite {
@@ -30,8 +31,15 @@ class Target : public Backend {
 
   // Whether its kernels compute on whole tiles, and so can hold matmuls and attention of any size.
   virtual bool is_tiled() const { return false; }
+  // Whether it can hold the matmuls, at least.
+  virtual bool generates_matmuls() const { return is_tiled(); }
   // Whether it is given those without the option `enable`.
   virtual bool multiplies_by_default() const { return false; }
+  // When such a matmul's nest may run in place of the library and the epilogue's own kernel. If
+  // `is_forced`, by that option, it need not promise a gain.
+  virtual Eligibility eligibility_of(const LoopNest& /*nest*/, bool /*is_forced*/) const {
+    return {};
+  }
   // Whether its timings say anything of its chip, as an interpreter's do not.
   virtual bool is_on_its_chip() const { return true; }
 

@@ -58,6 +58,7 @@ void append(std::string& out, const Tiling& tiling) {
   list("tile", tiling.tile);
   list("programs", tiling.programs);
   number("warps", tiling.warps, 0);
+  number("stages", tiling.stages, 0);
   number("scan_chunk", tiling.scan_chunk, 0);
   number("lanes", tiling.lanes, 1);
   number("unroll", tiling.unroll, 1);

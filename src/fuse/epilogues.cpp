@@ -117,10 +117,12 @@ int EpilogueMerger::reader_of(int position, const std::vector<BufferId>& results
   return -1;
 }
 
-std::optional<std::pair<int, LoopNest>> EpilogueMerger::merged(int position,
+std::optional<std::pair<int, LoopNest>> EpilogueMerger::merged(const std::vector<int>& positions,
                                                                const LoopNest& host) const {
-  std::vector<BufferId> results = footprint_of(program_, program_.steps[position]).writes;
-  const int reader = reader_of(position, results);
+  std::vector<BufferId> results;
+  for (const int position : positions)
+    results = united(results, footprint_of(program_, program_.steps[position]).writes);
+  const int reader = reader_of(positions.back(), results);
   if (reader < 0) return std::nullopt;
   const std::optional<LoopNest> both = merge(program_, host, program_.steps[reader].nest()).nest;
   if (!both) return std::nullopt;
@@ -144,7 +146,7 @@ int attach_attention_epilogues(Program& program, const TargetInfo& target_info) 
     if (!step.is_nest() || !is_attention(step.nest()) || !target_info.is_tiled(step.device))
       continue;
     if (!merger) merger.emplace(program);
-    const auto both = merger->merged(position, step.nest());
+    const auto both = merger->merged({position}, step.nest());
     if (!both || !target_info.takes(step.device, both->second)) continue;
     step.nest() = both->second;
     step.origins = united(step.origins, steps[both->first].origins);

@@ -14,9 +14,10 @@ class EpilogueMerger {
  public:
   explicit EpilogueMerger(const Program& program);
 
-  // The map's position, and one nest that does the work of both. `host` does that of the step at
-  // `position`, where the merged nest can run.
-  std::optional<std::pair<int, LoopNest>> merged(int position, const LoopNest& host) const;
+  // The map's position, and one nest that does the work of both. `host` does that of the steps at
+  // `positions`, which are in order. The merged nest can run in place of the last.
+  std::optional<std::pair<int, LoopNest>> merged(const std::vector<int>& positions,
+                                                 const LoopNest& host) const;
 
  private:
   int reader_of(int position, const std::vector<BufferId>& results) const;

@@ -5,6 +5,7 @@
 #include "ir/invocation.h"
 #include "ir/matmul.h"
 #include "ir/nest.h"
+#include "runtime/eligibility.h"
 
 namespace ferrite {
 
@@ -57,8 +58,9 @@ struct Step {
   bool scatters = false;                 // its stores need not be at distinct or affine offsets
   bool mutates = false;                  // it changes a buffer that earlier steps may have read
   std::vector<int64_t> stands_by_for{};  // the tags of the checks that it repeats: index_checks.h
-  // Steps that do a nest's work with a library's help. They are timed against it.
+  // Steps that do a nest's work with a library's help. They run unless it is eligible.
   std::vector<Step> unfused{};
+  Eligibility eligibility{};
 
   bool is_nest() const { return std::holds_alternative<LoopNest>(work); }
   LoopNest& nest() { return std::get<LoopNest>(work); }

@@ -4,6 +4,7 @@
 
 #include "ir/attention_nest.h"
 #include "ir/graph.h"
+#include "runtime/eligibility.h"
 #include "support/options.h"
 
 namespace ferrite {
@@ -26,9 +27,10 @@ struct TargetInfo {
   std::function<bool(const Device&, const AttentionProblem&)> beats_fused_attention =
       [](const Device&, const AttentionProblem&) { return false; };
   std::function<bool(const Device&)> is_tiled = [](const Device&) { return false; };
-  // Whether a matmul of any size may become a nest, and whether that is timed against the library.
+  // Whether a matmul of any size may become a nest, and when such a nest is to run.
   std::function<bool(const Device&)> generates_matmuls = [](const Device&) { return false; };
-  std::function<bool(const Device&)> times_unfused = [](const Device&) { return false; };
+  std::function<Eligibility(const Device&, const LoopNest&)> eligibility_of =
+      [](const Device&, const LoopNest&) { return Eligibility::never(); };
   // Whether the device's target can run a nest, and expects to do it well.
   std::function<bool(const Device&, const LoopNest&)> takes = [](const Device&, const LoopNest&) {
     return true;

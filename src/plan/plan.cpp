@@ -127,7 +127,7 @@ class Planner {
     for (const BufferId id : nests_[index].buffers) address(id, index, instruction);
     instruction.work = KernelCall{};
     if (!program_.steps[index].unfused.empty())
-      instruction.work = FusedCall{{}, plan_unfused(index)};
+      instruction.work = FusedCall{{}, plan_unfused(index), program_.steps[index].eligibility};
   }
 
   // What passes between the parts is their own to allocate and release.

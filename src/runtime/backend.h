@@ -13,6 +13,7 @@ struct Launch {
   int64_t tasks = 0;             // positive
   void* stream = nullptr;
   bool report_faults = true;  // false while tuning on made-up data
+  std::span<const int64_t> symbols{};  // for the tensor maps
 };
 
 struct Copy {

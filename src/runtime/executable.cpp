@@ -10,7 +10,9 @@ namespace archive {
 template <>
 inline constexpr int kMembers<Parameter> = 2;
 template <>
-inline constexpr int kMembers<KernelSource> = 7;
+inline constexpr int kMembers<TensorMap> = 6;
+template <>
+inline constexpr int kMembers<KernelSource> = 9;
 template <>
 inline constexpr int kMembers<Workspace> = 2;
 template <>
@@ -50,7 +52,9 @@ inline constexpr int kMembers<Control> = 3;
 template <>
 inline constexpr int kMembers<InvokeCall> = 5;
 template <>
-inline constexpr int kMembers<FusedCall> = 2;
+inline constexpr int kMembers<Eligibility> = 3;
+template <>
+inline constexpr int kMembers<FusedCall> = 3;
 template <>
 inline constexpr int kMembers<Allocation> = 2;
 template <>

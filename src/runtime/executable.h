@@ -7,6 +7,7 @@
 #include "runtime/attention/operands.h"
 #include "runtime/buckets.h"
 #include "runtime/control.h"
+#include "runtime/eligibility.h"
 #include "runtime/guards.h"
 #include "runtime/kernel_source.h"
 #include "runtime/operator.h"
@@ -122,6 +123,7 @@ struct Instruction;
 struct FusedCall {
   KernelCall kernel;
   std::vector<Instruction> unfused;
+  Eligibility eligibility{};
 };
 
 struct Allocation {

@@ -189,8 +189,19 @@ std::vector<Upcoming> Executor::upcoming(const Device& device,
     launches.push_back({kernels_[call.kernel].get(), {}, is_for_other_sizes});
     for (const int symbol : call.symbols) launches.back().symbols.push_back(symbols[symbol]);
   };
+  // A kernel that is only timed against its parts may fail to build, so it waits for its turn.
+  const auto add_fused = [&](const FusedCall& call) {
+    const auto& [surplus, needs_guards, is_timed] = call.eligibility;
+    if (!needs_guards || !is_known(call.kernel)) return;
+    const bool is_eligible = evaluate(surplus, symbols) >= 0;
+    add(call.kernel, !is_eligible);
+    for (const Instruction& part : call.unfused) {
+      if (const auto* own = std::get_if<KernelCall>(&part.work)) add(*own, is_eligible && !is_timed);
+    }
+  };
   for (const Instruction& instruction : executable_.instructions) {
     if (const auto* call = std::get_if<KernelCall>(&instruction.work)) add(*call, false);
+    if (const auto* fused = std::get_if<FusedCall>(&instruction.work)) add_fused(*fused);
     const auto* matmul = std::get_if<MatmulCall>(&instruction.work);
     if (matmul == nullptr || !matmul->generated || !is_known(matmul->generated->kernel)) continue;
     const bool is_generated = matmul->generated->serves(symbols);

@@ -1,8 +1,11 @@
 // Runs a FusedCall as its kernel or as its parts, whichever is the faster.
+#include <algorithm>
 #include <bit>
 
 #include "runtime/runner.h"
+#include "runtime/words.h"
 #include "support/text.h"
+#include "sym/substitute.h"
 
 namespace ferrite {
 namespace {
@@ -14,12 +17,15 @@ class FusedRunner final : public Runner {
         code_(context.executable.kernels[call.kernel.kernel]),
         runtime_(runtime_for(context.devices, code_.device)),
         choices_(context.choices),
+        guarded_(*context.kernels[call.kernel.kernel]),
         kernel_(make_runner(call.kernel, context)) {
     for (const Instruction& part : call.unfused) parts_.push_back(make_runner(part, context));
   }
 
   // The library comes first, so it runs until the kernel has been timed and is clearly faster.
   void run(Frame& frame) const override {
+    if (!is_eligible(frame)) return run_parts(frame);
+    if (!call_.eligibility.is_timed) return kernel_->run(frame);
     const std::array candidates{Candidate{"unfused", [&] { run_parts(frame); }},
                                 Candidate{"generated", [&] { kernel_->run(frame); }}};
     const std::optional<int> chosen =
@@ -29,6 +35,19 @@ class FusedRunner final : public Runner {
   }
 
  private:
+  bool is_eligible(const Frame& frame) const {
+    if (evaluate(call_.eligibility.surplus, frame.symbols()) < 0) return false;
+    if (!call_.eligibility.needs_guards) return true;
+    const auto& [kernel, buffers, symbols] = call_.kernel;
+    Words<int64_t> values(symbols.size());
+    Words<void*> pointers(buffers.size());
+    std::ranges::transform(symbols, values.span().begin(),
+                           [&](int symbol) { return frame.symbols()[symbol]; });
+    std::ranges::transform(buffers, pointers.span().begin(),
+                           [&](BufferId buffer) { return frame.data(buffer); });
+    return guarded_.passes_guards(values.span(), pointers.span());
+  }
+
   // Sizes between two powers of two share a choice.
   std::string key_in(const Frame& frame) const {
     std::string key = code_.name;
@@ -54,6 +73,7 @@ class FusedRunner final : public Runner {
   const KernelCode& code_;
   const DeviceRuntime& runtime_;
   Choices& choices_;
+  const Kernel& guarded_;
   std::unique_ptr<Runner> kernel_;
   std::vector<std::unique_ptr<Runner>> parts_;
 };

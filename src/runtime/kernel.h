@@ -41,6 +41,10 @@ class Kernel {
   // Whether a launch would find its variant made. With no buffers, they are taken to be aligned.
   bool is_prepared(std::span<const int64_t> symbols, std::span<void* const> buffers) const;
 
+  bool passes_guards(std::span<const int64_t> symbols, std::span<void* const> buffers) const {
+    return guards_.check(symbols, buffers) == Facts{true, true, true};
+  }
+
   void launch(std::span<const int64_t> symbols, std::span<void* const> buffers, void* stream,
               Host& host);
 

@@ -19,8 +19,18 @@ struct Parameter {
   bool operator==(const Parameter&) const = default;
 };
 
+// A batch of matrices in a buffer, for a GPU's copy engine (TMA) to move boxes of. Dimensions come
+// fastest first, and the first has no stride. A box is swizzled as widely as its lines are long.
+struct TensorMap {
+  int buffer = 0;
+  int element_bytes = 0;
+  Expr offset{};
+  std::vector<Expr> sizes{}, strides{};
+  std::vector<int> box{};
+};
+
 // A kernel's text and how to launch it. Its arguments are eight bytes each: the buffers'
-// addresses, then the parameters.
+// addresses, then the parameters. Its tensor maps follow them.
 struct KernelSource {
   std::string name;
   std::string text;
@@ -29,6 +39,8 @@ struct KernelSource {
   Expr tasks = 1;   // blocks on a GPU, units of parallel work on a CPU; nothing runs if 0
   int threads = 1;  // of a block
   int cluster = 1;  // blocks that must run at the same time
+  int shared_bytes = 0;  // that a block is given at launch
+  std::vector<TensorMap> tensor_maps{};
 };
 
 // Memory between the launches of one kernel.

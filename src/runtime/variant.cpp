@@ -42,7 +42,7 @@ void Variant::launch(std::span<const int64_t> symbols, std::span<void* const> bu
     int64_t* next = words.span().data();
     for (const int buffer : source.buffers) *next++ = address_of(buffer);
     for (const Parameter& parameter : source.parameters) *next++ = parameter.evaluate(symbols);
-    kernels_[phase]->launch({words.span(), tasks, stream, report_faults});
+    kernels_[phase]->launch({words.span(), tasks, stream, report_faults, symbols});
   }
 }
 

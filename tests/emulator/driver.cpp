@@ -33,6 +33,7 @@ constexpr int kMultiprocessors = 2;
 constexpr unsigned kMostThreads = 1024;
 constexpr unsigned kLargestCluster = 16;
 constexpr long kMostSharedBytes = 48 << 10;
+constexpr unsigned kMostDynamicBytes = 227 << 10;
 
 struct Context {
   int device;
@@ -201,6 +202,7 @@ int cuLaunchKernelEx(const unsigned* dimensions, const emulator::Kernel* kernel,
                      void**) {
   const unsigned blocks = dimensions[0];
   const unsigned threads = dimensions[3];
+  const unsigned dynamic_bytes = dimensions[6];
   if (current_context == nullptr) return failed(kInvalidContext, "no context is current");
   if (const std::lock_guard lock(devices_mutex); device_of[kernel] != current_context->device) {
     return failed(kInvalidHandle, "the kernel was loaded on another device");
@@ -209,14 +211,14 @@ int cuLaunchKernelEx(const unsigned* dimensions, const emulator::Kernel* kernel,
     return failed(kInvalidClusterSize, "the cluster does not fit");
   }
   if (blocks == 0 || blocks % kernel->cluster != 0 || threads == 0 ||
-      threads > std::min(kernel->most_threads, kMostThreads) ||
+      threads > std::min(kernel->most_threads, kMostThreads) || dynamic_bytes > kMostDynamicBytes ||
       kernel->shared_end - kernel->shared_begin > kMostSharedBytes) {
     return failed(kInvalidValue,
                   "a grid, block or amount of shared memory that a GPU would refuse");
   }
   may_be_running = true;
   ++current_context->launches;
-  const emulator::Outcome outcome = emulator::run_grid(*kernel, blocks, threads, arguments);
+  const emulator::Outcome outcome = emulator::run_grid(*kernel, blocks, threads, dynamic_bytes, arguments);
   return outcome.status == 0 ? 0 : failed(outcome.status, outcome.message);
 }
 

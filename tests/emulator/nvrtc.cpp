@@ -48,6 +48,15 @@ std::string first_argument(const std::string& text, const std::string& call,
              : std::to_string(std::stoi(text.substr(found + call.size() + 1, 8)));
 }
 
+// Adds what hopper_device.h needs to know of a kernel, if that uses it.
+std::string with_hopper(const std::string& kernel, const std::string& text) {
+  const size_t start = text.find("wgmma.mma_async");
+  if (start == std::string::npos) return kernel;
+  return "#include \"" EMULATOR_FOLDER "/hopper_device.h\"\n" + kernel +
+         "const char emulator::kWgmmaText[] = \"" + text.substr(start, text.find('"', start) - start) +
+         "\";\nconst unsigned emulator::kClusterSize = " + first_argument(text, "__cluster_dims__", "1") + ";\n";
+}
+
 // The first word after __global__ that is called and does not begin with an underscore.
 std::string kernel_name(const std::string& text) {
   for (size_t end = text.find("__global__"); (end = text.find('(', end)) != std::string::npos;
@@ -85,7 +94,7 @@ int nvrtcCompileProgram(Program* program, int, const char* const*) {
   if (mkdtemp(folder.data()) == nullptr) return kCompilationFailed;
   const std::string& text = program->text;
   std::ofstream(folder + "/kernel.cpp")
-      << without_ptx(text) << "EMULATOR_EXPORT(" << kernel_name(text) << ", "
+      << with_hopper(without_ptx(text), text) << "EMULATOR_EXPORT(" << kernel_name(text) << ", "
       << first_argument(text, "__launch_bounds__", "1024") << ", "
       << first_argument(text, "__cluster_dims__", "1") << ")\n";
   const std::string command =

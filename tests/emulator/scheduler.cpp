@@ -10,6 +10,8 @@
 #include <mutex>
 #include <vector>
 
+#include "hopper.h"
+
 namespace emulator {
 namespace {
 
@@ -38,6 +40,7 @@ struct Block {
   Barrier barrier;
   std::vector<Warp> warps;
   std::vector<char> shared;  // while another block's is in place
+  std::vector<char> dynamic;
 };
 
 // The state of the one launch in progress.
@@ -47,7 +50,7 @@ struct Machine {
   Fiber* running = nullptr;
   const Kernel* kernel = nullptr;
   void** arguments = nullptr;
-  unsigned threads = 0;
+  unsigned threads = 0, dynamic_bytes = 0;
   std::vector<Block> blocks;
   unsigned block_in_place = 0;
   Barrier cluster_barrier;
@@ -132,6 +135,9 @@ void* in_block(unsigned rank, void* variable) {
   }
   machine.progressed = true;
   if (rank == machine.block_in_place) return variable;
+  const std::span<char> dynamic = dynamic_shared();
+  if (const size_t offset = static_cast<char*>(variable) - dynamic.data(); offset < dynamic.size())
+    return &machine.blocks[rank].dynamic[offset];
   return &machine.blocks[rank].shared[static_cast<char*>(variable) - machine.kernel->shared_begin];
 }
 
@@ -166,7 +172,8 @@ void run_cluster(unsigned first_block) {
   std::fill(kernel.shared_begin, kernel.shared_end, '\xff');
   machine.blocks.assign(kernel.cluster, {{},
                                          std::vector<Warp>(machine.threads / kWarp + 1),
-                                         {kernel.shared_begin, kernel.shared_end}});
+                                         {kernel.shared_begin, kernel.shared_end},
+ std::vector<char>(machine.dynamic_bytes, '\xff')});
   machine.block_in_place = 0;
   machine.cluster_barrier = {};
   const unsigned whole_warps = (count + kWarp - 1) / kWarp * kWarp;
@@ -188,18 +195,25 @@ void run_cluster(unsigned first_block) {
       !std::all_of(first, first + count, [](const Fiber& f) { return f.finished; })) {
     machine.outcome = {kLaunchFailed, "threads wait at a barrier that others never reach"};
   }
+  if (drop_pending_work() && machine.outcome.status == 0)
+    machine.outcome = {kLaunchFailed, "a block ends before its asynchronous work has"};
 }
 
 }  // namespace
 
-Outcome run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, void** arguments) {
+const Device& running_device() { return *machine.kernel->device; }
+
+std::span<char> dynamic_shared() { return machine.blocks[machine.running->block].dynamic; }
+
+Outcome run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, unsigned dynamic_bytes, void** arguments) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   *kernel.device = {{},    {},       exchange, sync_block, arrive_at_cluster, wait_for_cluster,
-                    yield, in_block, fail};
+                    yield, in_block, fail, &hopper()};
   machine.kernel = &kernel;
   machine.arguments = arguments;
   machine.threads = threads;
+  machine.dynamic_bytes = dynamic_bytes;
   machine.outcome = {};
   for (unsigned block = 0; block < blocks && machine.outcome.status == 0; block += kernel.cluster) {
     run_cluster(block);

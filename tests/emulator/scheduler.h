@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "interface.h"
@@ -14,6 +15,11 @@ struct Outcome {
 // Runs a grid to its end, a cluster at a time. Each thread is a fiber that runs until it has to
 // wait, so one that lacks a barrier overtakes the others and reads what they have yet to write.
 // Shared memory starts as NaNs. A barrier that not all threads reach is reported.
-Outcome run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, void** arguments);
+Outcome run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, unsigned dynamic_bytes,
+                 void** arguments);
+
+// Of the running thread.
+const Device& running_device();
+std::span<char> dynamic_shared();
 
 }  // namespace emulator

@@ -35,8 +35,9 @@ def _settings_for(options: Mapping[str, Any] | None, device: torch.device) -> Op
         raise ValueError("Ferrite's option check_accuracy does not apply to a package")
     if not settings.freeze and shared.get("freeze") is not None:
         raise ValueError('an export always freezes; disable=["constant_folding"] folds nothing')
+    # A generated matmul would be built for one GPU alone, and a package must load on newer ones.
+    disabled = settings.disable | {"trace_cache", "matmul_kernel"}
     # The plan allows capture, which `load` then turns on or leaves off.
-    disabled = settings.disable | {"trace_cache"}
     return replace(settings, freeze=True, capture=True, tune_ahead=False, disable=disabled, isa=isa)
 
 

@@ -7,6 +7,7 @@
 #include "targets/cuda/driver/backend.h"
 #include "targets/cuda/driver/function.h"
 #include "targets/cuda/emit/emit.h"
+#include "targets/cuda/matmul/tilings.h"
 #include "targets/cuda/nvrtc.h"
 #include "targets/cuda/tilings/tilings.h"
 
@@ -17,9 +18,11 @@ constexpr int kRegisterBytes = 4;
 
 Hardware describe(const Gpu& gpu) {
   const int64_t registers = gpu.attribute(Driver::kRegistersPerMultiprocessor);
+  const int architecture =
+      10 * gpu.attribute(Driver::kMajorVersion) + gpu.attribute(Driver::kMinorVersion);
   return {.chip = {gpu.name(), gpu.attribute(Driver::kMultiprocessors), registers * kRegisterBytes},
-          .architecture =
-              10 * gpu.attribute(Driver::kMajorVersion) + gpu.attribute(Driver::kMinorVersion)};
+          .architecture = architecture,
+          .has_wgmma = architecture == 90 && gpu.driver().encode_tensor_map != nullptr};
 }
 
 class CudaTarget final : public Target {
@@ -33,6 +36,12 @@ class CudaTarget final : public Target {
         nvrtc_(libraries.nvrtc, hardware_.architecture) {}
 
   const Chip& chip() const override { return hardware_.chip; }
+
+  bool generates_matmuls() const override { return hardware_.has_wgmma; }
+  bool multiplies_by_default() const override { return false; }
+  Eligibility eligibility_of(const LoopNest& nest, bool is_forced) const override {
+    return gemm_eligibility(nest, hardware_, is_forced);
+  }
 
   int64_t most_generated_rows(const LoopNest& one_row) const override {
     return is_experimental_ ? cuda::most_generated_rows(one_row, hardware_) : 0;
@@ -122,7 +131,7 @@ std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int dev
 }
 
 std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc) {
-  const cuda::Hardware h100{.chip = {"NVIDIA H100", 132, 256 << 10}, .architecture = 90};
+  const cuda::Hardware h100{.chip = {"NVIDIA H100", 132, 256 << 10}, .architecture = 90, .has_wgmma = true};
   return std::make_shared<cuda::CudaTarget>(h100, nullptr, CudaLibraries{"", nvrtc}, true);
 }
 

@@ -46,11 +46,13 @@ struct Nvrtc::Api {
   int (*image)(Program program, char* image);
 };
 
+// A cubin for Hopper runs on no other chip anyway, so it may use that chip's own instructions.
 // Contraction is off because it would let two readers of one value see different numbers.
 Nvrtc::Nvrtc(std::string path, int architecture, Output output)
     : path_(std::move(path)),
       output_(output),
-      flags_{cat("--gpu-architecture=", output == Output::Ptx ? "compute_" : "sm_", architecture),
+      flags_{cat("--gpu-architecture=", output == Output::Ptx ? "compute_" : "sm_", architecture,
+ output == Output::Cubin && architecture == 90 ? "a" : ""),
              "--std=c++17", "--fmad=false", "--disable-warnings"} {}
 
 Nvrtc::~Nvrtc() = default;

@@ -33,6 +33,7 @@ Driver::Driver(const std::string& path) : library_(path) {
   library_.bind("cuEventElapsedTime", elapsed_milliseconds);
   library_.bind("cuStreamIsCapturing", capture_status);
   library_.bind_if_present("cuStreamGetGreenCtx", green_context_of);
+  library_.bind_if_present("cuTensorMapEncodeTiled", encode_tensor_map);
 }
 
 void Driver::fail(int status, const std::string& action) const {

@@ -21,7 +21,14 @@ struct Driver {
     kMinorVersion = 76,
     kRegistersPerMultiprocessor = 82,
   };
-  static constexpr int kAllowLargeClusters = 14;  // a CUfunction_attribute
+  // Values of CUfunction_attribute.
+  static constexpr int kMostDynamicSharedBytes = 8;
+  static constexpr int kAllowLargeClusters = 14;
+
+  // A CUtensorMap.
+  struct alignas(128) EncodedMap {
+    std::array<uint64_t, 16> opaque;
+  };
 
   // A CUlaunchAttribute.
   struct LaunchAttribute {
@@ -77,6 +84,11 @@ struct Driver {
   int (*elapsed_milliseconds)(float* milliseconds, Handle start, Handle end);
   int (*capture_status)(Handle stream, int* status);
   int (*green_context_of)(Handle stream, Handle* context);  // null before CUDA 12.4
+  // Null before CUDA 12.
+  int (*encode_tensor_map)(EncodedMap* map, int type, unsigned rank, uint64_t address,
+                           const uint64_t* sizes, const uint64_t* strides, const unsigned* box,
+                           const unsigned* steps, int interleave, int swizzle, int promotion,
+                           int fill);
 
  private:
   [[noreturn]] void fail(int status, const std::string& action) const;

@@ -1,9 +1,11 @@
 #include "targets/cuda/driver/function.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "support/error.h"
 #include "targets/cuda/driver/module.h"
+#include "targets/cuda/driver/tensor_map.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -19,6 +21,7 @@ class Function final : public LoadedKernel {
         module_(gpu_, name_, cubin),
         threads_(source.threads),
         cluster_(source.cluster),
+        shared_bytes_(source.shared_bytes),
         is_programmatic_(gpu_->has_programmatic_launch()) {
     const Driver& driver = gpu_->driver();
     const Gpu::Entered entered(*gpu_, Gpu::Scope::Whole);
@@ -26,6 +29,12 @@ class Function final : public LoadedKernel {
                  name_);
     // Refused by a GPU without clusters, whose kernels have none.
     driver.set_function_attribute(function_, Driver::kAllowLargeClusters, 1);
+    if (shared_bytes_ > 0) {
+      driver.check(driver.set_function_attribute(function_, Driver::kMostDynamicSharedBytes, source.shared_bytes),
+                   "reserve shared memory for kernel ", name_);
+    }
+    for (const TensorMap& map : source.tensor_maps)
+      maps_.emplace_back(map, std::ranges::find(source.buffers, map.buffer) - source.buffers.begin());
     fits_whole_gpu_ = cluster_ == 1 || holds_a_cluster(nullptr);
   }
 
@@ -44,14 +53,20 @@ class Function final : public LoadedKernel {
     thread_local std::vector<void*> arguments;
     arguments.clear();
     for (int64_t& argument : launch.arguments) arguments.push_back(&argument);
-    arguments.push_back(&report_faults);
 
     const Driver& driver = gpu_->driver();
     const Gpu::Entered entered(*gpu_);
+    thread_local std::vector<Driver::EncodedMap> encoded;
+    encoded.clear();
+    for (const auto& [map, argument] : maps_)
+      encoded.push_back(encode(driver, map, launch.arguments[argument], launch.symbols));
+    for (Driver::EncodedMap& map : encoded) arguments.push_back(&map);
+    arguments.push_back(&report_faults);
     if (gpu_->is_capturing(launch.stream)) module_.pin();
     const Driver::LaunchAttribute programmatic{Driver::LaunchAttribute::kProgrammaticLaunch, {1}};
     const Driver::Grid grid{.blocks = {static_cast<unsigned>(launch.tasks), 1, 1},
                             .threads = {threads_, 1, 1},
+                            .shared_bytes = shared_bytes_,
                             .stream = launch.stream,
                             .attributes = &programmatic,
                             .attribute_count = is_programmatic_ ? 1U : 0U};
@@ -67,6 +82,7 @@ class Function final : public LoadedKernel {
                                        {cluster_, 1, 1}};
     const Driver::Grid grid{.blocks = {static_cast<unsigned>(cluster_), 1, 1},
                             .threads = {threads_, 1, 1},
+                            .shared_bytes = shared_bytes_,
                             .stream = stream,
                             .attributes = &size,
                             .attribute_count = 1};
@@ -79,6 +95,8 @@ class Function final : public LoadedKernel {
   Module module_;
   unsigned threads_;
   int cluster_;
+  unsigned shared_bytes_;
+  std::vector<std::pair<TensorMap, size_t>> maps_;  // each with its buffer's argument
   bool is_programmatic_;
   Driver::Handle function_ = nullptr;
   bool fits_whole_gpu_ = true;

@@ -6,6 +6,8 @@
 #include "codegen/word_arithmetic.h"
 #include "targets/cuda/emit/skeletons.h"
 #include "targets/cuda/emit/warp_layout.h"
+#include "targets/cuda/matmul/emit.h"
+#include "targets/cuda/matmul/gemm_layout.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -45,6 +47,7 @@ std::map<int, BufferUse> buffers_of(const Phase& phase) {
 Expr write_skeleton(KernelText& kernel, const Phase& phase,
                     const std::optional<Visibility>& visibility) {
   if (visibility) return write_few_queries(kernel, *visibility);
+  if (is_pipelined(kernel.tiling)) return write_gemm(kernel);
   if (uses_tensor_cores(kernel.tiling)) return write_few_rows(kernel, phase.prologue);
   kernel.await_earlier_kernels();
   switch (kernel.tiling.skeleton) {
@@ -85,6 +88,11 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
   }
   source.parameters = kernel.indices.parameters();
   for (size_t i = 0; i < source.parameters.size(); ++i) arguments.push_back(cat("i64 p", i));
+  for (const auto& [id, map] : kernel.tensor_maps) {
+    source.tensor_maps.push_back(map);
+    arguments.push_back(cat("const __grid_constant__ TensorMap m", id));
+  }
+  source.shared_bytes = kernel.shared_bytes;
   if (checks) arguments.emplace_back("i64 report_faults");
 
   const int cluster = source.cluster = phase.tiling.cluster;
@@ -96,7 +104,7 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
           join(arguments, ",\n    "), ") {\n", kernel.out.text(), "}\n");
   const char* index_type = assumptions.narrow_indices ? "int" : "long long";
   source.text = cat("using idx = ", index_type, ";\nusing uidx = unsigned ", index_type, ";\n",
-                    prelude().needed_by(function), "\n// ", phase.tiling, "\n", function);
+                    prelude().needed_by(function), kernel.definitions, "\n// ", phase.tiling, "\n", function);
   return source;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "codegen/scalar.h"
 #include "codegen/split.h"
 
@@ -50,6 +52,9 @@ struct KernelText {
   IndexPrinter indices;
   SourceWriter out{1};
   std::string block = "blockIdx.x";  // its number, as write_rows takes it
+  std::string definitions;               // of the kernel's own helpers
+  std::map<OpId, TensorMap> tensor_maps;  // that of operation n is the argument m<n>
+  int shared_bytes = 0;                  // given at launch
 };
 
 // The axes first, first + 1, ..., end - 1.

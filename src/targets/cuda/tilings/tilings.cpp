@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "targets/cuda/matmul/tilings.h"
 #include "targets/cuda/tilings/problem.h"
 
 namespace ferrite::cuda {
@@ -17,6 +18,8 @@ int held_per_thread(const Tiling& tiling) {
 
 Tilings candidates(const Problem& problem, const Hardware& hardware) {
   if (is_attention(problem.nest)) return few_query_tilings(problem);
+  if (Tilings gemms = gemm_tilings(problem.nest, problem.workload, hardware); !gemms.empty())
+    return gemms;
   const std::optional<Contraction> contraction = Contraction::of(problem.nest);
   return contraction ? few_row_tilings(problem, *contraction, hardware) : loop_tilings(problem);
 }

@@ -1,0 +1,203 @@
+#include "targets/cuda/matmul/emit.h"
+
+#include "targets/cuda/matmul/epilogue.h"
+#include "targets/cuda/matmul/wgmma.h"
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr int kBandRows = 2048;  // see place_tile
+constexpr int kWgmmaDepthBytes = 32;
+constexpr int kDescriptorUnit = 16;  // bytes
+
+class GemmWriter {
+ public:
+  explicit GemmWriter(KernelText& kernel)
+      : text_(kernel),
+        kernel_(kernel),
+        out_(kernel.out),
+        gemm_(text_.gemm),
+        shape_(text_.shape),
+        epilogue_(text_),
+        line_(kLineBytes / byte_size(gemm_.type)),
+        clusters_(shape_.blocks / shape_.cluster),
+        down_(ceil_div(kernel.nest.extents[kRowAxis], shape_.rows * shape_.cluster)),
+        across_(ceil_div(kernel.nest.extents[kColumnAxis], text_.width())),
+        tiles_(kernel.nest.extents[kBatchAxis] * down_ * across_) {}
+
+  Expr write() {
+    kernel_.definitions = wgmma_definition(gemm_, shape_.columns);
+    add_map(gemm_.a, shape_.rows, 1);
+    for (const TiledAccess& b : gemm_.b) add_map(b, text_.width(), shape_.cluster);
+    write_setup();
+    out_.open("if (warp < ", kWarpgroupWarps, ")");
+    write_producer();
+    out_.close();
+    out_.open("else");
+    write_consumer();
+    out_.close();
+    if (shape_.cluster > 1) {
+      // No block may end while another can still arrive at its barriers.
+      out_.line("__syncwarp();");
+      out_.line("ptx_cluster_sync();");
+    }
+    return min(tiles_, clusters_) * shape_.cluster;
+  }
+
+ private:
+  // A stage holds a K-major operand as a line for each row. It holds any other in slabs, each a
+  // line wide and a step of K high. Each of the blocks that share it copies some of the lines.
+  void add_map(const TiledAccess& operand, int extent, int sharers) {
+    text_.add_map(operand, line_, (operand.is_k_major() ? extent : line_) / sharers);
+  }
+
+  void write_copies(const TiledAccess& operand, int start, int extent, const std::string& first,
+                    int sharers) {
+    const bool is_k_major = operand.is_k_major();
+    const int lines = (is_k_major ? extent : line_) / sharers;
+    const auto share = [&](int unit) { return sharers > 1 ? times("rank", lines * unit) : ""; };
+    for (int done = 0; done < extent; done += is_k_major ? extent : line_) {
+      const std::string side = sum_of({first, done > 0 ? cat(done) : ""});
+      out_.line(sharers > 1 ? "ptx_multicast_box(" : "ptx_load_box(",
+                sum_of({"pipeline.stage()", cat((start + done) * kLineBytes), share(kLineBytes)}),
+                ", ",
+                is_k_major ? GemmText::box(operand, "depth", sum_of({side, share(1)}))
+                           : GemmText::box(operand, side, sum_of({"depth", share(1)})),
+                ", pipeline.full()", sharers > 1 ? cat(", ", (1 << sharers) - 1) : "", ");");
+    }
+  }
+
+  void write_setup() {
+    const int warps = shape_.takes_turns() ? kWarpgroupWarps : kConsumerWarps;
+    out_.line("char* const shared = ptx_dynamic_shared();");
+    out_.line("u64* const turns = reinterpret_cast<u64*>(shared + ", text_.shared.barriers, ");");
+    out_.line("u64* const staging_barriers = turns + ", kConsumers + 2 * shape_.stages, ";");
+    out_.line("Pipeline<", shape_.stages, ", ", shape_.stage_bytes(), ", ", shape_.cluster,
+              "> pipeline{shared, turns + ", kConsumers, "};");
+    // The shuffle tells the compiler that a warp's threads agree.
+    out_.line("const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32), lane = threadIdx.x % 32;");
+    out_.line("const u32 rank = blockIdx.x % ", shape_.cluster, ", first_tile = blockIdx.x / ",
+              shape_.cluster, ";");
+    out_.line("const u32 steps = ",
+              kernel_.count(ceil_div(kernel_.nest.extents[kDepthAxis], line_)), ";");
+    out_.open("if (threadIdx.x == 0)");
+    for (const auto& [id, map] : kernel_.tensor_maps) out_.line("ptx_prefetch_map(m", id, ");");
+    out_.line("pipeline.init(", warps, ");");
+    for (int consumer = 0; consumer < kConsumers && shape_.takes_turns(); ++consumer)
+      out_.line("ptx_barrier_init(turns + ", consumer, ", ", kWarpgroupWarps, ");");
+    epilogue_.init_barriers();
+    out_.line("ptx_publish_barriers();");
+    out_.close();
+    out_.line(shape_.cluster > 1 ? "ptx_cluster_sync();" : "__syncthreads();");
+    kernel_.await_earlier_kernels();
+  }
+
+  void open_tile_loop(const std::string& first, int stride) {
+    out_.line("#pragma unroll 1");
+    out_.open("for (u32 tile = ", first, "; tile < ", kernel_.count(tiles_), "; tile += ", stride,
+              ")");
+    out_.line("const TilePlace place = place_tile<", kBandRows / (shape_.rows * shape_.cluster),
+              ">(tile, ", kernel_.count(down_), ", ", kernel_.count(across_), ");");
+    out_.line("const u32 batch = place.batch, first_row = (place.row * ", shape_.cluster,
+              " + rank) * ", shape_.rows, ", first_column = place.column * ", text_.width(), ";");
+  }
+
+  void open_step_loop() {
+    out_.line("#pragma unroll 1");
+    out_.open("for (u32 step = 0; step < steps; ++step, pipeline.ring.advance())");
+  }
+
+  void write_producer() {
+    out_.line("ptx_give_registers();");
+    out_.open("if (warp == 0 && ptx_elect())");
+    open_tile_loop("first_tile", clusters_);
+    open_step_loop();
+    out_.line("const u32 depth = step * ", line_, ";");
+    out_.line("pipeline.acquire();");
+    write_copies(gemm_.a, 0, shape_.rows, "first_row", 1);
+    int start = shape_.rows;
+    for (const TiledAccess& b : gemm_.b) {
+      write_copies(b, start, text_.width(), "first_column", shape_.cluster);
+      start += text_.width();
+    }
+    out_.close();
+    out_.close();
+    out_.close();
+  }
+
+  void write_consumer() {
+    const bool turns = shape_.takes_turns();
+    out_.line("ptx_take_registers();");
+    out_.line("const u32 consumer = warp / ", kWarpgroupWarps, " - 1, own_rows = ",
+              turns ? "0" : times("consumer", shape_.consumer_rows), ";");
+    epilogue_.declare();
+    if (turns) {
+      out_.line("u32 turn = consumer ^ 1;");
+      out_.line("pipeline.ring.skip(consumer * steps);");
+    }
+    open_tile_loop(turns ? cat("first_tile + consumer * ", clusters_) : "first_tile",
+                   turns ? kConsumers * clusters_ : clusters_);
+    epilogue_.start_loads();
+    out_.line(name_of(kernel_.body[gemm_.dots[0]].dtype), " sums[", shape_.row_blocks(), "][",
+              shape_.columns / 2, "];");
+    if (turns) out_.line("ptx_barrier_wait(turns + consumer, turn);");
+    write_main_loop();
+    if (turns) {
+      out_.line("if (lane == 0) ptx_barrier_arrive(turns + (consumer ^ 1));");
+      out_.line("turn ^= 1;");
+      out_.line("pipeline.ring.skip(steps);");
+    }
+    out_.line("ptx_wgmma_wait(0);");
+    out_.line("pin_sums(sums);");
+    out_.line("pipeline.release(previous);");
+    epilogue_.write();
+    out_.close();
+    epilogue_.finish();
+  }
+
+  // One step's products stay in flight while the next step's are issued.
+  void write_main_loop() {
+    const auto describe = [&](const TiledAccess& operand, const std::string& start) {
+      return cat("describe_operand(pipeline.stage() + ", start, " * ", kLineBytes, ", ",
+                 operand.is_k_major() ? kDescriptorUnit : line_ * kLineBytes, ")");
+    };
+    const auto advance = [&](const TiledAccess& operand) {
+      const int lines = kWgmmaDepthBytes / byte_size(gemm_.type);
+      return (operand.is_k_major() ? kWgmmaDepthBytes : lines * kLineBytes) / kDescriptorUnit;
+    };
+    out_.line("u32 previous = 0;");
+    open_step_loop();
+    out_.line("const u64 a = ", describe(gemm_.a, "own_rows"), ";");
+    out_.line("const u64 b = ", describe(gemm_.b[0], cat(shape_.rows)), ";");
+    out_.line("pipeline.await_full();");
+    out_.line("ptx_wgmma_begin();");
+    out_.open("UNROLL for (int k = 0; k < ", kLineBytes / kWgmmaDepthBytes, "; ++k)");
+    for (int block = 0; block < shape_.row_blocks(); ++block) {
+      out_.line("ptx_wgmma(sums[", block, "], a + ",
+                block * kWgmmaRows * kLineBytes / kDescriptorUnit, " + k * ", advance(gemm_.a),
+                ", b + k * ", advance(gemm_.b[0]), ", step | k);");
+    }
+    out_.close();
+    out_.line("ptx_wgmma_commit();");
+    out_.line("ptx_wgmma_wait(1);");
+    out_.line("if (step > 0) pipeline.release(previous);");
+    out_.line("previous = pipeline.ring.slot;");
+    out_.close();
+  }
+
+  GemmText text_;
+  KernelText& kernel_;
+  SourceWriter& out_;
+  const GemmNest& gemm_;
+  const GemmShape& shape_;
+  GemmEpilogue epilogue_;
+  int line_;  // elements
+  int clusters_;
+  Expr down_, across_, tiles_;  // each of which a whole cluster takes
+};
+
+}  // namespace
+
+Expr write_gemm(KernelText& kernel) { return GemmWriter(kernel).write(); }
+
+}  // namespace ferrite::cuda

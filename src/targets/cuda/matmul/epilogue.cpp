@@ -1,0 +1,223 @@
+#include "targets/cuda/matmul/epilogue.h"
+
+#include <algorithm>
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr int kPair = 2;
+// Operations in all of a thread's pieces, beyond which a loop builds sooner and runs as fast.
+constexpr int kMostUnrolledEpilogue = 1024;
+
+const char* const kPairRow = "quad + u % 2 * 8";
+const char* const kPairColumn = "u / 2 * 8 + member * 2";
+
+bool is_among(const std::vector<TiledAccess>& accesses, OpId id) {
+  return std::ranges::count(accesses, id, &TiledAccess::id) > 0;
+}
+
+}  // namespace
+
+GemmEpilogue::GemmEpilogue(GemmText& text)
+    : text_(text),
+      kernel_(text.kernel),
+      out_(text.out),
+      gemm_(text.gemm),
+      shape_(text.shape),
+      shared_(text.shared),
+      pieces_(piece_count(gemm_, shape_)),
+      rows_{{kernel_.nest, 1 << kRowAxis}, "piece_row", shape_.rows * shape_.cluster},
+      columns_{{kernel_.nest, 1 << kColumnAxis}, "piece_column", text.width()} {
+  for (const auto* accesses : {&gemm_.loads, &gemm_.stores}) {
+    for (const TiledAccess& access : *accesses)
+      text.add_map(access, shape_.piece_columns, kWarpRows);
+  }
+}
+
+void GemmEpilogue::init_barriers() {
+  if (gemm_.loads.empty()) return;
+  out_.line("for (int i = 0; i < ", kConsumerWarps * shared_.load_slots,
+            "; ++i) ptx_barrier_init(staging_barriers + i, 1);");
+}
+
+void GemmEpilogue::declare() {
+  out_.line("const u32 member = lane % ", kMembers, ", quad = lane / ", kMembers, ";");
+  out_.line("char* const staging = shared + ", shared_.staging, " + (warp - ", kWarpgroupWarps,
+            ") * ", shared_.warp_bytes, ";");
+  out_.line("Ring<", shared_.store_slots, "> stored;");
+  if (gemm_.loads.empty()) return;
+  out_.line("u64* const arrived = staging_barriers + (warp - ", kWarpgroupWarps, ") * ",
+            shared_.load_slots, ";");
+  out_.line("Ring<", shared_.load_slots, "> loaded;");
+}
+
+void GemmEpilogue::locate(const std::string& piece) {
+  const int across = pieces_across(gemm_, shape_);
+  out_.line("const u32 piece_row = first_row + own_rows + ", piece, " / ", across, " * ",
+            kWgmmaRows, " + warp % ", kWarpgroupWarps, " * ", kWarpRows, ";");
+  out_.line("const u32 piece_column = first_column + ", piece, " % ", across, " * ",
+            shape_.piece_columns, ";");
+}
+
+std::string GemmEpilogue::ring_box(const TiledAccess& access, int ring,
+                                   const std::string& slot) const {
+  return cat("staging + ", ring, " + ", slot, " * ", box_bytes(kernel_.body[access.id], shape_));
+}
+
+std::string GemmEpilogue::pair_type(const TiledAccess& access) const {
+  return cat("staged_pair<", name_of(kernel_.body[access.id].stored), ", ", shape_.piece_columns,
+             ">");
+}
+
+void GemmEpilogue::load_piece(const std::string& slot) {
+  int bytes = 0;
+  for (const TiledAccess& load : gemm_.loads) bytes += box_bytes(kernel_.body[load.id], shape_);
+  out_.line("ptx_barrier_expect(arrived + ", slot, ", ", bytes, ");");
+  for (size_t i = 0; i < gemm_.loads.size(); ++i) {
+    out_.line("ptx_load_box(", ring_box(gemm_.loads[i], shared_.loads[i], slot), ", ",
+              GemmText::box(gemm_.loads[i], "piece_column", "piece_row"), ", arrived + ", slot,
+              ");");
+  }
+}
+
+// The first pieces fill the ring, and the rest come as far as the second-level cache.
+void GemmEpilogue::start_loads() {
+  prefetch_vectors();
+  if (gemm_.loads.empty()) return;
+  out_.open("if (ptx_elect())");
+  out_.open("UNROLL for (u32 piece = 0; piece < ", pieces_, "; ++piece)");
+  locate("piece");
+  out_.open("if (piece < ", shared_.load_slots, ")");
+  out_.line("const u32 slot = (loaded.slot + piece) % ", shared_.load_slots, ";");
+  load_piece("slot");
+  out_.line("continue;");
+  out_.close();
+  for (const TiledAccess& load : gemm_.loads)
+    out_.line("ptx_prefetch_box(", GemmText::box(load, "piece_column", "piece_row"), ");");
+  out_.close();
+  out_.close();
+  out_.line("__syncwarp();");
+}
+
+// A bias or a scale would otherwise miss the first-level cache in every piece. The warp's lanes
+// spread along the diagonal of its rows and the tile's columns.
+void GemmEpilogue::prefetch_vectors() {
+  const Body& body = kernel_.body;
+  Lines prefetches;
+  for (OpId id = 0; id < body.size(); ++id) {
+    const Op& op = body[id];
+    if (op.kind != OpKind::Load || !op.inputs().empty() || op.index[0].uses_axis(kDepthAxis) ||
+        is_among(gemm_.loads, id)) {
+      continue;
+    }
+    const std::string offset =
+        kernel_.indices.print(op.index[0], [](const AtomNode& axis) { return cat("i", axis.id); });
+    prefetches.push_back(cat("ptx_prefetch_near(&b", op.ref, "[", offset, "]);"));
+  }
+  if (prefetches.empty()) return;
+  out_.open();
+  locate(cat("lane * ", pieces_, " / ", kWarp));
+  out_.line("const idx i", int{kBatchAxis}, " = batch;");
+  kernel_.write(rows_.coordinates(kernel_, cat("lane % ", kWarpRows)));
+  kernel_.write(columns_.coordinates(kernel_, cat("lane % 2 * ", shape_.piece_columns - 1)));
+  kernel_.write(prefetches);
+  out_.close();
+}
+
+Points GemmEpilogue::points() const {
+  Points points{.packing = Packing(kernel_.nest, kernel_.assumptions, kColumnAxis, kPair),
+                .packs = kWarpRows * shape_.piece_columns / (kWarp * kPair)};
+  points.coordinates = rows_.coordinates(kernel_, cat("idx(", kPairRow, ")"));
+  for (std::string& line : columns_.coordinates(kernel_, cat("idx(", kPairColumn, ")"), kPair))
+    points.coordinates.push_back(std::move(line));
+  return points;
+}
+
+void GemmEpilogue::write() {
+  const auto is_dot = [&](OpId id) { return std::ranges::count(gemm_.dots, id) > 0; };
+  const auto operations =
+      std::ranges::count(needed_by(kernel_.body, writes_of(kernel_.body), is_dot), true);
+  const int each = kWarpRows * shape_.piece_columns / kWarp;
+  const char* knob = getenv("GEMM_UNROLL");  // KNOB
+  const bool unrolls = knob ? atoi(knob) : operations * each * pieces_ <= kMostUnrolledEpilogue;
+  out_.line("const idx i", int{kBatchAxis}, " = batch;");
+  out_.line("#pragma unroll ", unrolls ? pieces_ : 1);
+  out_.open("for (u32 piece = 0; piece < ", pieces_, "; ++piece)");
+  locate("piece");
+  out_.line(name_of(kernel_.body[gemm_.dots[0]].dtype), " own[", gemm_.dots.size(), "][", each,
+            "];");
+  out_.line("take_piece(own, sums, piece);");
+  evaluate();
+  out_.close();
+}
+
+void GemmEpilogue::evaluate() {
+  const Body& body = kernel_.body;
+  Strip strip(kernel_, points());
+  for (size_t i = 0; i < gemm_.dots.size(); ++i)
+    strip.define(gemm_.dots[i], cat("own[", i, "][2 * u + l]"));
+  for (const TiledAccess& load : gemm_.loads)
+    strip.define(load.id, widened(body[load.id].stored, cat("r", load.id, "[u][l]")));
+  std::vector<OpId> roots;
+  for (const OpId id : writes_of(body)) {
+    const OpId root = is_among(gemm_.stores, id) ? body[id].args[0] : id;
+    if (std::ranges::count(roots, root) == 0) roots.push_back(root);
+  }
+  if (!gemm_.loads.empty()) out_.line("ptx_barrier_wait(arrived + loaded.slot, loaded.parity);");
+  for (size_t i = 0; i < gemm_.loads.size(); ++i) {
+    const TiledAccess& load = gemm_.loads[i];
+    const int packs = strip.points().packs;
+    out_.line("Pack<", name_of(body[load.id].stored), ", 2> r", load.id, "[", packs, "];");
+    out_.line("UNROLL for (int u = 0; u < ", packs, "; ++u) r", load.id, "[u] = ", pair_type(load),
+              "(", ring_box(load, shared_.loads[i], "loaded.slot"), ", u);");
+  }
+  strip.run(roots, all_of({rows_.holds(kernel_, kPairRow), columns_.holds(kernel_, kPairColumn)}));
+  store_piece(strip);
+}
+
+// Once a piece has been written out, the warp has also read its loads, whose slot is then refilled.
+void GemmEpilogue::store_piece(const Strip& strip) {
+  if (gemm_.stores.empty() && gemm_.loads.empty()) return;
+  const int packs = strip.points().packs;
+  for (const TiledAccess& store : gemm_.stores) {
+    const Op& op = kernel_.body[store.id];
+    out_.line("Pack<", name_of(op.stored), ", 2> s", store.id, "[", packs, "];");
+    out_.open("UNROLL for (int u = 0; u < ", packs, "; ++u)");
+    out_.line(name_of(computed(op.stored)), " pair[2];");
+    out_.line("UNROLL for (int l = 0; l < 2; ++l) pair[l] = ", strip.value(op.args[0]), ";");
+    out_.line("s", store.id,
+              "[u] = ", is_half(op.stored) ? narrowed(op.stored, "pair") : "pack_of(pair)", ";");
+    out_.close();
+  }
+  out_.line("ptx_await_store_reads(", shared_.store_slots - 1, ");");
+  out_.line("__syncwarp();");
+  for (size_t i = 0; i < gemm_.stores.size(); ++i) {
+    const TiledAccess& store = gemm_.stores[i];
+    out_.line("UNROLL for (int u = 0; u < ", packs, "; ++u) ", pair_type(store), "(",
+              ring_box(store, shared_.stores[i], "stored.slot"), ", u) = s", store.id, "[u];");
+  }
+  out_.line("ptx_publish_shared();");
+  out_.line("__syncwarp();");
+  out_.open("if (ptx_elect())");
+  for (size_t i = 0; i < gemm_.stores.size(); ++i) {
+    out_.line("ptx_store_box(", ring_box(gemm_.stores[i], shared_.stores[i], "stored.slot"), ", ",
+              GemmText::box(gemm_.stores[i], "piece_column", "piece_row"), ");");
+  }
+  out_.line("ptx_commit_stores();");
+  if (!gemm_.loads.empty() && shared_.load_slots < pieces_) {
+    out_.open("if (const u32 later = piece + ", shared_.load_slots, "; later < ", pieces_, ")");
+    locate("later");
+    load_piece("loaded.slot");
+    out_.close();
+  }
+  out_.close();
+  out_.line("__syncwarp();");
+  out_.line("stored.advance();");
+  if (!gemm_.loads.empty()) out_.line("loaded.advance();");
+}
+
+void GemmEpilogue::finish() {
+  if (!gemm_.stores.empty()) out_.line("ptx_await_stores();");
+}
+
+}  // namespace ferrite::cuda

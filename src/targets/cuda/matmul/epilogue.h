@@ -1,0 +1,43 @@
+#pragma once
+
+#include "targets/cuda/emit/fragment.h"
+#include "targets/cuda/matmul/gemm_text.h"
+
+namespace ferrite::cuda {
+
+// Writes what a consumer does with a tile's `sums`. Each warp works alone, through pieces of 16
+// rows, and a thread evaluates the body at the points whose sums it holds. Tiled accesses go by the
+// copy engine through the warp's staging, so that they reach memory in whole lines and nothing
+// waits for a store.
+class GemmEpilogue {
+ public:
+  explicit GemmEpilogue(GemmText& text);
+
+  // In the order of the kernel's text.
+  void init_barriers();
+  void declare();
+  void start_loads();  // of a tile, before its main loop
+  void write();
+  void finish();
+
+ private:
+  void locate(const std::string& piece);
+  void load_piece(const std::string& slot);
+  void prefetch_vectors();
+  void evaluate();
+  void store_piece(const Strip& strip);
+  Points points() const;
+  std::string ring_box(const TiledAccess& access, int ring, const std::string& slot) const;
+  std::string pair_type(const TiledAccess& access) const;
+
+  GemmText& text_;
+  KernelText& kernel_;
+  SourceWriter& out_;
+  const GemmNest& gemm_;
+  const GemmShape& shape_;
+  const SharedLayout& shared_;
+  int pieces_;
+  Span rows_, columns_;  // of a piece
+};
+
+}  // namespace ferrite::cuda

@@ -1,0 +1,80 @@
+#include "targets/cuda/matmul/gemm_layout.h"
+
+#include <algorithm>
+
+#include "support/integer.h"
+#include "targets/cuda/emit/kernel_text.h"
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr int kMostDynamicBytes = 227 << 10;
+constexpr int kBarrierBytes = 1 << 10;  // room for all of them
+constexpr int kSwizzlePeriod = 1 << 10;
+constexpr int kMostLoadSlots = 8;
+
+}  // namespace
+
+GemmShape GemmShape::of(const Tiling& tiling) {
+  return {tiling.tile.at(0), tiling.tile.at(1), tiling.rows_each,
+          tiling.cluster,    tiling.stages,     tiling.lanes, tiling.programs.at(0)};
+}
+
+Tiling GemmShape::tiling() const {
+  return {.skeleton = Skeleton::Row,
+          .lanes = piece_columns,
+          .inner_threads = (kWarpgroupWarps + kConsumerWarps) * kWarp,
+          .cluster = cluster,
+          .rows_each = consumer_rows,
+          .blocks_per_core = 1,
+          .tile = {rows, columns},
+          .programs = {blocks},
+          .stages = stages};
+}
+
+int box_bytes(const Op& access, const GemmShape& shape) {
+  return kWarpRows * shape.piece_columns * byte_size(access.stored);
+}
+
+int pieces_across(const GemmNest& gemm, const GemmShape& shape) {
+  return shape.columns / static_cast<int>(gemm.dots.size()) / shape.piece_columns;
+}
+
+int piece_count(const GemmNest& gemm, const GemmShape& shape) {
+  return shape.row_blocks() * pieces_across(gemm, shape);
+}
+
+std::optional<SharedLayout> SharedLayout::of(const Body& body, const GemmNest& gemm,
+                                             const GemmShape& shape) {
+  SharedLayout layout;
+  layout.staging = shape.stages * shape.stage_bytes();
+  const auto fits = [&](int load_slots, int store_slots) {
+    int end = 0;
+    bool has_short_lines = true;
+    const auto place_rings = [&](const std::vector<TiledAccess>& accesses, int slots) {
+      std::vector<int> offsets;
+      for (const TiledAccess& access : accesses) {
+        const int box = box_bytes(body[access.id], shape);
+        has_short_lines &= box <= kWarpRows * kLineBytes;
+        // A box is swizzled by its address, with a period of half its size.
+        offsets.push_back(static_cast<int>(ceil_quotient(end, box / 2)) * (box / 2));
+        end = offsets.back() + slots * box;
+      }
+      return offsets;
+    };
+    layout.loads = place_rings(gemm.loads, layout.load_slots = load_slots);
+    layout.stores = place_rings(gemm.stores, layout.store_slots = store_slots);
+    layout.warp_bytes = static_cast<int>(ceil_quotient(end, kSwizzlePeriod)) * kSwizzlePeriod;
+    layout.barriers = layout.staging + kConsumerWarps * layout.warp_bytes;
+    layout.bytes = layout.barriers + kBarrierBytes;
+    return has_short_lines && layout.bytes <= kMostDynamicBytes;
+  };
+  // A load has far longer to wait than a store has, so its ring comes first.
+  const int most = gemm.loads.empty() ? 1 : std::min(piece_count(gemm, shape), kMostLoadSlots);
+  for (int load_slots = most; load_slots > 0; --load_slots) {
+    if (fits(load_slots, 2) || fits(load_slots, 1)) return layout;
+  }
+  return std::nullopt;
+}
+
+}  // namespace ferrite::cuda

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "targets/cuda/emit/kernel_text.h"
+#include "targets/cuda/matmul/gemm_layout.h"
+
+namespace ferrite::cuda {
+
+// A Hopper matmul as it is being written, and what its main loop and its epilogue both know. In
+// the text, the tile in hand starts at `batch`, `first_row` and `first_column`, and the tensor map
+// of operation n is m<n>.
+struct GemmText {
+  explicit GemmText(KernelText& kernel);
+
+  // The columns of a tile for each product.
+  int width() const { return shape.columns / static_cast<int>(gemm.dots.size()); }
+
+  // Gives the kernel the access's tensor map, for boxes of `lines` lines of `length` elements.
+  void add_map(const TiledAccess& access, int length, int lines);
+
+  // The arguments that name a box: the map, and the box's place along a line, across the lines and
+  // among the batches.
+  static std::string box(const TiledAccess& access, const std::string& along,
+                         const std::string& across);
+
+  KernelText& kernel;
+  SourceWriter& out;
+  GemmNest gemm;
+  GemmShape shape;
+  SharedLayout shared;
+};
+
+}  // namespace ferrite::cuda

@@ -1,0 +1,145 @@
+#include "targets/cuda/matmul/tilings.h"
+
+#include <algorithm>
+
+#include "codegen/access.h"
+#include "support/integer.h"
+#include "targets/cuda/matmul/gemm_layout.h"
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr size_t kQuickGemms = 3;  // each takes about a second to build
+constexpr int kMostStages = 8, kFewestStages = 3;
+
+// Fewer results than this are read back too quickly for fusion to repay a build.
+constexpr int64_t kFewestResults = 1 << 20;
+
+struct TileForm {
+  int rows, columns, consumer_rows;
+  double slowness;  // of its main loop, beside the tensor cores' peak
+};
+
+constexpr std::array kTileForms{
+    TileForm{128, 256, 64, 1.0},   TileForm{128, 192, 64, 1.03}, TileForm{128, 128, 128, 1.08},
+    TileForm{256, 128, 128, 1.02}, TileForm{128, 128, 64, 1.1},  TileForm{64, 256, 64, 1.15},
+    TileForm{64, 128, 64, 1.4},
+};
+
+// Estimates in a multiprocessor's cycles.
+class GemmCost {
+ public:
+  GemmCost(const LoopNest& nest, const GemmNest& gemm, const Workload& workload)
+      : products_(std::ssize(gemm.dots)) {
+    for (const Expr& extent : nest.extents)
+      sizes_.push_back(std::max<int64_t>(evaluate(extent, workload.symbols), 1));
+    steps_ = ceil_quotient(sizes_[kDepthAxis] * byte_size(gemm.type), kLineBytes);
+    for (const Op& op : nest.body) {
+      const bool is_tile = op.accesses_memory() && op.index[0].uses_axis(kRowAxis) &&
+                           op.index[0].uses_axis(kColumnAxis);
+      if (is_tile) cycles_per_result_ += kCyclesPerByte * byte_size(op.stored);
+      cycles_per_result_ += is_expensive(op.kind) ? kCyclesIfExpensive : kCyclesPerOperation;
+    }
+  }
+
+  int64_t rows() const { return sizes_[kRowAxis]; }
+
+  double of(const GemmShape& shape, double slowness) const {
+    const int64_t width = shape.columns / products_;
+    const int64_t tiles = sizes_[kBatchAxis] * ceil_quotient(sizes_[kColumnAxis], width) *
+                          ceil_quotient(rows(), shape.rows * shape.cluster) * shape.cluster;
+    const auto waves = static_cast<double>(ceil_quotient(tiles, shape.blocks));
+    const double main_loop =
+        static_cast<double>(steps_ * shape.rows * shape.columns) / kSumsPerCycle * slowness;
+    const double epilogue = static_cast<double>(shape.rows * width) * cycles_per_result_;
+    if (!shape.takes_turns()) return waves * (main_loop + epilogue);
+    // Half as many warps run the epilogue.
+    return (waves - 1) * std::max(main_loop, (main_loop + 2 * epilogue) / 2) + main_loop +
+           2 * epilogue;
+  }
+
+ private:
+  static constexpr double kSumsPerCycle = 32;  // that advance by a step
+  static constexpr double kCyclesPerByte = 1. / 48;
+  static constexpr double kCyclesPerOperation = 1. / 128, kCyclesIfExpensive = 8. / 128;
+
+  int64_t products_, steps_ = 1;
+  std::vector<int64_t> sizes_;
+  double cycles_per_result_ = 0;
+};
+
+// The shape with the most stages and the widest pieces that shared memory holds.
+std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const GemmNest& gemm) {
+  const int width = shape.columns / static_cast<int>(gemm.dots.size());
+  if (!gemm.b[0].is_k_major() && width * byte_size(gemm.type) % kLineBytes != 0) return {};
+  for (shape.stages = kMostStages; shape.stages >= kFewestStages; --shape.stages) {
+    for (const int columns : {64, 32}) {
+      shape.piece_columns = columns;
+      const auto shared = SharedLayout::of(nest.body, gemm, shape);
+      if (width % columns == 0 && shared &&
+          (gemm.loads.empty() || shared->load_slots >= std::min(2, piece_count(gemm, shape)))) {
+        return shape;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+// A library adds a bias for nothing, so a kernel that does no more gains nothing.
+bool has_work_to_fuse(const LoopNest& nest, const GemmNest& gemm) {
+  const Body& body = nest.body;
+  const std::vector<OpId> writes = writes_of(body);
+  if (writes.size() > 1 || body[writes[0]].stored != gemm.type) return true;
+  const auto is_bias = [&](OpId id) {
+    return body[id].kind == OpKind::Load && !body[id].index[0].uses_axis(kRowAxis);
+  };
+  const Op& result = body[body[writes[0]].args[0]];
+  const auto [left, right, unused] = result.args;
+  const bool adds_bias = result.kind == OpKind::Add && ((left == gemm.dots[0] && is_bias(right)) ||
+                                                        (right == gemm.dots[0] && is_bias(left)));
+  return result.kind != OpKind::Reduce && !adds_bias;
+}
+
+}  // namespace
+
+std::vector<Tiling> gemm_tilings(const LoopNest& nest, const Workload& workload,
+                                 const Hardware& hardware) {
+  const auto gemm = hardware.has_wgmma ? GemmNest::of(nest, workload.assumptions) : std::nullopt;
+  if (!gemm) return {};
+  const GemmCost cost(nest, *gemm, workload);
+  const int cores = hardware.chip.cores;
+  if (const char* knob = getenv("GEMM_SHAPE")) {  // KNOB
+    GemmShape s;  // KNOB
+    sscanf(knob, "%d,%d,%d,%d,%d,%d", &s.rows, &s.columns, &s.consumer_rows, &s.cluster, &s.stages, &s.piece_columns);  // KNOB
+    s.blocks = cores;  // KNOB
+    const auto f = s.stages == 0 ? filled_out(s, nest, *gemm) : s;  // KNOB
+    if (!f) throw std::runtime_error("no such shape");  // KNOB
+    return {f->tiling()};  // KNOB
+  }  // KNOB
+  std::vector<std::pair<double, Tiling>> ranked;
+  for (const auto& [rows, columns, consumer_rows, slowness] : kTileForms) {
+    for (const int cluster : {2, 1}) {
+      if (cluster > 1 && (!workload.allows_clusters || cores < cluster)) continue;
+      const auto shape = filled_out(
+          {rows, columns, consumer_rows, cluster, 0, 0, cores / cluster * cluster}, nest, *gemm);
+      if (shape)
+        ranked.emplace_back(cost.of(*shape, slowness * (cluster > 1 ? 1 : 1.06)), shape->tiling());
+    }
+  }
+  std::ranges::stable_sort(ranked, {}, &std::pair<double, Tiling>::first);
+  std::vector<Tiling> tilings;
+  for (const auto& [cycles, tiling] : ranked) {
+    if (workload.search == Search::Wide || tilings.size() < kQuickGemms) tilings.push_back(tiling);
+  }
+  return tilings;
+}
+
+Eligibility gemm_eligibility(const LoopNest& nest, const Hardware& hardware, bool is_forced) {
+  const int lanes = natural_lanes(nest, hardware.chip);
+  const auto gemm = GemmNest::of(nest, {true, true, lanes, alignment_sizes(nest, lanes)});
+  if (!gemm || (!is_forced && !has_work_to_fuse(nest, *gemm))) return Eligibility::never();
+  return {.surplus = product(nest.outer()) - (is_forced ? 1 : kFewestResults),
+          .needs_guards = true};
+}
+
+}  // namespace ferrite::cuda

@@ -1,0 +1,110 @@
+// The parts of a Hopper matmul that do not depend on its nest. See matmul/emit.h for the whole.
+
+//: TilePlace place_tile
+struct TilePlace {
+  u32 batch, row, column;  // in tiles
+};
+
+// Tiles go down a band of rows before they go across, so that those which run at the same time
+// share their operands in the second-level cache.
+template <u32 kBand>
+__device__ inline TilePlace place_tile(u32 tile, u32 down, u32 across) {
+  const u32 batch = tile / (down * across), in_batch = tile % (down * across);
+  const u32 top = in_batch / (kBand * across) * kBand, in_band = in_batch % (kBand * across);
+  const u32 height = down - top < kBand ? down - top : kBand;
+  return {batch, top + in_band % height, in_band / height};
+}
+
+//: Ring
+// A position in slots that are used round and round, and the parity of the round.
+template <u32 kSlots>
+struct Ring {
+  u32 slot = 0, parity = 0;
+
+  __device__ void advance() {
+    if (++slot == kSlots) slot = 0, parity ^= 1;
+  }
+  __device__ void skip(u32 count) {
+    parity ^= (slot + count) / kSlots % 2;
+    slot = (slot + count) % kSlots;
+  }
+};
+
+//: Pipeline
+// Stages of shared memory that a producer fills and consumers drain. A stage is free once every
+// warp that reads it in the cluster has released it, since each block's copies reach them all.
+template <u32 kStages, u32 kStageBytes, u32 kCluster>
+struct Pipeline {
+  char* stages;
+  u64* barriers;  // for each stage whether it is full, then for each whether it is free
+  Ring<kStages> ring = {};
+
+  __device__ void init(u32 reading_warps) const {
+    for (u32 slot = 0; slot < kStages; ++slot) {
+      ptx_barrier_init(barriers + slot, 1);
+      ptx_barrier_init(barriers + kStages + slot, reading_warps * kCluster);
+    }
+  }
+  __device__ char* stage() const { return stages + ring.slot * kStageBytes; }
+  __device__ u64* full() const { return barriers + ring.slot; }
+  __device__ void acquire() const {
+    ptx_barrier_wait(barriers + kStages + ring.slot, ring.parity ^ 1);
+    ptx_barrier_expect(full(), kStageBytes);
+  }
+  __device__ void await_full() const { ptx_barrier_wait(full(), ring.parity); }
+  __device__ void release(u32 slot) const {
+    const u32 lane = threadIdx.x % 32;
+    if (kCluster == 1 && lane == 0) ptx_barrier_arrive(barriers + kStages + slot);
+    if (kCluster > 1 && lane < kCluster) ptx_barrier_arrive_in(lane, barriers + kStages + slot);
+  }
+};
+
+//: describe_operand
+// The wgmma descriptor of lines of 128 bytes under the 128-byte swizzle. Eight lines lie 1024 bytes
+// after the eight before. Where the lines run across K, `slab_bytes` lead to their continuations.
+// An offset in bytes over 16 can be added to it.
+__device__ inline u64 describe_operand(const char* start, u32 slab_bytes) {
+  const u32 low = (ptx_shared_address(start) & 0x3ffff) >> 4 | slab_bytes >> 4 << 16;
+  return u64(1024 >> 4 | 1 << 30) << 32 | low;
+}
+
+//: pin_sums
+template <class T, int kBlocks, int kSums>
+__device__ inline void pin_sums(T (&sums)[kBlocks][kSums]) {
+  UNROLL for (auto& block : sums) {
+    UNROLL for (T& sum : block) ptx_pin(sum);
+  }
+}
+
+//: take_piece
+// Copies out the sums of one piece of the tile, for each product. Registers cannot be indexed, so
+// this branches to a copy for each piece.
+template <int kFirst = 0, int kCount = 0, class T, int kProducts, int kEach, int kBlocks, int kSums>
+__device__ inline void take_piece(T (&to)[kProducts][kEach], T (&sums)[kBlocks][kSums], u32 piece) {
+  constexpr int kAcross = kSums / kProducts / kEach;
+  if constexpr (kCount == 0) {
+    take_piece<0, kBlocks * kAcross>(to, sums, piece);
+  } else if constexpr (kCount == 1) {
+    UNROLL for (int product = 0; product < kProducts; ++product) {
+      UNROLL for (int i = 0; i < kEach; ++i) {
+        to[product][i] = sums[kFirst / kAcross][(product * kAcross + kFirst % kAcross) * kEach + i];
+        ptx_pin(to[product][i]);
+      }
+    }
+  } else if (piece < kFirst + kCount / 2) {
+    take_piece<kFirst, kCount / 2>(to, sums, piece);
+  } else {
+    take_piece<kFirst + kCount / 2, kCount - kCount / 2>(to, sums, piece);
+  }
+}
+
+//: staged_pair
+// Pair u of this thread in a box of 16 rows of kWidth elements, which is swizzled as widely as a
+// row is long. wgmma gives a thread two neighbours of every 8 columns, in two rows 8 apart.
+template <class T, int kWidth>
+__device__ inline Pack<T, 2>& staged_pair(char* box, int u) {
+  constexpr u32 kRowBytes = kWidth * sizeof(T);
+  const u32 row = threadIdx.x % 32 / 4 * kRowBytes;
+  const u32 own = row + threadIdx.x % 4 * 2 * sizeof(T) ^ row / 128 % (kRowBytes / 16) * 16;
+  return *reinterpret_cast<Pack<T, 2>*>(box + (own ^ u / 2 * 8 * sizeof(T)) + u % 2 * 8 * kRowBytes);
+}
