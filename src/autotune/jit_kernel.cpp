@@ -36,7 +36,8 @@ class JitKernel final : public Kernel {
   explicit JitKernel(Blueprint blueprint)
       : Kernel(outline_of(blueprint), blueprint.target),
         blueprint_(std::move(blueprint)),
-        traffic_(traffic_of(blueprint_.nest)) {}
+        traffic_(traffic_of(blueprint_.nest)),
+ needs_guards_(blueprint_.target->eligibility_of(blueprint_.nest, true).needs_guards) {}
 
   using Kernel::slot_of;
 
@@ -169,6 +170,7 @@ class JitKernel final : public Kernel {
   // shape can be found for is taken to be unreachable.
   void request(Slot slot, std::span<const int64_t> example, bool is_witness, Batch& batch) {
     if (find_tuned(slot) != nullptr || batch.requested.contains({this, index_of(slot)})) return;
+    if (!is_witness && needs_guards_ && slot.facts != Facts{true, true, true}) return;
     const LoopNest& nest = blueprint_.nest;
     std::optional<std::vector<int64_t>> symbols =
         representative(nest, buckets(), slot.bucket, guards(), slot.facts, example);
@@ -188,6 +190,7 @@ class JitKernel final : public Kernel {
 
   const Blueprint blueprint_;
   const Expr traffic_;
+  const bool needs_guards_;  // so that tuning ahead can leave out the launches that fail them
   std::atomic<bool> is_tuned_ahead_ = false;
   std::timed_mutex making_;
 };

@@ -7,6 +7,7 @@
 #include "codegen/column_sums.h"
 #include "codegen/one_pass.h"
 #include "codegen/operand_packing.h"
+#include "codegen/row_block_sums.h"
 #include "codegen/scan_chunks.h"
 #include "codegen/slices.h"
 #include "ir/attention_nest.h"
@@ -47,6 +48,7 @@ class Splitter {
 
   void add(LoopNest nest, Tiling tiling) {
     if (is_attention(nest) && tiling.slices != 1) return add_sliced_attention(nest, tiling);
+    if (tiling.summed_rows > 0) return add_by_row_blocks(nest, tiling);
     if (const auto matmul = Contraction::of(nest); matmul && !matmul->statistics.empty())
       return add_staged(nest, *matmul, tiling);
     const bool has_columns = nest.body.has(OpKind::ColumnSum);
@@ -116,6 +118,12 @@ class Splitter {
     SlicedPass pass = slice_attention(nest, tiling.slices, workspaces_);
     phases_.push_back({std::move(pass.partial), tiling});
     add_merge(pass.merge);
+  }
+
+  void add_by_row_blocks(const LoopNest& nest, const Tiling& tiling) {
+    RowsAndColumns parts = sum_by_row_blocks(nest, tiling.summed_rows, workspaces_);
+    phases_.push_back({std::move(parts.rows), tiling});
+    add_merge(parts.columns);
   }
 
   void add_by_last_axis(const LoopNest& nest) {

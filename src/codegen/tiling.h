@@ -42,6 +42,7 @@ struct Tiling {
   bool stages_on_chip = false;  // a matmul's norm is a Prologue, and not a launch of its own
   std::vector<int> jam{};       // by axis, the factors for `unrolled`
   int last_outer_axis = -1;     // the one that goes after the others, once they are unrolled
+  int summed_rows = 0;  // if positive, the rows of a block for sum_by_row_blocks
 
   int lanes = 1;            // elements in a pack
   int unroll = 1;           // packs that a thread has in flight

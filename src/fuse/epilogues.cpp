@@ -10,8 +10,6 @@
 namespace ferrite {
 namespace {
 
-constexpr int kFarthestEpilogue = 8;  // steps, past which its results would be held for long
-
 bool share_a_buffer(const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
   return std::ranges::find_first_of(a, b) != a.end();
 }
@@ -117,24 +115,29 @@ int EpilogueMerger::reader_of(int position, const std::vector<BufferId>& results
   return -1;
 }
 
-std::optional<std::pair<int, LoopNest>> EpilogueMerger::merged(const std::vector<int>& positions,
+std::optional<std::pair<int, LoopNest>> EpilogueMerger::merged(int position,
                                                                const LoopNest& host) const {
-  std::vector<BufferId> results;
-  for (const int position : positions)
-    results = united(results, footprint_of(program_, program_.steps[position]).writes);
-  const int reader = reader_of(positions.back(), results);
+  const int reader = reader_of(position, footprint_of(program_, program_.steps[position]).writes);
   if (reader < 0) return std::nullopt;
-  const std::optional<LoopNest> both = merge(program_, host, program_.steps[reader].nest()).nest;
-  if (!both) return std::nullopt;
-  const std::vector<Placement> placements = place(*both);
-  for (const OpId write : writes_of(both->body)) {
+  std::optional<LoopNest> both = merge(program_, host, program_.steps[reader].nest()).nest;
+  if (both) both = finished(*both, std::array{position, reader});
+  return both ? std::optional(std::pair{reader, *both}) : std::nullopt;
+}
+
+std::optional<LoopNest> EpilogueMerger::finished(const LoopNest& both,
+                                                 std::span<const int> positions) const {
+  const std::vector<Placement> placements = place(both);
+  for (const OpId write : writes_of(both.body)) {
     if (placements[write].level != Level::Row) return std::nullopt;
   }
-  const std::vector<BufferId> read = footprint_of(program_, program_.steps[reader]).reads;
+  std::vector<BufferId> results;
+  for (const int position : positions.first(positions.size() - 1))
+    results = united(results, footprint_of(program_, program_.steps[position]).writes);
+  const std::vector<BufferId> read = footprint_of(program_, program_.steps[positions.back()]).reads;
   std::erase_if(results, [&](BufferId id) {
     return users_[id] > 2 || program_.buffers[id].kept || !std::ranges::binary_search(read, id);
   });
-  return std::pair{reader, with_final_roundings(without_stores(*both, results))};
+  return with_final_roundings(without_stores(both, results));
 }
 
 int attach_attention_epilogues(Program& program, const TargetInfo& target_info) {
@@ -146,7 +149,7 @@ int attach_attention_epilogues(Program& program, const TargetInfo& target_info) 
     if (!step.is_nest() || !is_attention(step.nest()) || !target_info.is_tiled(step.device))
       continue;
     if (!merger) merger.emplace(program);
-    const auto both = merger->merged({position}, step.nest());
+    const auto both = merger->merged(position, step.nest());
     if (!both || !target_info.takes(step.device, both->second)) continue;
     step.nest() = both->second;
     step.origins = united(step.origins, steps[both->first].origins);

@@ -5,6 +5,8 @@
 
 namespace ferrite {
 
+inline constexpr int kFarthestEpilogue = 8;  // steps, past which buffers would be held for long
+
 // Moves a nest into the matmul just before it, where some candidate can run the two as one.
 // Returns how many it moved.
 int attach_epilogues(Program& program, const Options& options);
@@ -14,10 +16,13 @@ class EpilogueMerger {
  public:
   explicit EpilogueMerger(const Program& program);
 
-  // The map's position, and one nest that does the work of both. `host` does that of the steps at
-  // `positions`, which are in order. The merged nest can run in place of the last.
-  std::optional<std::pair<int, LoopNest>> merged(const std::vector<int>& positions,
-                                                 const LoopNest& host) const;
+  // The map's position, and one nest that does the work of both. `host` does that of the step at
+  // `position`, where the merged nest can run.
+  std::optional<std::pair<int, LoopNest>> merged(int position, const LoopNest& host) const;
+
+  // `both` does the work of the steps at `positions`, of which the last reads the others. This drops
+  // the stores that only that one needed. Empty unless each write is made once a row.
+  std::optional<LoopNest> finished(const LoopNest& both, std::span<const int> positions) const;
 
  private:
   int reader_of(int position, const std::vector<BufferId>& results) const;

@@ -1,6 +1,11 @@
 #include "fuse/grouped_nest.h"
 
+#include <algorithm>
+
+#include "fuse/matmul_nest.h"
+#include "ir/contraction.h"
 #include "ir/layout.h"
+#include "lower/views.h"
 
 namespace ferrite {
 namespace {
@@ -95,6 +100,42 @@ std::optional<LoopNest> grouped_nest(const Program& program, const Matmul& matmu
                              .stored = type});
   access(OpKind::Store, result, kRow, kColumn, sum);
   return pruned(std::move(nest));
+}
+
+std::optional<LoopNest> one_group_nest(const Program& program, const Matmul& matmul) {
+  if (!grouped_nest(program, matmul)) return std::nullopt;
+  const Tensor& a = program.values[matmul.a];
+  Tensor weight = program.values[matmul.b];
+  if (a.rank() != 2 || weight.rank() != 3) return std::nullopt;
+  weight.sizes = {1, weight.sizes[2], weight.sizes[1]};
+  weight.strides = {0, weight.strides[2], weight.strides[1]};
+  const auto as_batch = [](const Tensor& matrix) { return unsqueezed(matrix, dims_between(0, 1)); };
+  return matmul_nest(program, {as_batch(a), weight, as_batch(program.values[matmul.result])},
+                     a.sizes[0]);
+}
+
+std::optional<LoopNest> with_rows_in_groups(const Program& program, const Matmul& matmul,
+                                            const LoopNest& one_group) {
+  const std::optional<Contraction> contraction = Contraction::of(one_group);
+  if (!contraction || one_group.body.has(OpKind::SumOverRows)) return std::nullopt;
+  const Tensor& weights = program.values[matmul.b];
+  LoopNest nest{one_group.extents, one_group.outer_rank, {}};
+  nest.extents[kGroup] = weights.sizes[0];
+  const GroupBounds bounds = add_group_bounds(nest, program.values[matmul.offsets], kRow);
+  Shape at = nest.axes();
+  at[kRow] = at[kRow] + bounds.start;
+  Copier copier(one_group.body, at);
+  for (OpId id = 0; id < one_group.body.size(); ++id) {
+    Op op = copier.translate(id);
+    if (std::ranges::count(contraction->weights, id) > 0) {
+      op.index[0] = op.index[0] + at[kGroup] * weights.strides[0];
+    } else if (op.writes() || op.is_check() ||
+               (op.kind == OpKind::Load && op.index[0].mentions().loaded)) {
+      op.mask = nest.body.both(op.mask, bounds.is_inside);
+    }
+    copier.bind(id, nest.body.add(std::move(op)));
+  }
+  return nest;
 }
 
 }  // namespace ferrite

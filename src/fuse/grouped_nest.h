@@ -9,4 +9,12 @@ namespace ferrite {
 // Offsets are clamped, so that wrong ones reach no other memory.
 std::optional<LoopNest> grouped_nest(const Program& program, const Matmul& matmul);
 
+// Where the offsets divide the rows: the matmul as if all rows were of the first group, which takes
+// an epilogue as a plain one does.
+std::optional<LoopNest> one_group_nest(const Program& program, const Matmul& matmul);
+
+// That nest, with whatever it has taken in, over the axes of grouped_nest.
+std::optional<LoopNest> with_rows_in_groups(const Program& program, const Matmul& matmul,
+                                            const LoopNest& one_group);
+
 }  // namespace ferrite

@@ -78,14 +78,22 @@ bool absorb(const Program& program, const LoopNest& part, const Alignment& align
   for (OpId id = 0; id < part.body.size(); ++id) {
     Op op = copier.translate(id);
     if (op.kind == OpKind::Reduce && alignment.transposed) op.kind = OpKind::ColumnSum;
-    const auto store = std::find_if(stores.begin(), stores.end(), [&](OpId other) {
+    const auto feeds = [&](OpId other) {
       return op.kind == OpKind::Load && merged.body[other].ref == op.ref;
-    });
+    };
+    auto store = std::ranges::find_if(stores, feeds);
     if (store == stores.end()) {
       copier.bind(id, merged.body.add(std::move(op)));
       continue;
     }
-    if (merged.body[*store].index != op.index) return false;
+    if (merged.body[*store].index != op.index) {  // an unrolled nest has several
+      store = std::ranges::find_if(stores, [&](OpId other) {
+        const Op& write = merged.body[other];
+        return feeds(other) && write.kind == OpKind::Store && write.mask == kNoOp &&
+               write.index == op.index;
+      });
+      if (store == stores.end()) return false;
+    }
     const Buffer& buffer = program.buffers[op.ref];
     copier.bind(id, as_stored(merged.body, merged.body[*store].args[0], op.stored,
                               buffer.rounds ? kNoBuffer : op.ref));

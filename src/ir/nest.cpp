@@ -31,6 +31,7 @@ std::vector<Placement> place(const LoopNest& nest) {
     }
     if (op.kind == OpKind::Scan) here.axes = nest.outer_mask() | nest.inner_mask();
     if (op.kind == OpKind::ColumnSum) here.axes = nest.inner_mask();
+    if (op.kind == OpKind::SumOverRows && op.integer == 0) here.axes &= ~uint64_t{3};
     if ((here.axes & nest.inner_mask()) != 0) here.level = Level::Element;
     if (after_column_sum) here.level = Level::Column;
   }

@@ -46,7 +46,7 @@ std::string_view name_of(OpKind kind) {
       "read",        "load",          "random",
       "check_index", "check_divisor", "reduce",
       "part",        "scan",          "column_sum",
-      "contract",    "attend",        "weigh",
+      "sum_over_rows", "contract",    "attend",        "weigh",
       "store",       "atomic_add",    FERRITE_ARITHMETIC(FERRITE_NAME)};
 #undef FERRITE_NAME
   static_assert(kNames.size() == static_cast<size_t>(OpKind::NormalCdf) + 1);

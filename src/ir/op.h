@@ -66,6 +66,9 @@ enum class OpKind : uint8_t {
   Part,       // component `ref` of the Reduce or Attend args[0]
   Scan,       // the inclusive prefix of args[0] under reducer `ref`, along the inner axes
   ColumnSum,  // the sum of args[0] over the outer axes
+  // In a matmul's nest, the sum of args[0] over the batches and the rows, axes 0 and 1. If `integer`
+  // is positive, only over the block of that many rows in which the point lies.
+  SumOverRows,
 
   // These make a nest attention, which has no other reduction: see attention_nest.h. The factors of
   // each may be rounded to `stored`, as the program's own were.
@@ -91,7 +94,7 @@ enum class OpKind : uint8_t {
 enum class Reducer : uint8_t {
   Sum,
   // A matmul's Sum: see contraction.h. Its products need not be rounded, and their factors may be,
-  // to the operation's `stored`.
+  // to the operation's `stored`. A relaxed one of fp8 may sum in the tensor cores' own precision.
   Dot,
   Product,
   Max,  // propagates NaN; "any" on bool

@@ -193,10 +193,13 @@ std::vector<Upcoming> Executor::upcoming(const Device& device,
   const auto add_fused = [&](const FusedCall& call) {
     const auto& [surplus, needs_guards, is_timed] = call.eligibility;
     if (!needs_guards || !is_known(call.kernel)) return;
-    const bool is_eligible = evaluate(surplus, symbols) >= 0;
-    add(call.kernel, !is_eligible);
+    std::vector<int64_t> own;
+    for (const int symbol : call.kernel.symbols) own.push_back(symbols[symbol]);
+    const bool passes = kernels_[call.kernel.kernel]->passes_guards(own, {});
+    const bool is_eligible = passes && evaluate(surplus, symbols) >= 0;
+    if (passes) add(call.kernel, !is_eligible);
     for (const Instruction& part : call.unfused) {
-      if (const auto* own = std::get_if<KernelCall>(&part.work)) add(*own, is_eligible && !is_timed);
+      if (const auto* map = std::get_if<KernelCall>(&part.work)) add(*map, is_eligible && !is_timed);
     }
   };
   for (const Instruction& instruction : executable_.instructions) {

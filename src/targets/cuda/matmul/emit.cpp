@@ -1,13 +1,12 @@
 #include "targets/cuda/matmul/emit.h"
 
 #include "targets/cuda/matmul/epilogue.h"
+#include "targets/cuda/matmul/tile_walk.h"
 #include "targets/cuda/matmul/wgmma.h"
 
 namespace ferrite::cuda {
 namespace {
 
-constexpr int kBandRows = 2048;  // see place_tile
-constexpr int kWgmmaDepthBytes = 32;
 constexpr int kDescriptorUnit = 16;  // bytes
 
 class GemmWriter {
@@ -19,16 +18,13 @@ class GemmWriter {
         gemm_(text_.gemm),
         shape_(text_.shape),
         epilogue_(text_),
-        line_(kLineBytes / byte_size(gemm_.type)),
-        clusters_(shape_.blocks / shape_.cluster),
-        down_(ceil_div(kernel.nest.extents[kRowAxis], shape_.rows * shape_.cluster)),
-        across_(ceil_div(kernel.nest.extents[kColumnAxis], text_.width())),
-        tiles_(kernel.nest.extents[kBatchAxis] * down_ * across_) {}
+        line_(kLineBytes / gemm_.element_bytes) {}
 
   Expr write() {
-    kernel_.definitions = wgmma_definition(gemm_, shape_.columns);
-    add_map(gemm_.a, shape_.rows, 1);
-    for (const TiledAccess& b : gemm_.b) add_map(b, text_.width(), shape_.cluster);
+    kernel_.definitions = wgmma_definition(kernel_.body, gemm_, shape_.columns);
+    text_.add_map(gemm_.a, line_, box_lines(gemm_.a, shape_.rows, 1));
+    for (const TiledAccess& b : gemm_.b)
+      text_.add_map(b, line_, box_lines(b, text_.width(), shape_.cluster));
     write_setup();
     out_.open("if (warp < ", kWarpgroupWarps, ")");
     write_producer();
@@ -41,28 +37,29 @@ class GemmWriter {
       out_.line("__syncwarp();");
       out_.line("ptx_cluster_sync();");
     }
-    return min(tiles_, clusters_) * shape_.cluster;
+    return block_count(text_);
   }
 
  private:
   // A stage holds a K-major operand as a line for each row. It holds any other in slabs, each a
   // line wide and a step of K high. Each of the blocks that share it copies some of the lines.
-  void add_map(const TiledAccess& operand, int extent, int sharers) {
-    text_.add_map(operand, line_, (operand.is_k_major() ? extent : line_) / sharers);
+  int box_lines(const TiledAccess& operand, int extent, int sharers) const {
+    return operand.is_k_major() ? operand.columns_within(extent / sharers) : line_ / sharers;
   }
 
   void write_copies(const TiledAccess& operand, int start, int extent, const std::string& first,
                     int sharers) {
     const bool is_k_major = operand.is_k_major();
-    const int lines = (is_k_major ? extent : line_) / sharers;
-    const auto share = [&](int unit) { return sharers > 1 ? times("rank", lines * unit) : ""; };
-    for (int done = 0; done < extent; done += is_k_major ? extent : line_) {
+    const int own_lines = (is_k_major ? extent : line_) / sharers;
+    const auto share = [&](int unit) { return sharers > 1 ? times("rank", own_lines * unit) : ""; };
+    for (int done = 0; done < (is_k_major ? own_lines : extent);
+         done += is_k_major ? box_lines(operand, extent, sharers) : line_) {
       const std::string side = sum_of({first, done > 0 ? cat(done) : ""});
       out_.line(sharers > 1 ? "ptx_multicast_box(" : "ptx_load_box(",
                 sum_of({"pipeline.stage()", cat((start + done) * kLineBytes), share(kLineBytes)}),
                 ", ",
-                is_k_major ? GemmText::box(operand, "depth", sum_of({side, share(1)}))
-                           : GemmText::box(operand, side, sum_of({"depth", share(1)})),
+                is_k_major ? text_.box(operand, "depth", sum_of({side, share(1)}))
+                           : text_.box(operand, side, sum_of({"depth", share(1)})),
                 ", pipeline.full()", sharers > 1 ? cat(", ", (1 << sharers) - 1) : "", ");");
     }
   }
@@ -76,8 +73,7 @@ class GemmWriter {
               "> pipeline{shared, turns + ", kConsumers, "};");
     // The shuffle tells the compiler that a warp's threads agree.
     out_.line("const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32), lane = threadIdx.x % 32;");
-    out_.line("const u32 rank = blockIdx.x % ", shape_.cluster, ", first_tile = blockIdx.x / ",
-              shape_.cluster, ";");
+    out_.line("const u32 rank = blockIdx.x % ", shape_.cluster, ";");
     out_.line("const u32 steps = ",
               kernel_.count(ceil_div(kernel_.nest.extents[kDepthAxis], line_)), ";");
     out_.open("if (threadIdx.x == 0)");
@@ -88,18 +84,9 @@ class GemmWriter {
     epilogue_.init_barriers();
     out_.line("ptx_publish_barriers();");
     out_.close();
-    out_.line(shape_.cluster > 1 ? "ptx_cluster_sync();" : "__syncthreads();");
+    out_.line("__syncthreads();");
+    if (shape_.cluster > 1) kernel_.write({"ptx_cluster_arrive();", "ptx_cluster_wait();"});
     kernel_.await_earlier_kernels();
-  }
-
-  void open_tile_loop(const std::string& first, int stride) {
-    out_.line("#pragma unroll 1");
-    out_.open("for (u32 tile = ", first, "; tile < ", kernel_.count(tiles_), "; tile += ", stride,
-              ")");
-    out_.line("const TilePlace place = place_tile<", kBandRows / (shape_.rows * shape_.cluster),
-              ">(tile, ", kernel_.count(down_), ", ", kernel_.count(across_), ");");
-    out_.line("const u32 batch = place.batch, first_row = (place.row * ", shape_.cluster,
-              " + rank) * ", shape_.rows, ", first_column = place.column * ", text_.width(), ";");
   }
 
   void open_step_loop() {
@@ -110,7 +97,7 @@ class GemmWriter {
   void write_producer() {
     out_.line("ptx_give_registers();");
     out_.open("if (warp == 0 && ptx_elect())");
-    open_tile_loop("first_tile", clusters_);
+    open_tile_loop(text_, "", 1);
     open_step_loop();
     out_.line("const u32 depth = step * ", line_, ";");
     out_.line("pipeline.acquire();");
@@ -135,53 +122,79 @@ class GemmWriter {
       out_.line("u32 turn = consumer ^ 1;");
       out_.line("pipeline.ring.skip(consumer * steps);");
     }
-    open_tile_loop(turns ? cat("first_tile + consumer * ", clusters_) : "first_tile",
-                   turns ? kConsumers * clusters_ : clusters_);
+    open_tile_loop(text_, turns ? "consumer" : "", turns ? kConsumers : 1);
     epilogue_.start_loads();
     out_.line(name_of(kernel_.body[gemm_.dots[0]].dtype), " sums[", shape_.row_blocks(), "][",
-              shape_.columns / 2, "];");
+              shape_.columns / 2, gemm_.promotes ? "] = {};" : "];");
     if (turns) out_.line("ptx_barrier_wait(turns + consumer, turn);");
-    write_main_loop();
+    gemm_.promotes ? write_promoting_loop() : write_main_loop();
     if (turns) {
       out_.line("if (lane == 0) ptx_barrier_arrive(turns + (consumer ^ 1));");
       out_.line("turn ^= 1;");
       out_.line("pipeline.ring.skip(steps);");
     }
-    out_.line("ptx_wgmma_wait(0);");
-    out_.line("pin_sums(sums);");
-    out_.line("pipeline.release(previous);");
+    if (!gemm_.promotes) {
+      out_.line("ptx_wgmma_wait(0);");
+      out_.line("pin_sums(sums);");
+      out_.line("pipeline.release(previous);");
+    }
     epilogue_.write();
     out_.close();
     epilogue_.finish();
   }
 
-  // One step's products stay in flight while the next step's are issued.
-  void write_main_loop() {
+  void open_consumer_step() {
     const auto describe = [&](const TiledAccess& operand, const std::string& start) {
       return cat("describe_operand(pipeline.stage() + ", start, " * ", kLineBytes, ", ",
                  operand.is_k_major() ? kDescriptorUnit : line_ * kLineBytes, ")");
     };
-    const auto advance = [&](const TiledAccess& operand) {
-      const int lines = kWgmmaDepthBytes / byte_size(gemm_.type);
-      return (operand.is_k_major() ? kWgmmaDepthBytes : lines * kLineBytes) / kDescriptorUnit;
-    };
-    out_.line("u32 previous = 0;");
     open_step_loop();
     out_.line("const u64 a = ", describe(gemm_.a, "own_rows"), ";");
     out_.line("const u64 b = ", describe(gemm_.b[0], cat(shape_.rows)), ";");
     out_.line("pipeline.await_full();");
+  }
+
+  // Issues a step's products for `count` blocks of rows, into the rows of the array `sums`.
+  void multiply(const std::string& sums, int first, int count, const std::string& accumulates) {
+    const auto advance = [&](const TiledAccess& operand) {
+      const int lines = kWgmmaDepthBytes / gemm_.element_bytes;
+      return (operand.is_k_major() ? kWgmmaDepthBytes : lines * kLineBytes) / kDescriptorUnit;
+    };
     out_.line("ptx_wgmma_begin();");
     out_.open("UNROLL for (int k = 0; k < ", kLineBytes / kWgmmaDepthBytes, "; ++k)");
-    for (int block = 0; block < shape_.row_blocks(); ++block) {
-      out_.line("ptx_wgmma(sums[", block, "], a + ",
-                block * kWgmmaRows * kLineBytes / kDescriptorUnit, " + k * ", advance(gemm_.a),
-                ", b + k * ", advance(gemm_.b[0]), ", step | k);");
+    for (int block = 0; block < count; ++block) {
+      out_.line("ptx_wgmma(", sums, "[", block, "], a + ",
+                (first + block) * kWgmmaRows * kLineBytes / kDescriptorUnit, " + k * ",
+                advance(gemm_.a), ", b + k * ", advance(gemm_.b[0]), ", ", accumulates, ");");
     }
     out_.close();
     out_.line("ptx_wgmma_commit();");
+  }
+
+  // One step's products stay in flight while the next step's are issued.
+  void write_main_loop() {
+    out_.line("u32 previous = 0;");
+    open_consumer_step();
+    multiply("sums", 0, shape_.row_blocks(), "step | k");
     out_.line("ptx_wgmma_wait(1);");
     out_.line("if (step > 0) pipeline.release(previous);");
     out_.line("previous = pipeline.ring.slot;");
+    out_.close();
+  }
+
+  // The other consumer's products fill the time in which this one adds.
+  void write_promoting_loop() {
+    out_.line("f32 part[1][", shape_.columns / 2, "];");
+    open_consumer_step();
+    for (int block = 0; block < shape_.row_blocks(); ++block) {
+      multiply("part", block, 1, "k");
+      out_.line("ptx_wgmma_wait(0);");
+      out_.line("pin_sums(part);");
+      if (block + 1 == shape_.row_blocks()) out_.line("pipeline.release(pipeline.ring.slot);");
+      out_.line("UNROLL for (int i = 0; i < ", shape_.columns / 2, "; ++i) sums[", block,
+                "][i] += part[0][i];");
+      out_.line("pin_sums(sums);");
+    }
     out_.close();
   }
 
@@ -192,8 +205,6 @@ class GemmWriter {
   const GemmShape& shape_;
   GemmEpilogue epilogue_;
   int line_;  // elements
-  int clusters_;
-  Expr down_, across_, tiles_;  // each of which a whole cluster takes
 };
 
 }  // namespace

@@ -6,8 +6,8 @@ namespace ferrite::cuda {
 namespace {
 
 constexpr int kPair = 2;
-// Operations in all of a thread's pieces, beyond which a loop builds sooner and runs as fast.
-constexpr int kMostUnrolledEpilogue = 1024;
+// Instructions in all of a thread's pieces, beyond which a loop builds sooner and runs as fast.
+constexpr int kMostUnrolledEpilogue = 2048;
 
 const char* const kPairRow = "quad + u % 2 * 8";
 const char* const kPairColumn = "u / 2 * 8 + member * 2";
@@ -75,7 +75,7 @@ void GemmEpilogue::load_piece(const std::string& slot) {
   out_.line("ptx_barrier_expect(arrived + ", slot, ", ", bytes, ");");
   for (size_t i = 0; i < gemm_.loads.size(); ++i) {
     out_.line("ptx_load_box(", ring_box(gemm_.loads[i], shared_.loads[i], slot), ", ",
-              GemmText::box(gemm_.loads[i], "piece_column", "piece_row"), ", arrived + ", slot,
+              text_.box(gemm_.loads[i], "piece_column", "piece_row"), ", arrived + ", slot,
               ");");
   }
 }
@@ -93,7 +93,7 @@ void GemmEpilogue::start_loads() {
   out_.line("continue;");
   out_.close();
   for (const TiledAccess& load : gemm_.loads)
-    out_.line("ptx_prefetch_box(", GemmText::box(load, "piece_column", "piece_row"), ");");
+    out_.line("ptx_prefetch_box(", text_.box(load, "piece_column", "piece_row"), ");");
   out_.close();
   out_.close();
   out_.line("__syncwarp();");
@@ -103,10 +103,11 @@ void GemmEpilogue::start_loads() {
 // spread along the diagonal of its rows and the tile's columns.
 void GemmEpilogue::prefetch_vectors() {
   const Body& body = kernel_.body;
+  const std::vector<bool> epilogue = gemm_.epilogue(body);
   Lines prefetches;
   for (OpId id = 0; id < body.size(); ++id) {
     const Op& op = body[id];
-    if (op.kind != OpKind::Load || !op.inputs().empty() || op.index[0].uses_axis(kDepthAxis) ||
+    if (!epilogue[id] || op.kind != OpKind::Load || !op.inputs().empty() ||
         is_among(gemm_.loads, id)) {
       continue;
     }
@@ -134,12 +135,9 @@ Points GemmEpilogue::points() const {
 }
 
 void GemmEpilogue::write() {
-  const auto is_dot = [&](OpId id) { return std::ranges::count(gemm_.dots, id) > 0; };
-  const auto operations =
-      std::ranges::count(needed_by(kernel_.body, writes_of(kernel_.body), is_dot), true);
   const int each = kWarpRows * shape_.piece_columns / kWarp;
   const char* knob = getenv("GEMM_UNROLL");  // KNOB
-  const bool unrolls = knob ? atoi(knob) : operations * each * pieces_ <= kMostUnrolledEpilogue;
+  const bool unrolls = knob ? atoi(knob) : gemm_.epilogue_instructions(kernel_.body) * each * pieces_ <= kMostUnrolledEpilogue;
   out_.line("const idx i", int{kBatchAxis}, " = batch;");
   out_.line("#pragma unroll ", unrolls ? pieces_ : 1);
   out_.open("for (u32 piece = 0; piece < ", pieces_, "; ++piece)");
@@ -158,9 +156,16 @@ void GemmEpilogue::evaluate() {
     strip.define(gemm_.dots[i], cat("own[", i, "][2 * u + l]"));
   for (const TiledAccess& load : gemm_.loads)
     strip.define(load.id, widened(body[load.id].stored, cat("r", load.id, "[u][l]")));
-  std::vector<OpId> roots;
+  if (gemm_.groups) {
+    strip.define(gemm_.groups->start, "group_start");
+    strip.define(gemm_.groups->length, "group_length");
+  }
+  std::vector<OpId> roots, row_sums;
   for (const OpId id : writes_of(body)) {
-    const OpId root = is_among(gemm_.stores, id) ? body[id].args[0] : id;
+    const OpId value = body[id].args[0];
+    const bool sums_rows = body[value].kind == OpKind::SumOverRows;
+    if (sums_rows) row_sums.push_back(id);
+    const OpId root = sums_rows ? body[value].args[0] : is_among(gemm_.stores, id) ? value : id;
     if (std::ranges::count(roots, root) == 0) roots.push_back(root);
   }
   if (!gemm_.loads.empty()) out_.line("ptx_barrier_wait(arrived + loaded.slot, loaded.parity);");
@@ -171,8 +176,39 @@ void GemmEpilogue::evaluate() {
     out_.line("UNROLL for (int u = 0; u < ", packs, "; ++u) r", load.id, "[u] = ", pair_type(load),
               "(", ring_box(load, shared_.loads[i], "loaded.slot"), ", u);");
   }
-  strip.run(roots, all_of({rows_.holds(kernel_, kPairRow), columns_.holds(kernel_, kPairColumn)}));
+  strip.run(roots, exists());
   store_piece(strip);
+  for (const OpId store : row_sums) sum_rows(strip, store);
+}
+
+std::string GemmEpilogue::exists() const {
+  return all_of({rows_.holds(kernel_, kPairRow), columns_.holds(kernel_, kPairColumn)});
+}
+
+// A piece's rows are one block of the SumOverRows.
+void GemmEpilogue::sum_rows(const Strip& strip, OpId store) {
+  const OpId sum = kernel_.body[store].args[0];
+  const int packs = strip.points().packs;
+  out_.open();
+  out_.line("f32 totals[", packs, "];");
+  out_.open("UNROLL for (int u = 0; u < ", packs, "; ++u) UNROLL for (int l = 0; l < 2; ++l)");
+  const std::string term = strip.value(kernel_.body[sum].args[0]), live = exists();
+  out_.line("const f32 term = ", live.empty() ? term : cat(live, " ? ", term, " : 0.0f"), ";");
+  out_.line("totals[u / 2 * 2 + l] = u % 2 == 0 ? term : totals[u / 2 * 2 + l] + term;");
+  out_.close();
+  out_.line("sum_over_quads(totals);");
+  Points points{.packing = Packing(kernel_.nest, kernel_.assumptions, kColumnAxis, 1),
+                .packs = packs / kQuads};
+  const std::string u = points.packs > 1 ? "u" : "0";
+  const std::string place = cat("(quad * ", points.packs, " + ", u, ")");
+  const std::string column = cat("idx(", place, " / 2 * 8 + member * 2 + ", place, " % 2)");
+  points.coordinates = rows_.coordinates(kernel_, "");
+  for (std::string& line : columns_.coordinates(kernel_, column))
+    points.coordinates.push_back(std::move(line));
+  Strip totals(kernel_, std::move(points));
+  totals.define(sum, cat("totals[", u, "]"));
+  totals.run({store}, all_of({rows_.holds(kernel_, ""), columns_.holds(kernel_, column)}));
+  out_.close();
 }
 
 // Once a piece has been written out, the warp has also read its loads, whose slot is then refilled.
@@ -201,7 +237,7 @@ void GemmEpilogue::store_piece(const Strip& strip) {
   out_.open("if (ptx_elect())");
   for (size_t i = 0; i < gemm_.stores.size(); ++i) {
     out_.line("ptx_store_box(", ring_box(gemm_.stores[i], shared_.stores[i], "stored.slot"), ", ",
-              GemmText::box(gemm_.stores[i], "piece_column", "piece_row"), ");");
+              text_.box(gemm_.stores[i], "piece_column", "piece_row"), ");");
   }
   out_.line("ptx_commit_stores();");
   if (!gemm_.loads.empty() && shared_.load_slots < pieces_) {

@@ -25,8 +25,10 @@ class GemmEpilogue {
   void load_piece(const std::string& slot);
   void prefetch_vectors();
   void evaluate();
+  void sum_rows(const Strip& strip, OpId store);
   void store_piece(const Strip& strip);
   Points points() const;
+  std::string exists() const;
   std::string ring_box(const TiledAccess& access, int ring, const std::string& slot) const;
   std::string pair_type(const TiledAccess& access) const;
 

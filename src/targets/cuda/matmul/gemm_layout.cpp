@@ -50,12 +50,12 @@ std::optional<SharedLayout> SharedLayout::of(const Body& body, const GemmNest& g
   layout.staging = shape.stages * shape.stage_bytes();
   const auto fits = [&](int load_slots, int store_slots) {
     int end = 0;
-    bool has_short_lines = true;
+    bool has_boxes = true;
     const auto place_rings = [&](const std::vector<TiledAccess>& accesses, int slots) {
       std::vector<int> offsets;
       for (const TiledAccess& access : accesses) {
         const int box = box_bytes(body[access.id], shape);
-        has_short_lines &= box <= kWarpRows * kLineBytes;
+        has_boxes &= box <= kWarpRows * kLineBytes && access.run % shape.piece_columns == 0;
         // A box is swizzled by its address, with a period of half its size.
         offsets.push_back(static_cast<int>(ceil_quotient(end, box / 2)) * (box / 2));
         end = offsets.back() + slots * box;
@@ -67,7 +67,7 @@ std::optional<SharedLayout> SharedLayout::of(const Body& body, const GemmNest& g
     layout.warp_bytes = static_cast<int>(ceil_quotient(end, kSwizzlePeriod)) * kSwizzlePeriod;
     layout.barriers = layout.staging + kConsumerWarps * layout.warp_bytes;
     layout.bytes = layout.barriers + kBarrierBytes;
-    return has_short_lines && layout.bytes <= kMostDynamicBytes;
+    return has_boxes && layout.bytes <= kMostDynamicBytes;
   };
   // A load has far longer to wait than a store has, so its ring comes first.
   const int most = gemm.loads.empty() ? 1 : std::min(piece_count(gemm, shape), kMostLoadSlots);

@@ -14,25 +14,39 @@ struct TiledAccess {
   OpId id = kNoOp;
   GemmAxis along = kDepthAxis, across = kRowAxis;  // a line, and from one line to the next
   Expr offset, line_stride, batch_stride;          // the last is 0 if all batches share the matrix
-
-  static std::optional<TiledAccess> of(const LoopNest& nest, OpId id, GemmAxis along,
-                                       GemmAxis across, const Assumptions& assumptions);
+  // If positive, the nest's columns come in runs of this length, `pitch` apart among the matrix's.
+  int run = 0, pitch = 0;
 
   bool is_k_major() const { return along == kDepthAxis; }
+  // The longest box of columns, dividing `most`, that never leaves a run.
+  int columns_within(int most) const;
+};
+
+// The operations of a grouped matmul's nest that give a batch its own rows: see grouped_nest.h.
+struct RowGroups {
+  OpId start = kNoOp, length = kNoOp, mask = kNoOp;
 };
 
 // A nest as the Hopper kernel sees it: products of one matrix A with one or more matrices B, and
 // an epilogue of their sums.
 struct GemmNest {
-  DType type = DType::BF16;  // of the operands
   std::vector<OpId> dots;
   TiledAccess a;
   std::vector<TiledAccess> b;  // by dot; all lie the same way
+  int element_bytes = 0;       // of the operands
+  // The tensor cores keep too few bits of an fp8 sum, so each step's is added to one in fp32.
+  bool promotes = false;
+  std::optional<RowGroups> groups;
   // The epilogue's accesses that pass through shared memory. It makes the others directly.
   std::vector<TiledAccess> loads, stores;
 
   // Empty if the kernel cannot run the nest under these assumptions.
   static std::optional<GemmNest> of(const LoopNest& nest, const Assumptions& assumptions);
+
+  // Marks the operations that are evaluated for each result.
+  std::vector<bool> epilogue(const Body& body) const;
+  // About how many instructions that takes.
+  int epilogue_instructions(const Body& body) const;
 };
 
 }  // namespace ferrite::cuda

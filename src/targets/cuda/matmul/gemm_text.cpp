@@ -16,21 +16,43 @@ GemmText::GemmText(KernelText& kernel)
 
 void GemmText::add_map(const TiledAccess& access, int length, int lines) {
   const Op& op = kernel.body[access.id];
-  const std::vector<Expr>& extents = kernel.nest.extents;
+  const auto size = [&](GemmAxis axis) {
+    const Expr& extent = kernel.nest.extents[axis];
+    if (axis != kColumnAxis || access.run == 0) return extent;
+    return (floor_div(extent, access.run) - 1) * access.pitch + access.run;
+  };
   const bool is_batched = access.batch_stride != 0;
-  kernel.tensor_maps[access.id] = {
+  TensorMap& map = kernel.tensor_maps[access.id] = {
       op.ref,
       byte_size(op.stored),
       access.offset,
-      {extents[access.along], extents[access.across], is_batched ? extents[kBatchAxis] : 1},
+      {size(access.along), size(access.across), is_batched ? size(kBatchAxis) : 1},
       {access.line_stride, is_batched ? access.batch_stride : access.line_stride},
       {length, lines, 1}};
+  // A store must stop where its group does. So its map has a matrix for each row, of the `lines`
+  // rows before that one, and the box goes as far down such a matrix as it has rows to leave out.
+  if (gemm.groups && op.writes()) {
+    map.offset = map.offset - access.line_stride * lines;
+    map.sizes = {map.sizes[0], lines, map.sizes[1] + 1};
+  }
 }
 
 std::string GemmText::box(const TiledAccess& access, const std::string& along,
-                          const std::string& across) {
-  return cat("m", access.id, ", ", along, ", ", across, ", ",
-             access.batch_stride != 0 ? "batch" : "0");
+                          const std::string& across) const {
+  const auto coordinate = [&](GemmAxis axis, const std::string& place) {
+    if (axis == kRowAxis && gemm.groups) return cat("group_start + ", place);
+    if (axis != kColumnAxis || access.run == 0) return place;
+    return cat("(", place, ") / ", access.run, " * ", access.pitch, " + (", place, ") % ",
+               access.run);
+  };
+  const std::string x = coordinate(access.along, along), y = coordinate(access.across, across);
+  if (gemm.groups && kernel.body[access.id].writes()) {
+    const int lines = kernel.tensor_maps.at(access.id).box[1];
+    const std::string kept =
+        cat("index_max(0, index_min(idx(group_length - ", across, "), ", lines, "))");
+    return cat("m", access.id, ", ", x, ", ", lines, " - ", kept, ", ", y, " + ", kept);
+  }
+  return cat("m", access.id, ", ", x, ", ", y, ", ", access.batch_stride != 0 ? "batch" : "0");
 }
 
 }  // namespace ferrite::cuda

@@ -1,13 +1,14 @@
 #pragma once
 
-#include "targets/cuda/emit/kernel_text.h"
+#include "targets/cuda/emit/strip.h"
 #include "targets/cuda/matmul/gemm_layout.h"
 
 namespace ferrite::cuda {
 
 // A Hopper matmul as it is being written, and what its main loop and its epilogue both know. In
 // the text, the tile in hand starts at `batch`, `first_row` and `first_column`, and the tensor map
-// of operation n is m<n>.
+// of operation n is m<n>. In a grouped matmul, rows count from `group_start`, and `group_length` of
+// them exist.
 struct GemmText {
   explicit GemmText(KernelText& kernel);
 
@@ -17,10 +18,9 @@ struct GemmText {
   // Gives the kernel the access's tensor map, for boxes of `lines` lines of `length` elements.
   void add_map(const TiledAccess& access, int length, int lines);
 
-  // The arguments that name a box: the map, and the box's place along a line, across the lines and
-  // among the batches.
-  static std::string box(const TiledAccess& access, const std::string& along,
-                         const std::string& across);
+  // The arguments that name the box at these places of the access's two axes.
+  std::string box(const TiledAccess& access, const std::string& along,
+                  const std::string& across) const;
 
   KernelText& kernel;
   SourceWriter& out;

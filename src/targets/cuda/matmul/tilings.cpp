@@ -1,6 +1,7 @@
 #include "targets/cuda/matmul/tilings.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "codegen/access.h"
 #include "support/integer.h"
@@ -11,6 +12,7 @@ namespace {
 
 constexpr size_t kQuickGemms = 3;  // each takes about a second to build
 constexpr int kMostStages = 8, kFewestStages = 3;
+constexpr int kMostSumRegisters = 192;  // of a thread's 232 registers
 
 // Fewer results than this are read back too quickly for fusion to repay a build.
 constexpr int64_t kFewestResults = 1 << 20;
@@ -33,22 +35,24 @@ class GemmCost {
       : products_(std::ssize(gemm.dots)) {
     for (const Expr& extent : nest.extents)
       sizes_.push_back(std::max<int64_t>(evaluate(extent, workload.symbols), 1));
-    steps_ = ceil_quotient(sizes_[kDepthAxis] * byte_size(gemm.type), kLineBytes);
+    steps_ = ceil_quotient(sizes_[kDepthAxis] * gemm.element_bytes, kLineBytes);
     for (const Op& op : nest.body) {
       const bool is_tile = op.accesses_memory() && op.index[0].uses_axis(kRowAxis) &&
                            op.index[0].uses_axis(kColumnAxis);
       if (is_tile) cycles_per_result_ += kCyclesPerByte * byte_size(op.stored);
-      cycles_per_result_ += is_expensive(op.kind) ? kCyclesIfExpensive : kCyclesPerOperation;
     }
+    cycles_per_result_ += kCyclesPerInstruction * gemm.epilogue_instructions(nest.body);
+    // Groups are taken to be alike, but for a last tile that is half full.
+    is_grouped_ = gemm.groups.has_value();
+    if (is_grouped_) sizes_[kRowAxis] = ceil_quotient(sizes_[kRowAxis], sizes_[kBatchAxis]);
   }
-
-  int64_t rows() const { return sizes_[kRowAxis]; }
 
   double of(const GemmShape& shape, double slowness) const {
     const int64_t width = shape.columns / products_;
-    const int64_t tiles = sizes_[kBatchAxis] * ceil_quotient(sizes_[kColumnAxis], width) *
-                          ceil_quotient(rows(), shape.rows * shape.cluster) * shape.cluster;
-    const auto waves = static_cast<double>(ceil_quotient(tiles, shape.blocks));
+    const double down = static_cast<double>(sizes_[kRowAxis]) / (shape.rows * shape.cluster);
+    const double tiles = (is_grouped_ ? std::max(down + 0.5, 1.0) : std::ceil(down)) * shape.cluster *
+        static_cast<double>(sizes_[kBatchAxis] * ceil_quotient(sizes_[kColumnAxis], width));
+    const double waves = std::ceil(tiles / shape.blocks);
     const double main_loop =
         static_cast<double>(steps_ * shape.rows * shape.columns) / kSumsPerCycle * slowness;
     const double epilogue = static_cast<double>(shape.rows * width) * cycles_per_result_;
@@ -61,17 +65,20 @@ class GemmCost {
  private:
   static constexpr double kSumsPerCycle = 32;  // that advance by a step
   static constexpr double kCyclesPerByte = 1. / 48;
-  static constexpr double kCyclesPerOperation = 1. / 128, kCyclesIfExpensive = 8. / 128;
+  static constexpr double kCyclesPerInstruction = 1. / 128;
 
   int64_t products_, steps_ = 1;
   std::vector<int64_t> sizes_;
   double cycles_per_result_ = 0;
+  bool is_grouped_ = false;
 };
 
 // The shape with the most stages and the widest pieces that shared memory holds.
 std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const GemmNest& gemm) {
   const int width = shape.columns / static_cast<int>(gemm.dots.size());
-  if (!gemm.b[0].is_k_major() && width * byte_size(gemm.type) % kLineBytes != 0) return {};
+  if (!gemm.b[0].is_k_major() && width * gemm.element_bytes % kLineBytes != 0) return {};
+  const int sums = (shape.row_blocks() + (gemm.promotes ? 1 : 0)) * shape.columns / 2;
+  if (sums > kMostSumRegisters || (gemm.promotes && shape.takes_turns())) return {};
   for (shape.stages = kMostStages; shape.stages >= kFewestStages; --shape.stages) {
     for (const int columns : {64, 32}) {
       shape.piece_columns = columns;
@@ -85,19 +92,30 @@ std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const
   return std::nullopt;
 }
 
-// A library adds a bias for nothing, so a kernel that does no more gains nothing.
+// The libraries scale a product and add a bias for nothing, so a kernel that does no more than that
+// gains nothing.
 bool has_work_to_fuse(const LoopNest& nest, const GemmNest& gemm) {
   const Body& body = nest.body;
   const std::vector<OpId> writes = writes_of(body);
-  if (writes.size() > 1 || body[writes[0]].stored != gemm.type) return true;
-  const auto is_bias = [&](OpId id) {
-    return body[id].kind == OpKind::Load && !body[id].index[0].uses_axis(kRowAxis);
+  if (writes.size() > 1 || gemm.stores.empty()) return true;
+  const Op& dot = body[gemm.dots[0]];
+  if (!is_fp8(dot.stored) && body[writes[0]].stored != (is_half(dot.stored) ? dot.stored : dot.dtype))
+    return true;
+  OpId value = body[writes[0]].args[0];
+  const auto peel = [&](OpKind kind, bool may_vary_by_row) {
+    if (body[value].kind != kind) return;
+    for (const int side : {0, 1}) {
+      const Op& other = body[body[value].args[1 - side]];
+      if (other.kind != OpKind::Load) continue;
+      const Expr& index = other.index[0];
+      if (index.uses_axis(kRowAxis) && (!may_vary_by_row || index.uses_axis(kColumnAxis))) continue;
+      value = body[value].args[side];
+      return;
+    }
   };
-  const Op& result = body[body[writes[0]].args[0]];
-  const auto [left, right, unused] = result.args;
-  const bool adds_bias = result.kind == OpKind::Add && ((left == gemm.dots[0] && is_bias(right)) ||
-                                                        (right == gemm.dots[0] && is_bias(left)));
-  return result.kind != OpKind::Reduce && !adds_bias;
+  peel(OpKind::Add, false);
+  for (int scale = 0; scale < 2 && is_fp8(dot.stored); ++scale) peel(OpKind::Mul, true);
+  return value != gemm.dots[0];
 }
 
 }  // namespace
@@ -108,13 +126,18 @@ std::vector<Tiling> gemm_tilings(const LoopNest& nest, const Workload& workload,
   if (!gemm) return {};
   const GemmCost cost(nest, *gemm, workload);
   const int cores = hardware.chip.cores;
+  const auto tiling_of = [&](const GemmShape& shape) {
+    Tiling tiling = shape.tiling();
+    tiling.summed_rows = nest.body.has(OpKind::SumOverRows) ? kWarpRows : 0;
+    return tiling;
+  };
   if (const char* knob = getenv("GEMM_SHAPE")) {  // KNOB
     GemmShape s;  // KNOB
     sscanf(knob, "%d,%d,%d,%d,%d,%d", &s.rows, &s.columns, &s.consumer_rows, &s.cluster, &s.stages, &s.piece_columns);  // KNOB
     s.blocks = cores;  // KNOB
     const auto f = s.stages == 0 ? filled_out(s, nest, *gemm) : s;  // KNOB
     if (!f) throw std::runtime_error("no such shape");  // KNOB
-    return {f->tiling()};  // KNOB
+    return {tiling_of(*f)};  // KNOB
   }  // KNOB
   std::vector<std::pair<double, Tiling>> ranked;
   for (const auto& [rows, columns, consumer_rows, slowness] : kTileForms) {
@@ -123,7 +146,7 @@ std::vector<Tiling> gemm_tilings(const LoopNest& nest, const Workload& workload,
       const auto shape = filled_out(
           {rows, columns, consumer_rows, cluster, 0, 0, cores / cluster * cluster}, nest, *gemm);
       if (shape)
-        ranked.emplace_back(cost.of(*shape, slowness * (cluster > 1 ? 1 : 1.06)), shape->tiling());
+        ranked.emplace_back(cost.of(*shape, slowness * (cluster > 1 ? 1 : 1.06)), tiling_of(*shape));
     }
   }
   std::ranges::stable_sort(ranked, {}, &std::pair<double, Tiling>::first);

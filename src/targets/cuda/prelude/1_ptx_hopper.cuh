@@ -149,12 +149,12 @@ __device__ inline void ptx_await_stores() {
 //: ptx_give_registers
 // One warpgroup gives up what two others then take.
 __device__ inline void ptx_give_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
 }
 
 //: ptx_take_registers
 __device__ inline void ptx_take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
 }
 
 //: ptx_wgmma_begin

@@ -108,3 +108,18 @@ __device__ inline Pack<T, 2>& staged_pair(char* box, int u) {
   const u32 own = row + threadIdx.x % 4 * 2 * sizeof(T) ^ row / 128 % (kRowBytes / 16) * 16;
   return *reinterpret_cast<Pack<T, 2>*>(box + (own ^ u / 2 * 8 * sizeof(T)) + u % 2 * 8 * kRowBytes);
 }
+
+//: sum_over_quads
+// Adds up each value over the warp's quads. A quad is left with an eighth of the sums, the first
+// quad with the first, in its first places.
+template <int kCount>
+__device__ inline void sum_over_quads(f32 (&values)[kCount]) {
+  UNROLL for (int bit = 16, kept = kCount / 2; bit >= 4; bit /= 2, kept /= 2) {
+    const bool keeps_upper = threadIdx.x & bit;
+    UNROLL for (int i = 0; i < kept; ++i) {
+      const f32 lower = values[i], upper = values[i + kept];
+      const u32 other = __shfl_xor_sync(~0u, bit_cast<u32>(keeps_upper ? lower : upper), bit);
+      values[i] = (keeps_upper ? upper : lower) + bit_cast<f32>(other);
+    }
+  }
+}

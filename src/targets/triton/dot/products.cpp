@@ -51,7 +51,7 @@ Limit limit_of(const LoopNest& nest, const TileProduct& product) {
 std::optional<Products> products_of_matmul(const LoopNest& nest) {
   const Body& body = nest.body;
   const std::optional<Contraction> found = Contraction::of(nest);
-  if (!found || nest.inner().size() != 1 ||
+  if (!found || nest.inner().size() != 1 || body.has(OpKind::SumOverRows) ||
       std::ranges::count(body, OpKind::Reduce, &Op::kind) != 1 ||
       terms_of(body, found->dots[0]).size() != 1) {
     return std::nullopt;
