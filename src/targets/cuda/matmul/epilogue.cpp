@@ -82,6 +82,8 @@ void GemmEpilogue::load_piece(const std::string& slot) {
 
 // The first pieces fill the ring, and the rest come as far as the second-level cache.
 void GemmEpilogue::start_loads() {
+  out_.line("const idx i", int{kBatchAxis}, " = batch;");
+  hoist_loads();
   prefetch_vectors();
   if (gemm_.loads.empty()) return;
   out_.open("if (ptx_elect())");
@@ -99,6 +101,35 @@ void GemmEpilogue::start_loads() {
   out_.line("__syncwarp();");
 }
 
+// What each piece would load again, such as a row's scale or its angles of rotation, waits in
+// registers through the main loop.
+void GemmEpilogue::hoist_loads() {
+  const Body& body = kernel_.body;
+  const std::vector<bool> epilogue = gemm_.epilogue(body);
+  const Expr next = kernel_.nest.axes()[kColumnAxis] + shape_.piece_columns;
+  int spare = kMostHeldRegisters - sum_registers(gemm_, shape_);
+  std::vector<OpId> loads;
+  for (OpId id = 0; id < body.size(); ++id) {
+    const Op& op = body[id];
+    if (!epilogue[id] || op.kind != OpKind::Load || !op.inputs().empty()) continue;
+    const Expr& index = op.index[0];
+    const int words = index.uses_axis(kColumnAxis)
+                          ? shape_.piece_columns / 4 * std::max(byte_size(op.stored) / 2, 1)
+                          : 2;
+    if (words > spare || substitute_axis(index, kColumnAxis, next) != index ||
+        (shape_.row_blocks() > 1 && index.uses_axis(kRowAxis))) {
+      continue;
+    }
+    spare -= words;
+    loads.push_back(id);
+  }
+  if (loads.empty()) return;
+  locate("0");
+  Strip strip(kernel_, points());
+  strip.fetch(loads);
+  for (const OpId id : loads) hoisted_[id] = strip.value(id);
+}
+
 // A bias or a scale would otherwise miss the first-level cache in every piece. The warp's lanes
 // spread along the diagonal of its rows and the tile's columns.
 void GemmEpilogue::prefetch_vectors() {
@@ -108,7 +139,7 @@ void GemmEpilogue::prefetch_vectors() {
   for (OpId id = 0; id < body.size(); ++id) {
     const Op& op = body[id];
     if (!epilogue[id] || op.kind != OpKind::Load || !op.inputs().empty() ||
-        is_among(gemm_.loads, id)) {
+        is_among(gemm_.loads, id) || hoisted_.contains(id)) {
       continue;
     }
     const std::string offset =
@@ -118,7 +149,6 @@ void GemmEpilogue::prefetch_vectors() {
   if (prefetches.empty()) return;
   out_.open();
   locate(cat("lane * ", pieces_, " / ", kWarp));
-  out_.line("const idx i", int{kBatchAxis}, " = batch;");
   kernel_.write(rows_.coordinates(kernel_, cat("lane % ", kWarpRows)));
   kernel_.write(columns_.coordinates(kernel_, cat("lane % 2 * ", shape_.piece_columns - 1)));
   kernel_.write(prefetches);
@@ -138,7 +168,6 @@ void GemmEpilogue::write() {
   const int each = kWarpRows * shape_.piece_columns / kWarp;
   const char* knob = getenv("GEMM_UNROLL");  // KNOB
   const bool unrolls = knob ? atoi(knob) : gemm_.epilogue_instructions(kernel_.body) * each * pieces_ <= kMostUnrolledEpilogue;
-  out_.line("const idx i", int{kBatchAxis}, " = batch;");
   out_.line("#pragma unroll ", unrolls ? pieces_ : 1);
   out_.open("for (u32 piece = 0; piece < ", pieces_, "; ++piece)");
   locate("piece");
@@ -156,6 +185,7 @@ void GemmEpilogue::evaluate() {
     strip.define(gemm_.dots[i], cat("own[", i, "][2 * u + l]"));
   for (const TiledAccess& load : gemm_.loads)
     strip.define(load.id, widened(body[load.id].stored, cat("r", load.id, "[u][l]")));
+  for (const auto& [id, value] : hoisted_) strip.define(id, value);
   if (gemm_.groups) {
     strip.define(gemm_.groups->start, "group_start");
     strip.define(gemm_.groups->length, "group_length");

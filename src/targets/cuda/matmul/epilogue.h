@@ -23,6 +23,7 @@ class GemmEpilogue {
  private:
   void locate(const std::string& piece);
   void load_piece(const std::string& slot);
+  void hoist_loads();
   void prefetch_vectors();
   void evaluate();
   void sum_rows(const Strip& strip, OpId store);
@@ -40,6 +41,7 @@ class GemmEpilogue {
   const SharedLayout& shared_;
   int pieces_;
   Span rows_, columns_;  // of a piece
+  std::map<OpId, std::string> hoisted_;  // the values of loads that all pieces share
 };
 
 }  // namespace ferrite::cuda

@@ -32,6 +32,10 @@ Tiling GemmShape::tiling() const {
           .stages = stages};
 }
 
+int sum_registers(const GemmNest& gemm, const GemmShape& shape) {
+  return (shape.row_blocks() + (gemm.promotes ? 1 : 0)) * shape.columns / 2;
+}
+
 int box_bytes(const Op& access, const GemmShape& shape) {
   return kWarpRows * shape.piece_columns * byte_size(access.stored);
 }

@@ -10,6 +10,8 @@ inline constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
 inline constexpr int kWgmmaRows = 64, kWarpRows = kWgmmaRows / kWarpgroupWarps;
 inline constexpr int kLineBytes = 128;  // of an operand's lines in shared memory: a step along K
 
+inline constexpr int kMostHeldRegisters = 192;  // through the main loop, of a consumer's 232
+
 // How a block runs a GemmNest. It is kept in a Tiling's fields.
 struct GemmShape {
   int rows = 128, columns = 256;  // of a tile; the columns are shared out among the products
@@ -41,6 +43,9 @@ struct SharedLayout {
   static std::optional<SharedLayout> of(const Body& body, const GemmNest& gemm,
                                         const GemmShape& shape);
 };
+
+// The registers that a thread's sums take in the main loop.
+int sum_registers(const GemmNest& gemm, const GemmShape& shape);
 
 int box_bytes(const Op& access, const GemmShape& shape);
 

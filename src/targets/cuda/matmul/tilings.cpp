@@ -12,7 +12,6 @@ namespace {
 
 constexpr size_t kQuickGemms = 3;  // each takes about a second to build
 constexpr int kMostStages = 8, kFewestStages = 3;
-constexpr int kMostSumRegisters = 192;  // of a thread's 232 registers
 
 // Fewer results than this are read back too quickly for fusion to repay a build.
 constexpr int64_t kFewestResults = 1 << 20;
@@ -77,8 +76,7 @@ class GemmCost {
 std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const GemmNest& gemm) {
   const int width = shape.columns / static_cast<int>(gemm.dots.size());
   if (!gemm.b[0].is_k_major() && width * gemm.element_bytes % kLineBytes != 0) return {};
-  const int sums = (shape.row_blocks() + (gemm.promotes ? 1 : 0)) * shape.columns / 2;
-  if (sums > kMostSumRegisters || (gemm.promotes && shape.takes_turns())) return {};
+  if (sum_registers(gemm, shape) > kMostHeldRegisters || (gemm.promotes && shape.takes_turns())) return {};
   for (shape.stages = kMostStages; shape.stages >= kFewestStages; --shape.stages) {
     for (const int columns : {64, 32}) {
       shape.piece_columns = columns;
