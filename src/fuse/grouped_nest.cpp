@@ -17,7 +17,8 @@ struct GroupBounds {
   OpId is_inside = kNoOp;
 };
 
-GroupBounds add_group_bounds(LoopNest& nest, const Tensor& offsets, int axis) {
+// With `covers_axis`, the last group goes on to the axis's end.
+GroupBounds add_group_bounds(LoopNest& nest, const Tensor& offsets, int axis, bool covers_axis) {
   Body& body = nest.body;
   const Expr group = nest.axes()[kGroup], extent = nest.extents[axis];
   const OpId zero = body.integer(DType::I64, 0);
@@ -36,7 +37,10 @@ GroupBounds add_group_bounds(LoopNest& nest, const Tensor& offsets, int axis) {
   };
   const OpId previous = end_of(max(group - 1, 0), zero);
   const OpId start = body.apply(OpKind::Select, inside(group - 1), previous, zero);
-  const OpId length = body.apply(OpKind::Sub, end_of(group, start), start);
+  OpId end = end_of(group, start);
+  if (covers_axis)
+    end = body.apply(OpKind::Select, inside(nest.extents[kGroup] - 2 - group), end, most);
+  const OpId length = body.apply(OpKind::Sub, end, start);
   return {Expr::loaded(start, extent + 1),
           inside(Expr::loaded(length, extent + 1) - 1 - nest.axes()[axis])};
 }
@@ -71,7 +75,8 @@ std::optional<LoopNest> grouped_nest(const Program& program, const Matmul& matmu
   const GroupedAxis divided = a.rank() == 3 ? kColumn : b.rank() == 3 ? kRow : kTerm;
   OpId is_inside = kNoOp;
   if (is_divided) {
-    const GroupBounds bounds = add_group_bounds(nest, program.values[matmul.offsets], divided);
+    const GroupBounds bounds =
+        add_group_bounds(nest, program.values[matmul.offsets], divided, false);
     at[divided] = at[divided] + bounds.start;
     is_inside = bounds.is_inside;
   }
@@ -121,7 +126,8 @@ std::optional<LoopNest> with_rows_in_groups(const Program& program, const Matmul
   const Tensor& weights = program.values[matmul.b];
   LoopNest nest{one_group.extents, one_group.outer_rank, {}};
   nest.extents[kGroup] = weights.sizes[0];
-  const GroupBounds bounds = add_group_bounds(nest, program.values[matmul.offsets], kRow);
+  // The product's rows past the last offset are unspecified, but an epilogue may mask them out.
+  const GroupBounds bounds = add_group_bounds(nest, program.values[matmul.offsets], kRow, true);
   Shape at = nest.axes();
   at[kRow] = at[kRow] + bounds.start;
   Copier copier(one_group.body, at);

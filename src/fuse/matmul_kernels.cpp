@@ -16,10 +16,18 @@
 namespace ferrite {
 namespace {
 
+bool have_common_buffer(const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
+  return std::ranges::find_first_of(a, b) != a.end();
+}
+
 class TiledMatmulGenerator {
  public:
   TiledMatmulGenerator(Program& program, const TargetInfo& target_info)
-      : program_(program), steps_(program.steps), target_info_(target_info), epilogues_(program) {}
+      : program_(program),
+        steps_(program.steps),
+        target_info_(target_info),
+        epilogues_(program),
+        made_(program.steps.size()) {}
 
   int run() {
     int made = 0;
@@ -37,10 +45,13 @@ class TiledMatmulGenerator {
   }
 
  private:
-  // A matmul that could wait for a reader, and its nest. A grouped one's is still a single group's.
-  struct Host {
-    int position = 0;
+  // A nest that could take in a reader. A grouped matmul's is still a single group's.
+  struct OpenNest {
     LoopNest nest;
+    std::optional<Matmul> grouped{};
+  };
+  struct Host : OpenNest {
+    int position = 0;
   };
 
   const Typed<Matmul>* matmul_at(int position) const {
@@ -59,12 +70,21 @@ class TiledMatmulGenerator {
     return x ? std::optional(matmul_nest(program_, *x, x->rows())) : std::nullopt;
   }
 
-  // The matmuls whose products the step is the first to read, those with the longest K first.
+  std::optional<OpenNest> open_nest_at(int position) {
+    const Typed<Matmul>* const matmul = matmul_at(position);
+    if (matmul == nullptr) return made_[position];
+    std::optional<LoopNest> nest = nest_of(*matmul);
+    if (!nest) return std::nullopt;
+    if (matmul->operation.kind != Matmul::Kind::Grouped) return OpenNest{std::move(*nest)};
+    return OpenNest{std::move(*nest), matmul->operation};
+  }
+
+  // The matmuls whose results the step is the first to touch, those with the longest K first.
   std::vector<Host> hosts_for(int reader) {
     const Step& step = steps_[reader];
     if (!step.is_nest() || step.scatters || step.mutates) return {};
     const auto [reads, writes] = footprint_of(program_, step);
-    if (std::ranges::find_first_of(reads, writes) != reads.end()) return {};
+    if (have_common_buffer(reads, writes)) return {};
     std::vector<Host> hosts;
     std::vector<BufferId> touched;  // on the way to the reader
     for (int position = reader - 1; position >= std::max(reader - kFarthestEpilogue, 0);
@@ -73,43 +93,31 @@ class TiledMatmulGenerator {
       const bool is_known = earlier.is_nest() || earlier.typed() != nullptr ||
                             earlier.call()->kind == CallKind::Bookkeeping;
       if (earlier.mutates || !is_known) break;
-      if (const Typed<Matmul>* const matmul = matmul_at(position)) {
-        const BufferId product = program_.values[matmul->operation.result].buffer;
-        if (earlier.device == step.device && std::ranges::binary_search(reads, product) &&
-            !std::ranges::binary_search(touched, product)) {
-          if (auto nest = nest_of(*matmul)) hosts.push_back({position, std::move(*nest)});
-        }
+      const Footprint own = footprint_of(program_, earlier);
+      if (earlier.device == step.device && have_common_buffer(own.writes, reads) &&
+          !have_common_buffer(own.writes, touched)) {
+        if (auto open = open_nest_at(position)) hosts.push_back({std::move(*open), position});
       }
-      touched = united(touched, buffers_of(footprint_of(program_, earlier)));
+      touched = united(touched, buffers_of(own));
     }
     std::ranges::stable_sort(hosts, std::greater{},
                              [](const Host& host) { return nominal(host.nest.extents.back()); });
     return hosts;
   }
 
-  bool is_grouped(const Host& host) const {
-    return matmul_at(host.position)->operation.kind == Matmul::Kind::Grouped;
-  }
-
   bool generate_with(int reader) {
     const std::vector<Host> hosts = hosts_for(reader);
     if (hosts.empty()) return false;
-    const LoopNest& guest = steps_[reader].nest();
+    const LoopNest guest = steps_[reader].nest();
     // Two products of one size go side by side. A target takes that if they share an operand.
-    if (hosts.size() > 1 && hosts[0].nest.extents == hosts[1].nest.extents &&
-        !is_grouped(hosts[0]) && !is_grouped(hosts[1])) {
-      LoopNest both = hosts[1].nest;
-      Copier(hosts[0].nest.body, both.axes()).copy_all(both.body);
-      if (try_epilogue({hosts[1].position, hosts[0].position, reader},
-                       with_reader(program_, both, guest))) {
-        return true;
-      }
+    if (hosts.size() > 1 && hosts[0].nest.extents == hosts[1].nest.extents && !hosts[0].grouped &&
+        !hosts[1].grouped) {
+      OpenNest both{hosts[1].nest};
+      Copier(hosts[0].nest.body, both.nest.axes()).copy_all(both.nest.body);
+      if (try_reader(both, guest, {hosts[1].position, hosts[0].position, reader})) return true;
     }
-    return std::ranges::any_of(hosts, [&](const Host& host) {
-      return try_epilogue({host.position, reader}, with_reader(program_, host.nest, guest)) ||
-             try_epilogue({host.position, reader},
-                          with_reader_of_pairs(program_, host.nest, guest));
-    });
+    return std::ranges::any_of(
+        hosts, [&](const Host& host) { return try_reader(host, guest, {host.position, reader}); });
   }
 
   // With nothing to fuse, the library is too likely to win to repay a build, unless it is grouped.
@@ -125,33 +133,59 @@ class TiledMatmulGenerator {
     return nest && try_replacing({position}, *nest);
   }
 
-  // The positions are the matmuls' and then the reader's, in order.
-  bool try_epilogue(const std::vector<int>& positions, const std::optional<LoopNest>& merged) {
-    std::optional<LoopNest> nest = merged ? epilogues_.finished(*merged, positions) : std::nullopt;
-    if (const Matmul& matmul = matmul_at(positions[0])->operation;
-        nest && matmul.kind == Matmul::Kind::Grouped) {
-      nest = with_rows_in_groups(program_, matmul, *nest);
+  // The positions are the hosts' and then the reader's, in order.
+  bool try_reader(const OpenNest& host, const LoopNest& reader, const std::vector<int>& positions) {
+    if (try_epilogue(host, with_reader(program_, host.nest, reader), positions) ||
+        try_epilogue(host, with_reader_of_pairs(program_, host.nest, reader), positions)) {
+      return true;
     }
-    return nest && (try_replacing(positions, *nest) ||
-                    try_replacing(positions, with_divided_axes_split(*nest, nest->outer_rank)));
+    const std::optional<PeeledReader> parts = peel_stored_elements(host.nest, reader);
+    return parts &&
+           try_epilogue(host, with_reader(program_, host.nest, parts->map), positions, parts->rest);
   }
 
-  // The nest takes the last of the positions.
-  bool try_replacing(const std::vector<int>& positions, const LoopNest& nest) {
+  bool try_epilogue(const OpenNest& host, const std::optional<LoopNest>& merged,
+                    const std::vector<int>& positions, const std::optional<LoopNest>& sequel = {}) {
+    const auto open = merged ? epilogues_.finished(*merged, positions) : std::nullopt;
+    const auto nest =
+        open && host.grouped ? with_rows_in_groups(program_, *host.grouped, *open) : open;
+    if (!nest ||
+        !(try_replacing(positions, *nest, sequel) ||
+          try_replacing(positions, with_divided_axes_split(*nest, nest->outer_rank), sequel))) {
+      return false;
+    }
+    if (!sequel && !open->body.has(OpKind::SumOverRows))
+      made_[positions.back() + 1 - positions.size()] = OpenNest{*open, host.grouped};
+    return true;
+  }
+
+  // The nest takes the last of the positions, and the others go.
+  bool try_replacing(const std::vector<int>& positions, const LoopNest& nest,
+                     const std::optional<LoopNest>& sequel = {}) {
     Step fused{nest, steps_[positions.back()].device};
-    if (!target_info_.takes(fused.device, nest)) return false;
+    fused.sequel = sequel;
+    const auto is_taken = [&](const LoopNest* part) {
+      return target_info_.takes(fused.device, *part);
+    };
+    if (!std::ranges::all_of(fused.nests(), is_taken)) return false;
     fused.eligibility = target_info_.eligibility_of(fused.device, nest);
     const auto& [surplus, needs_guards, is_timed] = fused.eligibility;
     if (interval_of(surplus).high < 0) return false;
-    const bool needs_parts = is_timed || needs_guards || !is_nonnegative(surplus);
+    const bool needs_parts = is_timed || needs_guards || !is_nonnegative(surplus) || sequel;
     for (const BufferId id : footprint_of(program_, fused).writes)
       program_.buffers[id].computed = true;
     for (const int position : positions) {
-      fused.origins = united(fused.origins, steps_[position].origins);
-      if (needs_parts) fused.unfused.push_back(steps_[position]);
+      const Step& part = steps_[position];
+      fused.origins = united(fused.origins, part.origins);
+      if (!needs_parts) continue;
+      if (part.unfused.empty()) fused.unfused.push_back(part);
+      fused.unfused.insert(fused.unfused.end(), part.unfused.begin(), part.unfused.end());
     }
     steps_[positions.back()] = std::move(fused);
-    for (size_t i = positions.size() - 1; i-- > 0;) steps_.erase(steps_.begin() + positions[i]);
+    for (size_t i = positions.size() - 1; i-- > 0;) {
+      steps_.erase(steps_.begin() + positions[i]);
+      made_.erase(made_.begin() + positions[i]);
+    }
     return true;
   }
 
@@ -159,6 +193,7 @@ class TiledMatmulGenerator {
   std::vector<Step>& steps_;
   const TargetInfo& target_info_;
   EpilogueMerger epilogues_;
+  std::vector<std::optional<OpenNest>> made_;  // by step, where it could take a further reader
 };
 
 }  // namespace

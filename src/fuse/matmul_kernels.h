@@ -5,8 +5,8 @@
 
 namespace ferrite {
 
-// For a target that multiplies whole tiles, makes one nest of a matmul of any size and the map that
-// reads its product, or of a grouped matmul. The steps that it replaces stay as its other
+// For a target that multiplies whole tiles, makes one nest of a matmul of any size and the maps
+// that read its product, or of a grouped matmul. The steps that it replaces stay as its other
 // candidate.
 //
 // Runs after fusion, so that a nest's epilogue is the very kernel that would follow the library.

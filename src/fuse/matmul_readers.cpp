@@ -13,10 +13,11 @@ namespace {
 constexpr int kProductColumns = 2;  // the axis
 
 std::vector<Expr> offsets_read(const LoopNest& host, const LoopNest& reader) {
-  const BufferId product = host.body[writes_of(host.body).front()].ref;
   std::vector<Expr> offsets;
   for (const Op& op : reader.body) {
-    if (op.kind == OpKind::Load && op.ref == product) offsets.push_back(op.index[0]);
+    const auto feeds = [&](const Op& store) { return store.writes() && store.ref == op.ref; };
+    if (op.kind == OpKind::Load && std::ranges::any_of(host.body, feeds))
+      offsets.push_back(op.index[0]);
   }
   return offsets;
 }
@@ -49,25 +50,40 @@ std::optional<LoopNest> with_sums_over_rows(const LoopNest& host, const LoopNest
 // The axis becomes three: pairs of runs, an axis of one point, and a run. The body does both runs.
 std::optional<LoopNest> with_runs_paired(const LoopNest& nest, int axis, int64_t run) {
   const Expr& extent = nest.extents[axis];
-  if (!extent.is_constant() || extent.constant() % (2 * run) != 0) return std::nullopt;
+  if (!extent.is_constant() || extent.constant() % (2 * run) != 0 ||
+      nest.body.has(OpKind::AtomicAdd) || nest.body.has(OpKind::SumOverRows)) {
+    return std::nullopt;
+  }
   const LoopNest split = with_axis_split(with_axis_split(nest, axis, run), axis, 2);
   std::vector<int> factors(split.rank(), 1);
   factors[axis + 1] = 2;
   return unrolled(split, factors);
 }
 
+// The reader as a map with a point for each of the product's.
+std::optional<LoopNest> as_map_over(const LoopNest& host, const LoopNest& reader) {
+  if (reader.has_inner()) return with_sums_over_rows(host, reader);
+  const Expr& columns = host.extents[kProductColumns];
+  if (!columns.is_constant() || product(reader.extents) != product(host.outer()) * 2 ||
+      reader.extents.back() != columns * 2) {
+    return reader;
+  }
+  const auto halves = with_runs_paired(reader, reader.rank() - 1, columns.constant());
+  return halves ? std::optional(normalized(*halves)) : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<LoopNest> with_reader(const Program& program, const LoopNest& host,
                                     const LoopNest& reader) {
-  const auto map = reader.has_inner() ? with_sums_over_rows(host, reader) : reader;
+  const auto map = as_map_over(host, reader);
   return map ? merge(program, host, *map).nest : std::nullopt;
 }
 
 std::optional<LoopNest> with_reader_of_pairs(const Program& program, const LoopNest& host,
                                              const LoopNest& reader) {
   const std::vector<Expr> offsets = offsets_read(host, reader);
-  if (reader.has_inner() || reader.body.has(OpKind::AtomicAdd) || offsets.size() < 2) return {};
+  if (reader.has_inner() || offsets.size() < 2) return {};
   int64_t run = kNoUpperBound;
   for (const Expr& offset : std::span(offsets).subspan(1)) {
     const Expr apart = offset - offsets[0];
@@ -91,6 +107,40 @@ std::optional<LoopNest> with_reader_of_pairs(const Program& program, const LoopN
   axes[kProductColumns] = mod(pair, run);
   axes.insert(axes.begin() + kProductColumns, {floor_div(pair, run), 0});
   return reindexed(*both, std::move(extents), host.outer_rank, std::move(axes));
+}
+
+std::optional<PeeledReader> peel_stored_elements(const LoopNest& host, const LoopNest& reader) {
+  const Body& body = reader.body;
+  const std::vector<Placement> placements = place(reader);
+  std::vector<OpId> early = writes_of(body);
+  std::erase_if(early, [&](OpId id) {
+    return body[id].kind != OpKind::Store || body[id].mask != kNoOp || placements[id].pass > 0 ||
+           body[id].index[0].mentions().loaded ||
+           body[id].index[0].mentions().axes != (reader.outer_mask() | reader.inner_mask());
+  });
+  if (!reader.has_inner() || early.empty() || body.has(OpKind::Scan)) return std::nullopt;
+
+  PeeledReader parts{{reader.extents, reader.rank(), {}}, {reader.extents, reader.outer_rank, {}}};
+  Copier to_map(body, parts.map.axes()), to_rest(body, parts.rest.axes());
+  for (const OpId store : early) to_map.copy(store, parts.map.body);
+  for (OpId id = 0; id < body.size(); ++id) {
+    if (std::ranges::count(early, id) > 0) continue;
+    const auto holder = std::ranges::find_if(early, [&](OpId store) {
+      const DType type = body[store].stored;
+      if (!is_narrow_float(type)) return body[store].args[0] == id;
+      return body[id].kind == OpKind::Round && body[id].stored == type &&
+             body[id].args[0] == body[store].args[0];
+    });
+    to_rest.bind(id,
+                 parts.rest.body.add(holder == early.end() ? to_rest.translate(id)
+                                                           : Op{.kind = OpKind::Load,
+                                                                .dtype = body[id].dtype,
+                                                                .index = body[*holder].index,
+                                                                .ref = body[*holder].ref,
+                                                                .stored = body[*holder].stored}));
+  }
+  parts = {normalized(parts.map), normalized(pruned(parts.rest))};
+  return offsets_read(host, parts.rest).empty() ? std::optional(parts) : std::nullopt;
 }
 
 }  // namespace ferrite

@@ -61,8 +61,9 @@ std::vector<bool> kept_buffers(const Program& program) {
 }  // namespace
 
 std::vector<const LoopNest*> Step::nests() const {
-  if (is_nest()) return {&nest()};
   std::vector<const LoopNest*> parts;
+  if (is_nest()) parts.push_back(&nest());
+  if (sequel) parts.push_back(&*sequel);
   const TypedCall* const call = typed();
   if (call != nullptr && call->prologue) parts.push_back(&*call->prologue);
   if (call != nullptr && call->epilogue) parts.push_back(&*call->epilogue);
@@ -104,6 +105,10 @@ Footprint footprint_of(const Program& program, const Step& step) {
   for (const BufferId id : internal) {
     std::erase(footprint.reads, id);
     std::erase(footprint.writes, id);
+  }
+  // Nor does the step wait for what its nest hands to its sequel.
+  if (step.sequel) {
+    for (const BufferId id : footprint.writes) std::erase(footprint.reads, id);
   }
   sort_unique(footprint.reads);
   sort_unique(footprint.writes);
@@ -179,6 +184,7 @@ void append(std::string& out, const Step& step) {
   if (typed != nullptr && typed->generated)
     out += cat("or up to ", typed->generated->most_rows, " rows, ", typed->generated->nest);
   if (typed != nullptr && typed->epilogue) out += cat("epilogue ", *typed->epilogue);
+  if (step.sequel) out += cat("and then ", *step.sequel);
   for (const Step& part : step.unfused) out += cat("or unfused, ", part);
 }
 

@@ -61,6 +61,8 @@ struct Step {
   // Steps that do a nest's work with a library's help. They run unless it is eligible.
   std::vector<Step> unfused{};
   Eligibility eligibility{};
+  // What such a nest leaves of their work. It follows the nest, and only the nest.
+  std::optional<LoopNest> sequel{};
 
   bool is_nest() const { return std::holds_alternative<LoopNest>(work); }
   LoopNest& nest() { return std::get<LoopNest>(work); }
@@ -72,7 +74,7 @@ struct Step {
   TypedCall* typed() { return part<TypedCall>(*this); }
   const TypedCall* typed() const { return part<const TypedCall>(*this); }
 
-  // The step's own nest, or a typed call's prologue and epilogue.
+  // The step's own nest and its sequel, or a typed call's prologue and epilogue.
   std::vector<const LoopNest*> nests() const;
 
  private:

@@ -126,8 +126,18 @@ class Planner {
     nests_[index] = numbered(program_, program_.steps[index], nest);
     for (const BufferId id : nests_[index].buffers) address(id, index, instruction);
     instruction.work = KernelCall{};
-    if (!program_.steps[index].unfused.empty())
-      instruction.work = FusedCall{{}, plan_unfused(index), program_.steps[index].eligibility};
+    const Step& step = program_.steps[index];
+    if (step.unfused.empty()) return;
+    std::optional<KernelCall> sequel;
+    if (step.sequel) sequel = plan_part(step, *step.sequel, index, instruction);
+    instruction.work = FusedCall{{}, plan_unfused(index), step.eligibility, std::move(sequel)};
+  }
+
+  KernelCall plan_part(const Step& step, const LoopNest& nest, int index,
+                       Instruction& instruction) {
+    NumberedNest part = numbered(program_, step, nest);
+    for (const BufferId id : part.buffers) address(id, index, instruction);
+    return kernel_call(std::move(part), step);
   }
 
   // What passes between the parts is their own to allocate and release.
@@ -137,16 +147,15 @@ class Planner {
     for (const Step& step : program_.steps[index].unfused) {
       Instruction& part = parts.emplace_back();
       touched = united(touched, buffers_of(footprint_of(program_, step)));
-      if (!step.is_nest()) {
+      if (step.is_nest()) {
+        part.work = plan_part(step, step.nest(), index, part);
+      } else {
         plan_matmul(step, index, part);
-        continue;
       }
-      NumberedNest nest = numbered(program_, step, step.nest());
-      for (const BufferId id : nest.buffers) address(id, index, part);
-      part.work = kernel_call(std::move(nest), step);
     }
+    const std::vector<BufferId> shared = buffers_of(footprint_of(program_, program_.steps[index]));
     for (const BufferId id : touched) {
-      if (std::ranges::count(nests_[index].buffers, id) > 0) continue;
+      if (std::ranges::binary_search(shared, id)) continue;
       uses_[id] = {};
       parts.back().released.push_back(id);
     }

@@ -54,7 +54,7 @@ inline constexpr int kMembers<InvokeCall> = 5;
 template <>
 inline constexpr int kMembers<Eligibility> = 3;
 template <>
-inline constexpr int kMembers<FusedCall> = 3;
+inline constexpr int kMembers<FusedCall> = 4;
 template <>
 inline constexpr int kMembers<Allocation> = 2;
 template <>

@@ -198,8 +198,10 @@ std::vector<Upcoming> Executor::upcoming(const Device& device,
     const bool passes = kernels_[call.kernel.kernel]->passes_guards(own, {});
     const bool is_eligible = passes && evaluate(surplus, symbols) >= 0;
     if (passes) add(call.kernel, !is_eligible);
+    if (passes && call.sequel) add(*call.sequel, !is_eligible);
     for (const Instruction& part : call.unfused) {
-      if (const auto* map = std::get_if<KernelCall>(&part.work)) add(*map, is_eligible && !is_timed);
+      if (const auto* map = std::get_if<KernelCall>(&part.work))
+        add(*map, is_eligible && !is_timed);
     }
   };
   for (const Instruction& instruction : executable_.instructions) {

@@ -18,16 +18,17 @@ class FusedRunner final : public Runner {
         runtime_(runtime_for(context.devices, code_.device)),
         choices_(context.choices),
         guarded_(*context.kernels[call.kernel.kernel]),
-        kernel_(make_runner(call.kernel, context)) {
+        kernel_(make_runner(call.kernel, context)),
+        sequel_(call.sequel ? make_runner(*call.sequel, context) : nullptr) {
     for (const Instruction& part : call.unfused) parts_.push_back(make_runner(part, context));
   }
 
   // The library comes first, so it runs until the kernel has been timed and is clearly faster.
   void run(Frame& frame) const override {
     if (!is_eligible(frame)) return run_parts(frame);
-    if (!call_.eligibility.is_timed) return kernel_->run(frame);
+    if (!call_.eligibility.is_timed) return run_generated(frame);
     const std::array candidates{Candidate{"unfused", [&] { run_parts(frame); }},
-                                Candidate{"generated", [&] { kernel_->run(frame); }}};
+                                Candidate{"generated", [&] { run_generated(frame); }}};
     const std::optional<int> chosen =
         choices_.choose(runtime_, key_in(frame), candidates, {}, frame.stream(code_.device),
                         frame.host(code_.device));
@@ -58,6 +59,11 @@ class FusedRunner final : public Runner {
     return key;
   }
 
+  void run_generated(Frame& frame) const {
+    kernel_->run(frame);
+    if (sequel_) sequel_->run(frame);
+  }
+
   void run_parts(Frame& frame) const {
     for (size_t i = 0; i < parts_.size(); ++i) {
       const Instruction& part = call_.unfused[i];
@@ -74,7 +80,7 @@ class FusedRunner final : public Runner {
   const DeviceRuntime& runtime_;
   Choices& choices_;
   const Kernel& guarded_;
-  std::unique_ptr<Runner> kernel_;
+  std::unique_ptr<Runner> kernel_, sequel_;
   std::vector<std::unique_ptr<Runner>> parts_;
 };
 
