@@ -121,7 +121,42 @@ def test_a_cast_between_fp8_types_still_rounds(check):
     def program(x):
         return x.to(torch.float8_e4m3fn).to(torch.float8_e5m2).to(torch.float8_e4m3fn).float()
 
-    check(program, torch.randn(99), lowered=False)
+    check(program, torch.randn(99))
+
+
+def assert_same_fp8(got, want):
+    assert (got.dtype, got.stride()) == (want.dtype, want.stride())
+    is_number = ~want.float().isnan()
+    assert torch.equal(~got.float().isnan(), is_number)
+    assert torch.equal(got.view(torch.uint8)[is_number], want.view(torch.uint8)[is_number])
+
+
+@pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_cast_to_fp8_rounds_and_overflows_as_in_eager(device, kind):
+    def narrowed(x):
+        return x.to(kind), x[1::3].double().to(kind)
+
+    every_bf16 = torch.arange(1 << 16, dtype=torch.int32) << 16  # so each tie, and its neighbours
+    x = torch.cat([every_bf16 + step for step in (-1, 0, 1)]).view(torch.float32).to(device)
+    with ferrite.explain() as report:
+        results = compile_whole(narrowed)(x)
+    assert report.fallbacks == []
+    for got, want in zip(results, narrowed(x), strict=True):
+        assert_same_fp8(got, want)
+
+
+@pytest.mark.parametrize("shape", [(128, 192), (100, 72)])
+def test_one_kernel_quantises_to_fp8_both_ways_round(device, shape):
+    def quantised(x, scale):
+        codes = (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return codes, codes.t().contiguous()
+
+    arguments = randn(shape, device=device).bfloat16(), torch.tensor(0.005, device=device)
+    with ferrite.explain() as report:
+        results = compile_whole(quantised)(*arguments)
+    assert (len(report.kernels), report.fallbacks) == (1, [])
+    for got, want in zip(results, quantised(*arguments), strict=True):
+        assert_same_fp8(got, want)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int64])

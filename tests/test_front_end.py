@@ -151,7 +151,7 @@ def test_complex(check):
 
 
 def test_fp8(check):
-    check(lambda x: (x * 2).to(torch.float8_e4m3fn).float() + 1, randn(4, 9), lowered=False)
+    check(lambda x: (x * 2).to(torch.float8_e4m3fn).float() + 1, randn(4, 9))
 
 
 def test_tensor_subclass(device):

@@ -41,6 +41,7 @@ class Options:
             disabled=sorted(self.disable | {name for name, is_out in ruled_out.items() if is_out}),
             freeze=self.freeze,
             enabled=self.enable,
+            saturates_e4m3=_torch_private.saturates_e4m3(),
         )
 
 

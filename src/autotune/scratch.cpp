@@ -52,7 +52,7 @@ int64_t elements_of(const BufferFootprint& footprint) {
 Scratch::Scratch(const LoopNest& nest, std::span<const int64_t> symbols, const Target& target)
     : target_(target), footprints_(footprints_of(nest, symbols)) {
   for (BufferFootprint& footprint : footprints_) {
-    if (is_fp8(footprint.dtype)) footprint.dtype = DType::U8;  // which kernels can store
+    if (is_fp8(footprint.dtype)) footprint.dtype = DType::U8;  // which any target can store
   }
 }
 

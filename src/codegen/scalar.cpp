@@ -138,7 +138,7 @@ std::string widened(DType stored, const std::string& raw) {
 }
 
 std::string narrowed(DType stored, const std::string& value) {
-  return is_half(stored) ? cat("narrow_", name_of(stored), "(", value, ")") : value;
+  return is_narrow_float(stored) ? cat("narrow_", name_of(stored), "(", value, ")") : value;
 }
 
 }  // namespace ferrite

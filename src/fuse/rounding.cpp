@@ -5,7 +5,7 @@
 namespace ferrite {
 
 OpId as_stored(Body& body, OpId value, DType stored, BufferId provisional_for) {
-  if (!is_half(stored)) return value;
+  if (!is_narrow_float(stored)) return value;
   return body.add({.kind = OpKind::Round,
                    .args = {value, kNoOp, kNoOp},
                    .stored = stored,

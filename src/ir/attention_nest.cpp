@@ -40,6 +40,12 @@ class VisibilityFinder {
     return found_[id];
   }
 
+  // Whether it is a conversion that leaves a masked score masked, as one to fp8 need not.
+  bool keeps_masking(const Op& op) const {
+    return (op.kind == OpKind::Round && is_half(op.stored)) ||
+           (op.kind == OpKind::Cast && is_float(body_[op.args[0]].dtype));
+  }
+
   OpId visible_anew(OpId id) {
     const Op op = body_[id];
     const auto [a, b, c] = op.args;
@@ -49,8 +55,7 @@ class VisibilityFinder {
       return always(!is_masked);
     }
     if (op.kind == OpKind::Select && !follows_product_[a]) return selected(a, b, c);
-    if (op.kind == OpKind::Round || (op.kind == OpKind::Cast && is_float(body_[a].dtype)))
-      return visible(a);
+    if (keeps_masking(op)) return visible(a);
     // A mask is loaded. What is computed, such as ALiBi's bias, is not worth testing.
     if (op.kind == OpKind::Load && !follows_product_[id]) {
       is_exact_ = false;
@@ -73,7 +78,7 @@ class VisibilityFinder {
       Op copy = op;
       for (OpId& arg : copy.args) arg = arg == kNoOp ? kNoOp : addend(arg);
       made = body_.add(std::move(copy));
-    } else if (op.kind == OpKind::Round || (op.kind == OpKind::Cast && is_float(body_[a].dtype))) {
+    } else if (keeps_masking(op)) {
       made = body_.cast(addend(a), op.dtype);
     }
     return addends_[id] = made;

@@ -75,7 +75,8 @@ OpId Body::simplified(const Op& op) {
       if (!is_integer(ops_[a].dtype) || !is_constant(b)) return kNoOp;
       return bounds_of(*this, a).low >= ops_[b].integer ? integer(DType::Bool, 0) : kNoOp;
     }
-    case OpKind::Round: return is_exact_in(op.stored, *this, ops_[a]) ? a : kNoOp;
+    case OpKind::Round:
+      return is_half(op.stored) && is_exact_in(op.stored, *this, ops_[a]) ? a : kNoOp;
     case OpKind::Index:
       return op.index[0].is_constant() ? integer(DType::I64, op.index[0].constant()) : kNoOp;
     case OpKind::Inside:

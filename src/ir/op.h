@@ -49,7 +49,7 @@ enum class OpKind : uint8_t {
   Inside,    // index[0] >= 0
   Bits,      // the f64 whose bits are the i64 args[0]
   Cast,      // args[0] converted as in C++; to bool is != 0
-  Round,     // the f32 args[0] rounded to the half type `stored`
+  Round,     // the f32 args[0] rounded to the narrow float `stored`
 
   Read,  // element index[...] of stage `ref`; only before stages become loop nests
   Load,  // buffer `ref` of type `stored` at offset index[0]; unspecified where masked off
@@ -66,8 +66,8 @@ enum class OpKind : uint8_t {
   Part,       // component `ref` of the Reduce or Attend args[0]
   Scan,       // the inclusive prefix of args[0] under reducer `ref`, along the inner axes
   ColumnSum,  // the sum of args[0] over the outer axes
-  // In a matmul's nest, the sum of args[0] over the batches and the rows, axes 0 and 1. If `integer`
-  // is positive, only over the block of that many rows in which the point lies.
+  // In a matmul's nest, the sum of args[0] over the batches and the rows, axes 0 and 1. If
+  // `integer` is positive, only over the block of that many rows in which the point lies.
   SumOverRows,
 
   // These make a nest attention, which has no other reduction: see attention_nest.h. The factors of

@@ -22,15 +22,16 @@ bool is_library_call(const Node& node) {
                                           name.find("_attention") != std::string_view::npos);
 }
 
-// Eager does next to no arithmetic on fp8, and its releases differ on what a cast that overflows
-// gives.
-bool has_fp8_beyond_widening(const Node& node, const Graph& graph) {
+// Eager does next to no arithmetic on fp8, and must raise for the rest.
+bool has_fp8_beyond_copying(const Node& node, const Graph& graph) {
+  static constexpr std::array<std::string_view, 5> kCopies{"_to_copy", "convert_element_type",
+                                                           "clone", "copy", "copy_"};
   const auto holds_fp8 = [&](ValueId id) {
     return id != kNoValue && graph.values[id].type && is_fp8(graph.type_of(id).dtype);
   };
-  const bool casts = node.short_name() == "_to_copy" || node.short_name() == "convert_element_type";
-  return std::ranges::any_of(node.results, holds_fp8) ||
-         (!casts && std::ranges::any_of(references_in(node.arguments), holds_fp8));
+  return std::ranges::count(kCopies, node.short_name()) == 0 &&
+         (std::ranges::any_of(node.results, holds_fp8) ||
+          std::ranges::any_of(references_in(node.arguments), holds_fp8));
 }
 
 class Lowerer {
@@ -94,7 +95,7 @@ class Lowerer {
     if (lowering == nullptr) return "it has no lowering";
     if (node.kind != NodeKind::Operator) return "its result's size depends on data";
     if (!state_.options.allows(node.short_name())) return "its lowering is disabled";
-    if (has_fp8_beyond_widening(node, state_.graph)) return "kernels only widen fp8";
+    if (has_fp8_beyond_copying(node, state_.graph)) return "kernels only cast and copy fp8";
     const size_t steps = state_.program.steps.size();
     const size_t seeds = state_.seeds.size();
     try {

@@ -178,14 +178,16 @@ void bind_program(nb::module_& module) {
       .def(
           "__init__",
           [](Options* options, bool upcast, Search search, bool tune_ahead, bool deterministic,
-             bool allows_tf32, const Names& disabled, bool freeze, const Names& enabled) {
-            new (options) Options{upcast,      search,
-                                  tune_ahead,  deterministic,
-                                  allows_tf32, {disabled.begin(), disabled.end()},
-                                  freeze,      {enabled.begin(), enabled.end()}};
+             bool allows_tf32, const Names& disabled, bool freeze, const Names& enabled,
+             bool saturates_e4m3) {
+            new (options) Options{upcast,        search,
+                                  tune_ahead,    deterministic,
+                                  allows_tf32,   {disabled.begin(), disabled.end()},
+                                  freeze,        {enabled.begin(), enabled.end()},
+                                  saturates_e4m3};
           },
           "upcast_to_fp32"_a, "search"_a, "tune_ahead"_a, "deterministic"_a, "allows_tf32"_a,
-          "disabled"_a, "freeze"_a, "enabled"_a);
+          "disabled"_a, "freeze"_a, "enabled"_a, "saturates_e4m3"_a);
   bind_parts(module);
   using Self = const PythonProgram&;
   nb::class_<PythonProgram>(module, "Program")

@@ -7,7 +7,8 @@
 
 namespace ferrite {
 
-// The element types, in the order of promotion up to F64. Kernels only load the fp8 types.
+// The element types, in the order of promotion up to F64. Kernels only convert and copy fp8. They
+// saturate to E4M3, which has no infinity.
 enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, E4M3, E5M2 };
 
 struct DTypeInfo {
@@ -50,6 +51,7 @@ constexpr bool is_half(DType type) { return is_float(type) && info_of(type).bits
 constexpr bool is_fp8(DType type) { return is_float(type) && info_of(type).bits == 8; }
 constexpr bool is_integer(DType type) { return type != DType::Bool && !is_float(type); }
 constexpr DType computed(DType type) { return info_of(type).computed; }
+constexpr bool is_narrow_float(DType type) { return computed(type) != type; }
 constexpr int byte_size(DType type) { return info_of(type).bits / 8; }
 constexpr std::string_view name_of(DType type) { return info_of(type).name; }
 

@@ -18,6 +18,8 @@ struct Options {
   std::set<std::string, std::less<>> disabled{};
   bool freeze = false;  // what depends only on parameters may be computed once
   std::set<std::string, std::less<>> enabled{};  // although the target would not choose them
+  // Whether eager's cast of too large a number to e4m3 gives 448. Older releases give NaN.
+  bool saturates_e4m3 = false;
 
   bool may_time() const { return search != Search::None && !deterministic; }
   bool folds() const { return freeze && allows("constant_folding"); }

@@ -166,6 +166,7 @@ from ferrite._torch_private.flags import (
     library_flags,
     matmul_flags,
     precision_flags,
+    saturates_e4m3,
 )
 from ferrite._torch_private.frames import (
     Frame,
@@ -414,6 +415,7 @@ __all__ = [
     "run_with_generator_state",
     "running_eagerly",
     "running_frames",
+    "saturates_e4m3",
     "save_for_backward",
     "saves_tensors",
     "scalar_assertions",

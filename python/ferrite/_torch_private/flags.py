@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -84,6 +85,14 @@ def _onednn_keeps_full_precision() -> bool:
 def has_exact_onednn() -> bool:
     """Whether it is enabled, and computes fp32 in full."""
     return _uses_onednn() and _onednn_keeps_full_precision()
+
+
+@cache
+def saturates_e4m3() -> bool:
+    """Whether this release casts too large a number to 448, and not to NaN."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch():
+        large = torch.full((), 1e4, device="cpu")
+        return large.to(torch.float8_e4m3fn).item() == torch.finfo(torch.float8_e4m3fn).max
 
 
 KERNEL_FLAGS: tuple[Callable[[], bool], ...] = (

@@ -1,5 +1,6 @@
 // Operators that copy, convert, join and pad.
 #include <algorithm>
+#include <cmath>
 
 #include "ir/layout.h"
 #include "lower/registry.h"
@@ -14,6 +15,8 @@ constexpr size_t kMostPiecesInOneNest = 8;
 // Past this many, building a kernel for each would take longer than it could ever save.
 constexpr size_t kMostPiecesWithOwnKernels = 32;
 
+constexpr double kMostRoundedToE4m3 = 464;  // halfway from 448 to the step that it lacks
+
 Tensor local_tensor(const Builder& b, std::string_view name) {
   Tensor tensor = b.tensor(name);
   if (tensor.device != b.device()) throw Unsupported("it copies between devices");
@@ -22,7 +25,13 @@ Tensor local_tensor(const Builder& b, std::string_view name) {
 
 // A cast that the user wrote always rounds.
 Tensor converted(Builder& b, const TensorType& type, const Tensor& source) {
-  Tensor result = b.map(type, [&](Point& p) { return p(source); });
+  const bool overflows_to_nan =
+      type.dtype == DType::E4M3 && source.dtype != type.dtype && !b.options().saturates_e4m3;
+  Tensor result = b.map(type, [&](Point& p) {
+    if (!overflows_to_nan) return p(source);
+    const Scalar x = p(source).to(DType::F32);
+    return where(abs(x) > kMostRoundedToE4m3, x.like(NAN), x);
+  });
   if (source.dtype != type.dtype) b.keep_rounding(is_float(type.dtype) ? result : source);
   return result;
 }
@@ -32,6 +41,7 @@ Lowering copy_of(const char* source) {
     if (b.flag("pin_memory")) throw Unsupported("its result is in pinned memory");
     // Under vmap a number is cast as if it were a tensor.
     if (!b.is_tensor(source)) {
+      if (is_fp8(b.result_type().dtype)) throw Unsupported("it casts a number to fp8");
       b.keep_rounding(b.define([&](Point& p) { return p.fitting(source, b.result_type().dtype); }));
       return;
     }

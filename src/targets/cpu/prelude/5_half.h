@@ -93,3 +93,45 @@ INLINE Like<f32, V> widen_e4m3(V byte) {
   const auto bits = convert<f16>(convert<i16>(byte) << 7) & 0xbf80;
   return widen_f16(convert<f16>(bits | (bits + 0x80 & 0x4000))) * 256;
 }
+
+//: narrow_fp8
+// To kFraction bits after the point, with magnitudes cut off at the code kMost. Beside kAnchor an
+// f32 has the spacing of the subnormals, so an addition rounds those.
+template <int kFraction, int kBias, int kMost, class V>
+INLINE Like<i8, V> narrow_fp8(V x) {
+  using Bits = Like<i32, V>;
+  constexpr int kDropped = 23 - kFraction;
+  constexpr f32 kAnchor = 1 << (kDropped + 1 - kBias);
+  const Bits magnitude = reinterpret<i32>(absolute(x));
+  const Bits subnormal = reinterpret<i32>(absolute(x) + kAnchor) & 0xff;
+  const Bits normal = (magnitude - ((127 - kBias) << 23) + ((1 << (kDropped - 1)) - 1) +
+                       (magnitude >> kDropped & 1)) >>
+                      kDropped;
+  const Bits number =
+      magnitude < (128 - kBias) << 23 ? subnormal : lesser(normal, fill<Bits>(kMost));
+  return convert<i8>((x != x ? fill<Bits>(0x7f) : number) | (reinterpret<i32>(x) >> 24 & 0x80));
+}
+
+//: narrow_e4m3
+template <class V>
+INLINE Like<e4m3, V> narrow_e4m3(V x) {
+  return narrow_fp8<3, 7, 0x7e>(x);
+}
+
+//: narrow_e5m2
+template <class V>
+INLINE Like<e5m2, V> narrow_e5m2(V x) {
+  return narrow_fp8<2, 15, 0x7c>(x);
+}
+
+//: round_e4m3
+template <class V>
+INLINE V round_e4m3(V x) {
+  return widen_e4m3(narrow_e4m3(x));
+}
+
+//: round_e5m2
+template <class V>
+INLINE V round_e5m2(V x) {
+  return widen_e5m2(narrow_e5m2(x));
+}

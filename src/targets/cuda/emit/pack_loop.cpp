@@ -70,6 +70,10 @@ std::optional<SmallInteger> small_integer_in(const Body& body, const Op& cast) {
 
 }  // namespace
 
+std::string packed(DType stored, const std::string& values) {
+  return is_narrow_float(stored) ? narrowed(stored, values) : cat("pack_of(", values, ")");
+}
+
 PackLoop::PackLoop(Strip& strip)
     : strip_(strip),
       kernel_(strip.kernel_),
@@ -218,6 +222,10 @@ void PackLoop::prefetch(const std::vector<OpId>& loads) {
 void PackLoop::store(OpId id) {
   const Op& op = body_[id];
   if (!packing_.is_wide(id)) {
+    if (points_.across && points_.across->is_wide(id) && packing_.varies(id) && op.mask == kNoOp &&
+        !op.index[0].mentions().loaded) {
+      return store_across(id);
+    }
     lines_for(id).push_back(cat(guard(id, writer_), address(id, packing_.varies(id)), " = ",
                                 narrowed(op.stored, value(op.args[0])), ";"));
     return;
@@ -226,10 +234,26 @@ void PackLoop::store(OpId id) {
   before_lanes_.push_back(
       cat(name_of(computed(op.stored)), " ", lanes, "[", packing_.lanes(), "];"));
   each_lane_.push_back(cat(lanes, "[l] = ", value(op.args[0]), ";"));
-  after_lanes_.push_back(
-      cat(guard(id, writer_), op.kind == OpKind::Store ? "store_pack(&" : "atomic_add_pack(&",
-          address(id, false), ", ",
-          is_half(op.stored) ? narrowed(op.stored, lanes) : cat("pack_of(", lanes, ")"), ");"));
+  after_lanes_.push_back(cat(guard(id, writer_),
+                             op.kind == OpKind::Store ? "store_pack(&" : "atomic_add_pack(&",
+                             address(id, false), ", ", packed(op.stored, lanes), ");"));
+}
+
+// The values wait until the loop is over, for one wide access for each lane.
+void PackLoop::store_across(OpId id) {
+  const Op& op = body_[id];
+  const std::string values = name('s', id);
+  before_loop_.push_back(cat(name_of(computed(op.stored)), " ", values, "[", packing_.lanes(), "][",
+                             points_.packs, "];"));
+  each_lane_.push_back(cat(values, "[l][u] = ", value(op.args[0]), ";"));
+  const std::string condition = all_of({points_.present, writer_});
+  after_loop_.push_back(condition.empty() ? "{" : cat("if (", condition, ") {"));
+  after_loop_.emplace_back("  const int u = 0;");
+  for (const std::string& line : points_.coordinates) after_loop_.push_back("  " + line);
+  after_loop_.push_back(cat("  UNROLL for (int l = 0; l < ", packing_.lanes(),
+                            "; ++l) store_pack(&", address(id, true), ", ",
+                            packed(op.stored, values + "[l]"), ");"));
+  after_loop_.emplace_back("}");
 }
 
 void PackLoop::accumulate(OpId id) {

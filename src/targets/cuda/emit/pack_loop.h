@@ -4,6 +4,9 @@
 
 namespace ferrite::cuda {
 
+// The text of a Pack of `stored`, from an array of the values as they are computed.
+std::string packed(DType stored, const std::string& values);
+
 // One loop over the packs of a strip. For each pack it does what all lanes share, then loops over
 // the lanes, then makes the wide stores and adds to the accumulators.
 class PackLoop {
@@ -26,6 +29,7 @@ class PackLoop {
   void evaluate(OpId id, bool keeps);
   void load(OpId id, bool keeps);
   void store(OpId id);
+  void store_across(OpId id);
   void accumulate(OpId id);
   void scan(OpId id);
   void keep(OpId id, std::string_view type, const std::string& value);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "targets/cuda/emit/pack_loop.h"
+
 namespace ferrite::cuda {
 namespace {
 
@@ -75,8 +77,7 @@ void GemmEpilogue::load_piece(const std::string& slot) {
   out_.line("ptx_barrier_expect(arrived + ", slot, ", ", bytes, ");");
   for (size_t i = 0; i < gemm_.loads.size(); ++i) {
     out_.line("ptx_load_box(", ring_box(gemm_.loads[i], shared_.loads[i], slot), ", ",
-              text_.box(gemm_.loads[i], "piece_column", "piece_row"), ", arrived + ", slot,
-              ");");
+              text_.box(gemm_.loads[i], "piece_column", "piece_row"), ", arrived + ", slot, ");");
   }
 }
 
@@ -167,7 +168,9 @@ Points GemmEpilogue::points() const {
 void GemmEpilogue::write() {
   const int each = kWarpRows * shape_.piece_columns / kWarp;
   const char* knob = getenv("GEMM_UNROLL");  // KNOB
-  const bool unrolls = knob ? atoi(knob) : gemm_.epilogue_instructions(kernel_.body) * each * pieces_ <= kMostUnrolledEpilogue;
+  const bool unrolls =
+      knob ? atoi(knob)
+           : gemm_.epilogue_instructions(kernel_.body) * each * pieces_ <= kMostUnrolledEpilogue;
   out_.line("#pragma unroll ", unrolls ? pieces_ : 1);
   out_.open("for (u32 piece = 0; piece < ", pieces_, "; ++piece)");
   locate("piece");
@@ -251,8 +254,7 @@ void GemmEpilogue::store_piece(const Strip& strip) {
     out_.open("UNROLL for (int u = 0; u < ", packs, "; ++u)");
     out_.line(name_of(computed(op.stored)), " pair[2];");
     out_.line("UNROLL for (int l = 0; l < 2; ++l) pair[l] = ", strip.value(op.args[0]), ";");
-    out_.line("s", store.id,
-              "[u] = ", is_half(op.stored) ? narrowed(op.stored, "pair") : "pack_of(pair)", ";");
+    out_.line("s", store.id, "[u] = ", packed(op.stored, "pair"), ";");
     out_.close();
   }
   out_.line("ptx_await_store_reads(", shared_.store_slots - 1, ");");
