@@ -5,6 +5,7 @@
 
 #include "autotune/autotuner.h"
 #include "autotune/jit_kernel.h"
+#include "fuse/attention_arrangement.h"
 #include "fuse/attention_gradients.h"
 #include "fuse/attention_kernels.h"
 #include "fuse/epilogues.h"
@@ -35,10 +36,6 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
     const auto target = find_target(targets, device);
     return target && target->is_tiled() ? target : nullptr;
   };
-  const auto tiles_attention = [tile_target, &options](const Device& device) {
-    const auto target = tile_target(device);
-    return target && (target->multiplies_by_default() || options.enabled.contains("attention_kernel"));
-  };
   return {.options = options,
           .is_lowered =
               [&](const Node& node) {
@@ -66,15 +63,25 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
                 return target && target->stages_activations(nest);
               },
           .generates_attention =
-              [&targets, tiles_attention](const Device& device) {
+              [&](const Device& device) {
                 const auto target = find_target(targets, device);
-                return target &&
-                       (target->generates_attention() || tiles_attention(device));
+                return target && target->generates_attention();
               },
           .beats_fused_attention =
               [&](const Device& device, const AttentionProblem& problem) {
                 const auto target = find_target(targets, device);
                 return target && target->beats_fused_attention(problem);
+              },
+          .tiles_attention =
+              [&](const Device& device, const AttentionProblem& problem) {
+                const auto target = find_target(targets, device);
+                return target &&
+                       target->tiles_attention(problem, options.enabled.contains("attention_kernel"));
+              },
+          .streams_factors =
+              [&](const Device& device, const LoopNest& nest) {
+                const auto target = find_target(targets, device);
+                return target && target->streams_factors(nest);
               },
           .is_tiled = [=](const Device& device) { return tile_target(device) != nullptr; },
           .generates_matmuls =
@@ -207,6 +214,7 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
                  [&] { return generate_attention_gradients(program, graph, target_info); });
   const MemoryBudget budget = budget_of(program, graph.inputs);
   inline_maps(program, budget);
+  arrange_attention(program, target_info);
   rewrites.apply("few_row_matmul", [&] { return generate_few_row_matmuls(program, target_info); });
   compiled.declined_fusions = fuse(program, budget);
   rewrites.apply("shared_launch", [&] { return share_matmul_launches(program, target_info); });

@@ -194,8 +194,9 @@ def slice_backward(
 
 class Target:
     def build(self, source: str) -> int: ...
+    def tiles_attention(self, dtype: int, depth: int, is_enabled: bool) -> bool: ...
     def beats_fused_attention(
-        self, dtype: DType, queries: Expr, keys: Expr, depth: Expr
+        self, dtype: int, queries: Expr, keys: Expr, depth: Expr
     ) -> bool: ...
 
 def cpu_target(

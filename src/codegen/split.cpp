@@ -10,6 +10,7 @@
 #include "codegen/row_block_sums.h"
 #include "codegen/scan_chunks.h"
 #include "codegen/slices.h"
+#include "codegen/tile_queue.h"
 #include "ir/attention_nest.h"
 #include "ir/axes.h"
 #include "ir/unroll.h"
@@ -47,6 +48,7 @@ class Splitter {
   Splitter(int first_workspace, const Tiler& tiler) : workspaces_(first_workspace), tiler_(tiler) {}
 
   void add(LoopNest nest, Tiling tiling) {
+    if (tiling.tile_queue) return add_queued(nest, tiling);
     if (is_attention(nest) && tiling.slices != 1) return add_sliced_attention(nest, tiling);
     if (tiling.summed_rows > 0) return add_by_row_blocks(nest, tiling);
     if (const auto matmul = Contraction::of(nest); matmul && !matmul->statistics.empty())
@@ -112,6 +114,12 @@ class Splitter {
     add(std::move(parts.rest), tiling);
     if (tiling.stages_on_chip)
       phases_.back().prologue = {std::move(parts.staging), first, on_chip.list()};
+  }
+
+  void add_queued(const LoopNest& nest, const Tiling& tiling) {
+    const QueuePreparation before = prepare_tile_queue(nest, tiling, workspaces_);
+    for (const LoopNest& part : before.nests) add_derived(part);
+    phases_.push_back({.nest = nest, .tiling = tiling, .queue = before.queue});
   }
 
   void add_sliced_attention(const LoopNest& nest, const Tiling& tiling) {

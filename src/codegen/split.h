@@ -15,12 +15,20 @@ struct Prologue {
   std::vector<Workspace> buffers;
 };
 
+// The workspaces that tell attention which tiles to visit. Each is -1 where it is not needed.
+struct TileQueue {
+  int counter = -1;      // of the items that have been taken
+  int survey = -1;       // what the masks do to each tile
+  Expr survey_offset{};  // in the axes of a TiledAttention
+};
+
 // One launch. Its nest needs no more splitting: a ColumnSum appears only under Slicing::Outer and
 // feeds a Store directly, and under Slicing::Inner all Reduces have pass 1.
 struct Phase {
   LoopNest nest;
   Tiling tiling;
   std::optional<Prologue> prologue{};
+  TileQueue queue{};
 };
 
 // The launches that run a nest, in order. Workspace i is buffer `first_workspace + i`.

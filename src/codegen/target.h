@@ -53,6 +53,14 @@ class Target : public Backend {
   virtual bool stages_activations(const LoopNest& /*nest*/) const { return false; }
 
   virtual bool generates_attention() const { return false; }
+  // Whether it computes such attention a tile at a time, and its gradients too. `is_enabled` says
+  // that the option `enable` asks for that.
+  virtual bool tiles_attention(const AttentionProblem& /*problem*/, bool is_enabled) const {
+    return is_tiled() && (multiplies_by_default() || is_enabled);
+  }
+  // Whether this attention's factors go from memory to the matrix unit untouched, so that a
+  // prologue is better stored than inlined.
+  virtual bool streams_factors(const LoopNest& /*nest*/) const { return false; }
   // Whether generated attention is faster than PyTorch's fused kernel, which takes every key.
   virtual bool beats_fused_attention(const AttentionProblem& /*problem*/) const { return false; }
 

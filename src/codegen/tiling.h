@@ -39,6 +39,7 @@ struct Tiling {
   bool flat = false;         // the axes that packs run along are merged into one
   bool last_axis_last = false;  // see slice_by_last_axis; every launch then has a tiling of its own
   bool packs_operands = false;  // see operand_packing.h
+  bool tile_queue = false;      // attention's tiles are taken from a queue: see tile_queue.h
   bool stages_on_chip = false;  // a matmul's norm is a Prologue, and not a launch of its own
   std::vector<int> jam{};       // by axis, the factors for `unrolled`
   int last_outer_axis = -1;     // the one that goes after the others, once they are unrolled

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fuse/attention_factors.h"
 #include "fuse/kernel_size.h"
 #include "fuse/score_expansion.h"
 #include "lower/index_checks.h"
@@ -108,6 +109,15 @@ class ChainMatcher {
   std::set<BufferId> products_, follows_product_;
 };
 
+bool may_be_tiled(const Program& program, const Step& step, const TargetInfo& target_info) {
+  const Matmul* const matmul = plain_matmul_of(step);
+  if (matmul == nullptr) return false;
+  const Tensor &weights = program.values[matmul->a], &result = program.values[matmul->result];
+  return weights.rank() > 1 && result.rank() > 1 &&
+         target_info.tiles_attention(step.device, {result.dtype, weights.sizes[weights.rank() - 2],
+                                                   weights.sizes.back(), result.sizes.back()});
+}
+
 }  // namespace
 
 int generate_attention_gradients(Program& program, const Graph& graph,
@@ -117,10 +127,7 @@ int generate_attention_gradients(Program& program, const Graph& graph,
   for (int position = 0; position < program.steps.size(); ++position) {
     check_interrupt();
     const Step& step = program.steps[position];
-    if (plain_matmul_of(step) == nullptr || !target_info.is_tiled(step.device) ||
-        !target_info.generates_attention(step.device)) {
-      continue;
-    }
+    if (!may_be_tiled(program, step, target_info)) continue;
     if (!flow) flow.emplace(program, graph);
     std::optional<ChainedMatmul> chain = ChainMatcher(*flow, position, target_info.options).match();
     if (chain && target_info.takes(step.device, chain->nest.nest()))
@@ -134,6 +141,8 @@ int generate_attention_gradients(Program& program, const Graph& graph,
        (found = std::ranges::find_if(chains, leaves_scores_stored)) != chains.end();)
     chains.erase(found);
   for (auto& [position, chain] : chains) {
+    if (flow && target_info.streams_factors(chain.nest.device, chain.nest.nest()))
+      chain.nest.nest() = with_stored_factors(*flow, position, chain.nest.nest());
     program.buffers[footprint_of(program, chain.nest).writes.at(0)].computed = true;
     program.steps[position] = std::move(chain.nest);
   }

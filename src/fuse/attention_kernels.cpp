@@ -7,6 +7,7 @@
 
 #include "fuse/attention_builder.h"
 #include "fuse/attention_call.h"
+#include "fuse/attention_factors.h"
 #include "fuse/kernel_size.h"
 #include "fuse/score_expansion.h"
 #include "ir/coverage.h"
@@ -191,16 +192,11 @@ class AttentionMatcher {
 };
 
 // A target that leaves attention to a library still takes what it would not have given to it.
-bool is_wanted(const DataFlow& flow, const Step& second, const LoopNest& nest,
-               const TargetInfo& target_info) {
-  const AttentionNest form(nest);
-  const AttentionProblem problem{nest.body[form.attend].stored,
-                                 flow.batch(plain_matmul_of(second)->a).sizes[1],
-                                 nest.extents[form.key_axis],
-                                 max(nest.extents[form.depth_axis], nest.extents[form.width_axis])};
-  return (target_info.generates_attention(second.device) ||
-          target_info.beats_fused_attention(second.device, problem)) &&
-         target_info.takes(second.device, nest);
+bool is_wanted(const Device& device, const LoopNest& nest, const TargetInfo& target_info) {
+  const AttentionProblem problem = attention_problem_of(nest);
+  return (target_info.generates_attention(device) || target_info.tiles_attention(device, problem) ||
+          target_info.beats_fused_attention(device, problem)) &&
+         target_info.takes(device, nest);
 }
 
 }  // namespace
@@ -220,7 +216,7 @@ int generate_attention(Program& program, const Graph& graph, const TargetInfo& t
     AttentionMatcher matcher(program, flow, position, target_info.options);
     std::optional<LoopNest> nest = matcher.match();
     const auto is_taken = [&](int other) { return made.contains(other); };
-    if (!nest || !is_wanted(flow, step, *nest, target_info) ||
+    if (!nest || !is_wanted(step.device, *nest, target_info) ||
         std::ranges::any_of(matcher.replaced(), is_taken))
       continue;
     Step& fused = made[position] = {std::move(*nest), step.device, step.origins};
@@ -232,7 +228,9 @@ int generate_attention(Program& program, const Graph& graph, const TargetInfo& t
     }
   }
   if (made.empty()) return 0;
-  for (const auto& [position, step] : made) {
+  for (auto& [position, step] : made) {
+    if (target_info.streams_factors(step.device, step.nest()))
+      step.nest() = with_stored_factors(flow, position, step.nest());
     for (const BufferId id : footprint_of(program, step).writes)
       program.buffers[id].computed = true;
   }

@@ -146,8 +146,10 @@ int attach_attention_epilogues(Program& program, const TargetInfo& target_info) 
   int attached = 0;
   for (int position = 0; position < steps.size(); ++position) {
     Step& step = steps[position];
-    if (!step.is_nest() || !is_attention(step.nest()) || !target_info.is_tiled(step.device))
+    if (!step.is_nest() || !is_attention(step.nest()) ||
+        !(target_info.is_tiled(step.device) || target_info.streams_factors(step.device, step.nest()))) {
       continue;
+    }
     if (!merger) merger.emplace(program);
     const auto both = merger->merged(position, step.nest());
     if (!both || !target_info.takes(step.device, both->second)) continue;

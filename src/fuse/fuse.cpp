@@ -246,11 +246,7 @@ class Fuser {
 std::vector<DeclinedFusion> fuse(Program& program, const MemoryBudget& budget) {
   for (Step& step : program.steps) {
     check_interrupt();
-    if (!step.is_nest()) continue;
-    LoopNest& nest = step.nest();
-    // Splitting the heads of attention shows which of them share their keys.
-    nest =
-        is_attention(nest) ? with_divided_axes_split(nest, nest.outer_rank - 1) : normalized(nest);
+    if (step.is_nest() && !is_attention(step.nest())) step.nest() = normalized(step.nest());
   }
   std::vector<DeclinedFusion> declined_fusions = Fuser(program, budget).run();
   for (Step& step : program.steps) {

@@ -9,9 +9,6 @@
 namespace ferrite {
 namespace {
 
-// Such a score has no weight beside any ordinary one, whatever product is added to it.
-double masked_score(DType type) { return -0.9 * info_of(type).most; }
-
 class VisibilityFinder {
  public:
   VisibilityFinder(Body& body, OpId product) : body_(body), follows_product_(body.size()) {
@@ -120,6 +117,12 @@ AttentionNest::AttentionNest(const LoopNest& nest)
   const uint64_t others = nest.outer_mask() & ~(uint64_t{1} << width_axis);
   batch_axes = others & (placements[key].axes | placements[value].axes);
   row_axes = others & ~batch_axes;
+}
+
+AttentionProblem attention_problem_of(const LoopNest& nest) {
+  const DType type = std::ranges::find(nest.body, OpKind::Contract, &Op::kind)->stored;
+  return {type, nest.outer_rank > 1 ? nest.extents[nest.outer_rank - 2] : 1, nest.inner()[0],
+          max(nest.extents.back(), nest.outer().back())};
 }
 
 Visibility add_visibility(Body& body, OpId score, OpId product) {

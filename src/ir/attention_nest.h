@@ -31,6 +31,16 @@ struct AttentionProblem {
   bool is_masked = false;
 };
 
+// The queries are taken to be the outer axis before the width, as they are when a nest is made.
+AttentionProblem attention_problem_of(const LoopNest& nest);
+
+// A constant that stands for a score is a mask's fill if it is no greater than this.
+inline constexpr double kGreatestFill = -9984;  // -1e4 in bf16
+// A score this far below its row's greatest has no weight in fp32.
+inline constexpr double kWeightlessGap = 128;
+// Such a score has no weight beside any ordinary one, whatever product is added to it.
+inline double masked_score(DType type) { return -0.9 * info_of(type).most; }
+
 // Components of an Attend, beside the sum of the weighted values. That sum may be scaled down so as
 // not to overflow, and its divisor with it.
 inline constexpr int kGreatestScore = 1, kSumOfWeights = 2, kDivisor = 3;

@@ -26,6 +26,10 @@ struct TargetInfo {
   std::function<bool(const Device&)> generates_attention = [](const Device&) { return false; };
   std::function<bool(const Device&, const AttentionProblem&)> beats_fused_attention =
       [](const Device&, const AttentionProblem&) { return false; };
+  std::function<bool(const Device&, const AttentionProblem&)> tiles_attention =
+      [](const Device&, const AttentionProblem&) { return false; };
+  std::function<bool(const Device&, const LoopNest&)> streams_factors =
+      [](const Device&, const LoopNest&) { return false; };
   std::function<bool(const Device&)> is_tiled = [](const Device&) { return false; };
   // Whether a matmul of any size may become a nest, and when such a nest is to run.
   std::function<bool(const Device&)> generates_matmuls = [](const Device&) { return false; };

@@ -39,10 +39,18 @@ void bind_targets(nb::module_& module) {
           "source"_a, nb::call_guard<nb::gil_scoped_release>(),
           "Compiles a kernel's source, and returns the binary's size.")
       .def(
+          "tiles_attention",
+          [](const Target& target, int dtype, int64_t depth, bool is_enabled) {
+            const Expr any = Expr::symbol(0, 1);
+            return target.tiles_attention({static_cast<DType>(dtype), any, any, depth}, is_enabled);
+          },
+          "dtype"_a, "depth"_a, "is_enabled"_a,
+          "Whether it has a kernel for attention with such heads, and for its gradients.")
+      .def(
           "beats_fused_attention",
-          [](const Target& target, DType dtype, const Expr& queries, const Expr& keys,
+          [](const Target& target, int dtype, const Expr& queries, const Expr& keys,
              const Expr& depth) {
-            return target.beats_fused_attention({dtype, queries, keys, depth, true});
+            return target.beats_fused_attention({static_cast<DType>(dtype), queries, keys, depth, true});
           },
           "dtype"_a, "queries"_a, "keys"_a, "depth"_a,
           "Whether its own kernel does, under a mask.");

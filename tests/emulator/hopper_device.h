@@ -91,3 +91,5 @@ inline void ptx_take_registers() {}
 inline void ptx_wgmma_begin() {}
 template <class T>
 inline void ptx_pin(T&) {}
+
+#include "attention_device.h"

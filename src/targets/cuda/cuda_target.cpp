@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "support/error.h"
+#include "targets/cuda/attention/tilings.h"
 #include "targets/cuda/copies.h"
 #include "targets/cuda/driver/backend.h"
 #include "targets/cuda/driver/function.h"
@@ -59,7 +60,22 @@ class CudaTarget final : public Target {
     return is_experimental_ && cuda::beats_fused_attention(problem, hardware_);
   }
 
+  bool tiles_attention(const AttentionProblem& problem, bool is_enabled) const override {
+    return is_enabled && cuda::tiles_attention(problem, hardware_);
+  }
+
+  bool streams_factors(const LoopNest& nest) const override {
+    return !decodes(nest) && !reason_to_decline_attention(nest, hardware_);
+  }
+
+  std::optional<std::string> reason_to_decline(const LoopNest& nest) const override {
+    if (!is_attention(nest) || decodes(nest)) return std::nullopt;
+    return reason_to_decline_attention(nest, hardware_);
+  }
+
   std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload) const override {
+    if (is_attention(nest) && streams_factors(nest))
+      return attention_tilings(nest, workload, hardware_);
     return propose_tilings(nest, workload, hardware_);
   }
 
@@ -105,6 +121,11 @@ class CudaTarget final : public Target {
   }
 
  private:
+  // Whether the attention goes to the kernel for few queries.
+  bool decodes(const LoopNest& nest) const {
+    return nest.body.has(OpKind::Attend) && beats_fused_attention(attention_problem_of(nest));
+  }
+
   const LoadedKernel& loaded(std::unique_ptr<LoadedKernel>& slot, KernelSource (*source)()) const {
     const std::lock_guard lock(loading_);
     if (!slot) slot = load(source(), build(source().text));

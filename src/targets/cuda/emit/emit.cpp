@@ -4,6 +4,7 @@
 #include <map>
 
 #include "codegen/word_arithmetic.h"
+#include "targets/cuda/attention/emit.h"
 #include "targets/cuda/emit/skeletons.h"
 #include "targets/cuda/emit/warp_layout.h"
 #include "targets/cuda/matmul/emit.h"
@@ -64,7 +65,10 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
   if (is_attention(phase.nest))
     phase.nest = with_word_arithmetic(phase.nest, assumptions.narrow_indices);
   std::optional<Visibility> visibility;
-  if (is_attention(phase.nest)) {
+  std::optional<AttentionPlan> plan;
+  if (phase.tiling.tile_queue) {
+    phase.nest = plan.emplace(phase.nest, phase.tiling, assumptions, phase.queue).tiled.nest;
+  } else if (is_attention(phase.nest)) {
     const AttentionNest form(phase.nest);
     visibility = add_visibility(phase.nest.body, form.score, form.product);
   }
@@ -77,7 +81,7 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
   if (checks) kernel.out.line("bool fault = false;");
   if (starts_next_early && getenv("FX_TRIGGER") && atoi(getenv("FX_TRIGGER")) == 2)
     kernel.out.line("ptx_start_next_kernel();");
-  source.tasks = write_skeleton(kernel, phase, visibility);
+  source.tasks = plan ? write_attention(kernel, *plan) : write_skeleton(kernel, phase, visibility);
   if (checks) kernel.out.line("assert_no_fault(fault && report_faults, \"", name, "\");");
 
   std::vector<std::string> arguments;

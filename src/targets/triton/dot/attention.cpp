@@ -18,8 +18,6 @@ namespace ferrite::triton {
 namespace {
 
 constexpr const char* kLeastScore = "float(\"-inf\")";
-// A score this far below its row's greatest has no weight in fp32.
-constexpr double kWeightlessGap = 128;
 constexpr int64_t kMostKeysInSum = 1 << 24;
 
 std::string single(double value) { return number(DType::F32, value, 0); }

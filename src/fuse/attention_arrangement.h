@@ -1,0 +1,13 @@
+#pragma once
+
+#include "ir/program.h"
+#include "ir/target_info.h"
+
+namespace ferrite {
+
+// Brings attention nests to their final axes, once they have been inlined into. Splitting the heads
+// shows which of them share their keys. Where the target streams the factors, gradients that
+// recompute the same scores, as those of the keys and the values do, become one nest.
+void arrange_attention(Program& program, const TargetInfo& target_info);
+
+}  // namespace ferrite

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "fuse/score_expansion.h"
+
+namespace ferrite {
+
+// The attention nest at `position`, with each factor loaded from a buffer of the type that it is
+// multiplied in. Copies, casts and repeats on the way are read through; other maps are then stored
+// and not inlined. For a kernel whose factors go from memory to the tensor cores untouched.
+LoopNest with_stored_factors(const DataFlow& flow, int position, const LoopNest& nest);
+
+}  // namespace ferrite

@@ -1,0 +1,221 @@
+#include <bit>
+#include <numbers>
+
+#include "ir/attention_nest.h"
+#include "sym/interval.h"
+#include "targets/cuda/attention/products.h"
+#include "targets/cuda/attention/roles.h"
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr int64_t kMostSummedKeys = 1 << 24;
+
+std::string float_text(double value) { return literal({.real = value}); }
+
+class AttentionConsumer : AttentionText {
+ public:
+  explicit AttentionConsumer(const AttentionText& text)
+      : AttentionText(text),
+        sums_(static_cast<int>(tiled.sums.size())),
+        scores_(plan.tile_keys / 2),
+        takes_turns_(kernel.tiling.warps > 0),
+        places_{kernel.assumptions.divides(2, tiled.keys) ? 2 : 1} {}
+
+  void write() {
+    out.line("const u32 consumer = warp / 4 - 1, member = lane % 4;");
+    out.line("const u32 own_row = (warp - 4) * 16 + lane / 4;");
+    // Eager rounds the product to bf16, which is four times the error of the hardware's tanh.
+    if (plan.type == DType::BF16 && kernel.body.has(OpKind::Tanh) && !getenv("FA_SLOW_TANH"))
+      out.line("const auto f_tanh_relaxed = [](f32 x) { return ptx_tanh(x); };");
+    if (takes_turns_) out.line("u32 turn = consumer ^ 1;");
+    out.open("for (u32 step = 0, round = 0;; ++round)");
+    out.line("notes.await_full(step);");
+    out.line("const u32 item = __shfl_sync(~0u, *reinterpret_cast<u32*>(notes.at(step)), 0, 32);");
+    out.line("if (item == kNoItem) break;");
+    write_item_coordinates();
+    write_item_start();
+    kernel.tiling.unroll > 1 ? write_overlapped_steps() : write_steps();
+    if (plan.needs_verdicts()) write_verdict();
+    write_attention_results(*this);
+    out.close();
+  }
+
+ private:
+  void write_item_start() {
+    Strip rows = strip(tiled.key, 1, 2, "_row", {coordinate(tiled.row, "own_row + u * 8")});
+    rows.run(plan.row_values);
+    for (const OpId id : plan.row_values) {
+      out.line(name_of(kernel.body[id].dtype), " of_row", id, "[2];");
+      out.line("UNROLL for (int u = 0; u < 2; ++u) of_row", id, "[u] = ", rows.value(id), ";");
+    }
+    for (int n = 0; n < sums_; ++n) {
+      out.line("f32 sums", n, "[", plan.columns / 2, "] = {};");
+      out.line("u32 weights", n, "[", scores_ / 2, "];");
+    }
+    if (tiled.has_softmax()) {
+      const int64_t keys = std::min(interval_of(tiled.keys).high, kMostSummedKeys);
+      out.line("RowSoftmax<",
+               plan.type == DType::F16 ? 0 : std::bit_width(static_cast<uint64_t>(keys - 1)),
+               "> softmax;");
+    }
+    out.line("TileCode code;");
+    for (const int left : plan.operands.lefts) out.line("c", left, ".await_full(round);");
+  }
+
+  // The consumers issue their products in turn, so that one's softmax runs beside the other's.
+  void take_turn() const {
+    if (takes_turns_) kernel.write({"ptx_barrier_wait(turns + consumer, turn);", "turn ^= 1;"});
+  }
+  void pass_turn() const {
+    if (takes_turns_) out.line("if (lane == 0) ptx_barrier_arrive(turns + (consumer ^ 1));");
+  }
+
+  void write_steps() const {
+    take_turn();
+    out.line("#pragma unroll 1");
+    out.open("do");
+    start_step();
+    issue_contracts(*this);
+    pass_turn();
+    finish_contracts(0);
+    write_terms();
+    finish_weights();
+    take_turn();
+    issue_sums(*this, "step");
+    finish_sums("step");
+    out.line("++step;");
+    out.close(" while (!(code & kIsLast));");
+    pass_turn();
+  }
+
+  // A step's softmax also runs beside the same consumer's sums of the step before.
+  void write_overlapped_steps() const {
+    for (const bool is_first : {true, false}) {
+      if (!is_first) out.line("#pragma unroll 1");
+      is_first ? out.open() : out.open("while (!(code & kIsLast))");
+      start_step();
+      take_turn();
+      issue_contracts(*this);
+      if (!is_first) issue_sums(*this, "step - 1");
+      pass_turn();
+      finish_contracts(is_first ? 0 : 1);
+      write_terms();
+      if (!is_first) finish_sums("step - 1");
+      finish_weights();
+      out.line("++step;");
+      out.close();
+    }
+    take_turn();
+    issue_sums(*this, "step - 1");
+    pass_turn();
+    finish_sums("step - 1");
+  }
+
+  void start_step() const {
+    for (size_t n = 0; n < tiled.contracts.size(); ++n) out.line("f32 products", n, "[", scores_, "];");
+    out.line("char* const note = notes.at(step);");
+  }
+
+  void finish_contracts(int pending) const {
+    out.line("notes.await_full(step);");
+    out.line("code = __shfl_sync(~0u, reinterpret_cast<u32*>(note)[1], 0, 32);");
+    out.line("const idx i", tiled.key_tile, " = code / 4;");
+    out.line("ptx_wgmma_wait(", pending, ");");
+    for (size_t n = 0; n < tiled.contracts.size(); ++n) out.line("pin_all(products", n, ");");
+    for (size_t n = 0; n < plan.operands.all.size(); ++n) {
+      const AttentionOperand& operand = plan.operands.all[n];
+      if (!operand.is_streamed) out.line("if (code & kIsLast) c", n, ".release(round);");
+      if (operand.is_streamed && !operand.is_weighed) out.line("c", n, ".release(step);");
+    }
+  }
+
+  void finish_sums(const std::string& step) const {
+    out.line("ptx_wgmma_wait(0);");
+    for (int n = 0; n < sums_; ++n) out.line("pin_all(sums", n, "), pin_all(weights", n, ");");
+    for (size_t n = 0; n < plan.operands.all.size(); ++n) {
+      if (plan.operands.all[n].is_weighed) out.line("c", n, ".release(", step, ");");
+    }
+  }
+
+  void write_terms() const {
+    for (int n = 0; n < sums_; ++n) out.line("f32 terms", n, "[", scores_, "];");
+    const bool has_masked_tiles =
+        plan.masked_terms != plan.clear_terms || mod(tiled.keys, plan.tile_keys) != 0;
+    if (has_masked_tiles) {
+      plan.has_clear_tiles() ? out.open("if (code & kIsMasked)") : out.open();
+      write_terms_of_tile(true);
+      out.close();
+    }
+    if (plan.has_clear_tiles() || !has_masked_tiles) {
+      has_masked_tiles ? out.open("else") : out.open();
+      write_terms_of_tile(false);
+      out.close();
+    }
+    out.line("notes.release(step);");
+    if (tiled.has_softmax())
+      out.line("softmax.weigh(terms0, ", float_text(plan.scale * std::numbers::log2e), ");");
+    if (kernel.tiling.unroll == 1) return;
+    for (int n = 0; n < sums_; ++n) out.line("pin_all(terms", n, ");");
+  }
+
+  // A clear tile is never a ragged one.
+  void write_terms_of_tile(bool is_masked) const {
+    const std::vector<OpId>& terms = is_masked ? plan.masked_terms : plan.clear_terms;
+    const int lanes = places_.lanes;
+    Strip points = strip(tiled.key, lanes, scores_ / lanes, "_s",
+                         {coordinate(tiled.row, places_.row()),
+                          is_masked ? coordinate(tiled.key, places_.column(), lanes)
+                                    : cat("const idx i", tiled.key, " = ", places_.column(), ";")});
+    const Packing& packing = points.points().packing;
+    for (size_t n = 0; n < tiled.contracts.size(); ++n) {
+      const OpId id = tiled.contracts[n];
+      points.define(id, cat("products", n, "[", places_.element(packing.varies(id)), "]"));
+    }
+    for (const OpId id : plan.row_values) points.define(id, cat("of_row", id, "[", places_.half(), "]"));
+    for (const auto& value : plan.noted) {
+      const std::string array = noted_array(value);
+      points.define(value.id, value.is_for_each_key
+                                  ? cat("load_pack<2>(", array, " + ", places_.pair(), ")[(",
+                                        places_.element(packing.varies(value.id)), ") % 2]")
+                                  : cat(array, "[0]"));
+    }
+    points.run(terms);
+    const std::string is_key = is_masked ? exists(tiled.key, places_.column()) : "";
+    const std::string absent = float_text(tiled.has_softmax() ? -HUGE_VAL : 0);
+    out.open("UNROLL for (int u = 0; u < ", scores_ / lanes, "; ++u)");
+    for (int n = 0; n < sums_; ++n) {
+      out.line("UNROLL for (int l = 0; l < ", lanes, "; ++l) terms", n, "[", places_.element(),
+               "] = ", is_key.empty() ? "" : cat("!(", is_key, ") ? ", absent, " : "),
+               points.value(terms[n]), ";");
+    }
+    out.close();
+  }
+
+  void finish_weights() const {
+    if (tiled.has_softmax()) out.line("softmax.rescale(sums0);");
+    for (int n = 0; n < sums_; ++n) {
+      out.line("UNROLL for (int w = 0; w < ", scores_ / 2, "; ++w) weights", n, "[w] = ptx_narrow_",
+               name_of(plan.type), "x2(terms", n, "[2 * w], terms", n, "[2 * w + 1]);");
+    }
+  }
+
+  void write_verdict() const {
+    const std::string least = float_text(tiled.masks.fill + kWeightlessGap);
+    const auto is_low = [&](int half) {
+      return all_of({exists(tiled.row, cat("own_row + ", 8 * half)),
+                     cat("softmax.peak[", half, "] <= ", least)});
+    };
+    out.line("verdicts.give(round, warp - 4, ", is_low(0), " || ", is_low(1), ");");
+  }
+
+  int sums_, scores_;  // how many there are, the latter in a thread
+  bool takes_turns_;
+  FragmentPlaces places_;
+};
+
+}  // namespace
+
+void write_attention_consumer(const AttentionText& text) { AttentionConsumer(text).write(); }
+
+}  // namespace ferrite::cuda

@@ -1,0 +1,173 @@
+#include "targets/cuda/attention/plan.h"
+
+#include <algorithm>
+
+#include "codegen/tile_queue.h"
+#include "support/integer.h"
+
+namespace ferrite::cuda {
+namespace {
+
+constexpr int kHopperSharedBytes = 227 << 10;
+constexpr int kColumnGrain = 32;  // that a quad stores at once
+constexpr int kNoteAlignment = 16;
+constexpr int kMbarrierBytes = 8, kVerdictBytes = 2 * (kMbarrierBytes + 4 * kAttentionWarps);
+
+int rounded_up(int64_t number, int grain) {
+  return static_cast<int>(ceil_quotient(number, grain)) * grain;
+}
+
+}  // namespace
+
+AttentionPlan::AttentionPlan(const LoopNest& nest, const Tiling& tiling,
+                             const Assumptions& assumptions, const TileQueue& queue)
+    : tiled(nest, kAttentionRows, tiling.tile.at(1)),
+      operands(tiled, assumptions),
+      type(tiled.nest.body[tiled.sums[0]].stored),
+      tile_keys(tiling.tile[1]),
+      columns(rounded_up(tiled.nest.extents[tiled.width].constant(), kColumnGrain)),
+      clear_terms(tiled.masks.unmasked) {
+  for (const OpId sum : tiled.sums) masked_terms.push_back(tiled.nest.body[sum].args[0]);
+  if (tiled.has_softmax()) take_scale_out();
+  add_queue(queue);
+  hoist_values();
+  lay_out(tiling.stages);
+}
+
+bool AttentionPlan::has_clear_tiles() const {
+  const Op& is_clear = tiled.nest.body[tiled.is_all_clear];
+  return is_clear.kind != OpKind::Constant || is_clear.integer != 0;
+}
+
+bool AttentionPlan::needs_verdicts() const {
+  return std::isfinite(tiled.masks.fill) &&
+         tiled.nest.body[tiled.may_show].kind != OpKind::Constant;
+}
+
+// Only where every mask is a fill of -inf, and the scale cannot make a finite score infinite.
+void AttentionPlan::take_scale_out() {
+  Body& body = tiled.nest.body;
+  const Op scaling = body[clear_terms[0]];
+  if (scaling.kind != OpKind::Mul || std::isfinite(tiled.masks.fill)) return;
+  OpId last = masked_terms[0];
+  while (last != clear_terms[0] && body[last].kind == OpKind::Select) {
+    const auto [condition, chosen, otherwise] = body[last].args;
+    last = body[chosen].kind == OpKind::Constant ? otherwise : chosen;
+  }
+  const int side = body[scaling.args[0]].kind == OpKind::Constant ? 0 : 1;
+  const Op factor = body[scaling.args[side]];
+  const OpId unscaled = scaling.args[1 - side];
+  const double most = body[unscaled].kind == OpKind::Tanh ? 1e4 : 1;
+  if (last != clear_terms[0] || factor.kind != OpKind::Constant ||
+      !(factor.real > 1e-10 && factor.real <= most)) {
+    return;
+  }
+  scale = factor.real;
+  clear_terms = {unscaled};
+  masked_terms = {body.apply(OpKind::Select, tiled.masks.is_shown, unscaled,
+                             body.constant(DType::F32, -HUGE_VAL))};
+}
+
+void AttentionPlan::add_queue(const TileQueue& queue) {
+  Body& body = tiled.nest.body;
+  const auto word = [&](int value) { return body.integer(DType::I32, value); };
+  if (queue.survey >= 0) {
+    const OpId state = body.add({.kind = OpKind::Load,
+                                 .dtype = DType::I32,
+                                 .index = {queue.survey_offset},
+                                 .ref = queue.survey,
+                                 .stored = DType::I32});
+    const auto has = [&](int flag) {
+      return body.apply(OpKind::Ne, body.apply(OpKind::And, state, word(flag)), word(0));
+    };
+    tiled.may_show = has(kTileIsShown);
+    tiled.is_all_clear = has(kTileIsClear);
+  }
+  OpId is_clear = tiled.is_all_clear;
+  if (mod(tiled.keys, tile_keys) != 0) {
+    const Expr spare = tiled.keys - (tiled.nest.axes()[tiled.key_tile] + 1) * tile_keys;
+    is_clear = body.both(is_clear,
+                         body.add({.kind = OpKind::Inside, .dtype = DType::Bool, .index = {spare}}));
+  }
+  const OpId shown = body.apply(OpKind::Select, tiled.may_show, word(kTileIsShown), word(0));
+  tile_state =
+      body.apply(OpKind::Or, shown, body.apply(OpKind::Select, is_clear, word(kTileIsClear), word(0)));
+  if (queue.counter < 0) return;
+  ticket = body.add({.kind = OpKind::AtomicAdd,
+                     .dtype = DType::I32,
+                     .args = {word(1), kNoOp, kNoOp},
+                     .index = {0},
+                     .ref = queue.counter,
+                     .stored = DType::I32});
+}
+
+void AttentionPlan::hoist_values() {
+  const Body& body = tiled.nest.body;
+  const std::vector<Placement> placements = place(tiled.nest);
+  const std::vector<bool> follows = following_products(body);
+  std::vector<bool> loads(body.size());
+  for (OpId id = 0; id < body.size(); ++id) {
+    loads[id] = body[id].kind == OpKind::Load ||
+                std::ranges::any_of(body[id].inputs(), [&](OpId input) { return loads[input]; });
+  }
+  const auto varies = [&](OpId id, int axis) {
+    return (placements[id].axes & TiledAttention::bit(axis)) != 0;
+  };
+  const auto is_row_value = [&](OpId id) {
+    return loads[id] && !follows[id] && !varies(id, tiled.key_tile) && !varies(id, tiled.key);
+  };
+  const auto is_hoisted = [&](OpId id) {
+    return is_row_value(id) || (loads[id] && !follows[id] && !varies(id, tiled.row));
+  };
+  const auto stops = [&](OpId id) { return is_hoisted(id) || body[id].kind == OpKind::Contract; };
+  const std::vector<bool> for_masks = needed_by(body, masked_terms, stops);
+  const std::vector<bool> for_clear =
+      has_clear_tiles() ? needed_by(body, clear_terms, stops) : for_masks;
+  notes.bytes = kNoteAlignment;  // the item and the TileCode
+  for (OpId id = 0; id < body.size(); ++id) {
+    if (!(for_masks[id] || for_clear[id]) || !is_hoisted(id)) continue;
+    if (is_row_value(id)) {
+      row_values.push_back(id);
+      continue;
+    }
+    noted.push_back({id, varies(id, tiled.key), !for_clear[id], notes.bytes});
+    const int count = noted.back().is_for_each_key ? tile_keys : 1;
+    notes.bytes += rounded_up(int64_t{count} * byte_size(body[id].dtype), kNoteAlignment);
+  }
+}
+
+// Spare room goes first to the operands that a step holds the longest.
+void AttentionPlan::lay_out(int most_slots) {
+  std::vector<int> streamed;
+  for (const AttentionOperand& operand : operands.all) {
+    if (operand.is_streamed) streamed.push_back(static_cast<int>(channels.size()));
+    channels.push_back({operand.is_streamed ? 2 : 1,
+                        operand.slabs() * lines_of(operand) * kHalvesInALine * byte_size(type)});
+  }
+  const auto place_all = [&] {
+    notes.slots = most_slots;
+    for (const int position : streamed) notes.slots = std::min(notes.slots, channels[position].slots);
+    int end = 0;
+    const auto take = [&](int bytes) { return std::exchange(end, end + bytes); };
+    for (Channel& channel : channels) channel.start = take(channel.slots * channel.bytes);
+    notes.start = take(notes.slots * notes.bytes);
+    for (Channel& channel : channels) channel.barriers = take(2 * channel.slots * kMbarrierBytes);
+    notes.barriers = take(2 * notes.slots * kMbarrierBytes);
+    turns = take(2 * kMbarrierBytes);
+    verdicts = take(kVerdictBytes);
+    shared_bytes = end <= kHopperSharedBytes ? end : 0;
+    return fits();
+  };
+  std::ranges::stable_sort(streamed, std::greater{}, [&](int position) {
+    return operands.all[position].is_weighed && operands.all[position].is_contracted;
+  });
+  for (int slots = 3; slots <= most_slots; ++slots) {
+    for (const int position : streamed) {
+      ++channels[position].slots;
+      if (!place_all()) --channels[position].slots;
+    }
+  }
+  place_all();
+}
+
+}  // namespace ferrite::cuda

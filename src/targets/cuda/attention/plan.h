@@ -1,0 +1,65 @@
+#pragma once
+
+#include "codegen/split.h"
+#include "targets/cuda/attention/operands.h"
+
+namespace ferrite::cuda {
+
+inline constexpr int kAttentionRows = 128;  // of an item: 64 for each of two consumers
+inline constexpr int kAttentionWarps = 8;   // of the consumers, which follow the producer's four
+
+// All that is decided before a kernel for attention is written. See emit.h for the whole.
+struct AttentionPlan {
+  // A Channel of the prelude's.
+  struct Channel {
+    int slots = 1, bytes = 0;
+    int start = 0, barriers = 0;  // offsets in shared memory
+  };
+
+  // A value that needs a load and is the same in all rows. The producer puts it in a tile's note.
+  struct NotedValue {
+    OpId id = kNoOp;
+    bool is_for_each_key = false, is_only_for_masks = false;
+    int offset = 0;
+  };
+
+  AttentionPlan(const LoopNest& nest, const Tiling& tiling, const Assumptions& assumptions,
+                const TileQueue& queue = {});
+
+  bool fits() const { return shared_bytes > 0; }
+  bool has_clear_tiles() const;
+  // Whether a skipped tile may turn out to have weight.
+  bool needs_verdicts() const;
+  int lines_of(const AttentionOperand& operand) const {
+    return operand.is_streamed ? tile_keys : kAttentionRows;
+  }
+
+  TiledAttention tiled;
+  AttentionOperands operands;
+  DType type;  // of the factors
+  int tile_keys;
+  int columns;  // of a sum: the width, rounded up
+
+  // For each sum, its weight in a tile with masks and in a clear one. For a softmax they are the
+  // score over `scale`, which the exponential applies for nothing.
+  std::vector<OpId> masked_terms, clear_terms;
+  double scale = 1;
+  OpId tile_state = kNoOp;  // as a survey has it
+  OpId ticket = kNoOp;      // takes an item from the queue, unless each block has only one
+
+  std::vector<OpId> row_values;  // that are the same for all keys
+  std::vector<NotedValue> noted;
+
+  std::vector<Channel> channels;  // by operand
+  Channel notes;
+  int turns = 0, verdicts = 0;  // offsets in shared memory
+  int shared_bytes = 0;         // 0 if there is not that much
+
+ private:
+  void take_scale_out();
+  void add_queue(const TileQueue& queue);
+  void hoist_values();
+  void lay_out(int most_slots);
+};
+
+}  // namespace ferrite::cuda
