@@ -158,7 +158,8 @@ def _gradients(
 
     query, key, value, result, logsumexp = map(late, saved)
     products = call.products(query, key)
-    positions = [late(torch.arange(size, device=query.device)) for size in products.shape]
+    # Spelled as in the forward, these would be saved by it, and then be loaded and not known.
+    positions = [late(torch.arange(0, size, 1, device=query.device)) for size in products.shape]
     states = _block_states(call.block_mask, products.shape)
     is_visible = call.visibility(positions, None if states is None else late(states))
     scores, through_score_mod = torch.func.vjp(lambda x: call.modified(x, positions), products)[:2]
@@ -207,11 +208,13 @@ def _block_states(block_mask: Sequence[Any], shape: torch.Size) -> Tensor | None
     spare = shape[3] // block_keys + 1
     blocks = (*counts.shape[:2], counts.size(2) + 1, spare + 1)
     states: Tensor = indices.new_full(blocks, _EMPTY, dtype=torch.int32)
+    columns, kinds = [], []
     for state, count, listed in ((_PARTIAL, counts, indices), (_FULL, full_counts, full_indices)):
         if listed is not None:
             is_used = torch.arange(listed.size(-1), device=indices.device) < count[..., None]
-            columns = torch.where(is_used, listed.long().clamp(max=spare), spare)
-            states = states.scatter(-1, columns, state)
+            columns.append(torch.where(is_used, listed.long().clamp(max=spare), spare))
+            kinds.append(states.new_full(listed.shape, state))
+    states = states.scatter(-1, torch.cat(columns, -1), torch.cat(kinds, -1))
     for dim in (0, 1):  # PyTorch's kernels go round a mask of another size
         if states.size(dim) not in (1, shape[dim]):
             places = torch.arange(shape[dim], device=indices.device) % states.size(dim)

@@ -101,7 +101,11 @@ class AttentionConsumer : AttentionText {
       pass_turn();
       finish_contracts(is_first ? 0 : 1);
       write_terms();
-      if (!is_first) finish_sums("step - 1");
+      if (!is_first) {
+        // This wait is over at once. Its loop keeps the assembler from moving the next one up.
+        out.line("c", plan.operands.values[0], ".await_full(step - 1);");
+        finish_sums("step - 1");
+      }
       finish_weights();
       out.line("++step;");
       out.close();
@@ -120,7 +124,7 @@ class AttentionConsumer : AttentionText {
   void finish_contracts(int pending) const {
     out.line("notes.await_full(step);");
     out.line("code = __shfl_sync(~0u, reinterpret_cast<u32*>(note)[1], 0, 32);");
-    out.line("const idx i", tiled.key_tile, " = code / 4;");
+    out.line("const idx i", tiled.key_tile, " = code / kTileUnit;");
     out.line("ptx_wgmma_wait(", pending, ");");
     for (size_t n = 0; n < tiled.contracts.size(); ++n) out.line("pin_all(products", n, ");");
     for (size_t n = 0; n < plan.operands.all.size(); ++n) {
@@ -140,8 +144,7 @@ class AttentionConsumer : AttentionText {
 
   void write_terms() const {
     for (int n = 0; n < sums_; ++n) out.line("f32 terms", n, "[", scores_, "];");
-    const bool has_masked_tiles =
-        plan.masked_terms != plan.clear_terms || mod(tiled.keys, plan.tile_keys) != 0;
+    const bool has_masked_tiles = plan.masked_terms != plan.clear_terms;
     if (has_masked_tiles) {
       plan.has_clear_tiles() ? out.open("if (code & kIsMasked)") : out.open();
       write_terms_of_tile(true);
@@ -153,20 +156,32 @@ class AttentionConsumer : AttentionText {
       out.close();
     }
     out.line("notes.release(step);");
+    write_absent_keys();
     if (tiled.has_softmax())
       out.line("softmax.weigh(terms0, ", float_text(plan.scale * std::numbers::log2e), ");");
     if (kernel.tiling.unroll == 1) return;
     for (int n = 0; n < sums_; ++n) out.line("pin_all(terms", n, ");");
   }
 
-  // A clear tile is never a ragged one.
+  // Those past the end, and all of the tile that an item with no keys is given.
+  void write_absent_keys() const {
+    const bool is_ragged = mod(tiled.keys, plan.tile_keys) != 0;
+    if (!is_ragged && !plan.skips_tiles()) return;
+    const std::string rest = is_ragged ? cat(kernel.indices.size(tiled.keys), " - i", tiled.key_tile,
+                                             " * ", plan.tile_keys)
+                                       : cat(plan.tile_keys);
+    out.open("if (const idx present = code & kIsHidden ? 0 : ", rest, "; present < ", plan.tile_keys, ")");
+    for (int n = 0; n < sums_; ++n)
+      out.line("keep_columns(terms", n, ", present, ", float_text(tiled.has_softmax() ? -HUGE_VAL : 0), ");");
+    out.close();
+  }
+
   void write_terms_of_tile(bool is_masked) const {
     const std::vector<OpId>& terms = is_masked ? plan.masked_terms : plan.clear_terms;
     const int lanes = places_.lanes;
     Strip points = strip(tiled.key, lanes, scores_ / lanes, "_s",
                          {coordinate(tiled.row, places_.row()),
-                          is_masked ? coordinate(tiled.key, places_.column(), lanes)
-                                    : cat("const idx i", tiled.key, " = ", places_.column(), ";")});
+                          coordinate(tiled.key, places_.column(), lanes)});
     const Packing& packing = points.points().packing;
     for (size_t n = 0; n < tiled.contracts.size(); ++n) {
       const OpId id = tiled.contracts[n];
@@ -180,14 +195,14 @@ class AttentionConsumer : AttentionText {
                                         places_.element(packing.varies(value.id)), ") % 2]")
                                   : cat(array, "[0]"));
     }
+    for (const auto& [id, holds] : plan.known_if_masked) {
+      if (is_masked) points.define(id, holds ? "true" : "false");
+    }
     points.run(terms);
-    const std::string is_key = is_masked ? exists(tiled.key, places_.column()) : "";
-    const std::string absent = float_text(tiled.has_softmax() ? -HUGE_VAL : 0);
     out.open("UNROLL for (int u = 0; u < ", scores_ / lanes, "; ++u)");
     for (int n = 0; n < sums_; ++n) {
       out.line("UNROLL for (int l = 0; l < ", lanes, "; ++l) terms", n, "[", places_.element(),
-               "] = ", is_key.empty() ? "" : cat("!(", is_key, ") ? ", absent, " : "),
-               points.value(terms[n]), ";");
+               "] = ", points.value(terms[n]), ";");
     }
     out.close();
   }

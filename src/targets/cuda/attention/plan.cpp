@@ -30,6 +30,8 @@ AttentionPlan::AttentionPlan(const LoopNest& nest, const Tiling& tiling,
   for (const OpId sum : tiled.sums) masked_terms.push_back(tiled.nest.body[sum].args[0]);
   if (tiled.has_softmax()) take_scale_out();
   add_queue(queue);
+  if (!needs_verdicts()) assume(tiled.may_show, true);
+  assume(tiled.is_all_clear, false);
   hoist_values();
   lay_out(tiling.stages);
 }
@@ -40,8 +42,7 @@ bool AttentionPlan::has_clear_tiles() const {
 }
 
 bool AttentionPlan::needs_verdicts() const {
-  return std::isfinite(tiled.masks.fill) &&
-         tiled.nest.body[tiled.may_show].kind != OpKind::Constant;
+  return std::isfinite(tiled.masks.fill) && skips_tiles();
 }
 
 // Only where every mask is a fill of -inf, and the scale cannot make a finite score infinite.
@@ -83,15 +84,9 @@ void AttentionPlan::add_queue(const TileQueue& queue) {
     tiled.may_show = has(kTileIsShown);
     tiled.is_all_clear = has(kTileIsClear);
   }
-  OpId is_clear = tiled.is_all_clear;
-  if (mod(tiled.keys, tile_keys) != 0) {
-    const Expr spare = tiled.keys - (tiled.nest.axes()[tiled.key_tile] + 1) * tile_keys;
-    is_clear = body.both(is_clear,
-                         body.add({.kind = OpKind::Inside, .dtype = DType::Bool, .index = {spare}}));
-  }
   const OpId shown = body.apply(OpKind::Select, tiled.may_show, word(kTileIsShown), word(0));
   tile_state =
-      body.apply(OpKind::Or, shown, body.apply(OpKind::Select, is_clear, word(kTileIsClear), word(0)));
+      body.apply(OpKind::Or, shown, body.apply(OpKind::Select, tiled.is_all_clear, word(kTileIsClear), word(0)));
   if (queue.counter < 0) return;
   ticket = body.add({.kind = OpKind::AtomicAdd,
                      .dtype = DType::I32,
@@ -99,6 +94,17 @@ void AttentionPlan::add_queue(const TileQueue& queue) {
                      .index = {0},
                      .ref = queue.counter,
                      .stored = DType::I32});
+}
+
+void AttentionPlan::assume(OpId condition, bool holds) {
+  const Op& op = tiled.nest.body[condition];
+  if (op.kind == OpKind::Constant || !known_if_masked.emplace(condition, holds).second) return;
+  if (op.kind != OpKind::And && op.kind != OpKind::Or) return;
+  for (const int side : {0, 1}) {
+    const auto other = known_if_masked.find(op.args[1 - side]);
+    const bool decides = other != known_if_masked.end() && other->second != holds;
+    if (holds == (op.kind == OpKind::And) || decides) assume(op.args[side], holds);
+  }
 }
 
 void AttentionPlan::hoist_values() {
@@ -120,7 +126,9 @@ void AttentionPlan::hoist_values() {
     return is_row_value(id) || (loads[id] && !follows[id] && !varies(id, tiled.row));
   };
   const auto stops = [&](OpId id) { return is_hoisted(id) || body[id].kind == OpKind::Contract; };
-  const std::vector<bool> for_masks = needed_by(body, masked_terms, stops);
+  std::vector<bool> for_masks = needed_by(
+      body, masked_terms, [&](OpId id) { return stops(id) || known_if_masked.contains(id); });
+  for (const auto& [id, holds] : known_if_masked) for_masks[id] = false;
   const std::vector<bool> for_clear =
       has_clear_tiles() ? needed_by(body, clear_terms, stops) : for_masks;
   notes.bytes = kNoteAlignment;  // the item and the TileCode

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "codegen/split.h"
 #include "targets/cuda/attention/operands.h"
 
@@ -28,6 +30,7 @@ struct AttentionPlan {
 
   bool fits() const { return shared_bytes > 0; }
   bool has_clear_tiles() const;
+  bool skips_tiles() const { return tiled.nest.body[tiled.may_show].kind != OpKind::Constant; }
   // Whether a skipped tile may turn out to have weight.
   bool needs_verdicts() const;
   int lines_of(const AttentionOperand& operand) const {
@@ -44,6 +47,8 @@ struct AttentionPlan {
   // score over `scale`, which the exponential applies for nothing.
   std::vector<OpId> masked_terms, clear_terms;
   double scale = 1;
+  // Conditions on a whole tile that follow from its being shown but not clear.
+  std::map<OpId, bool> known_if_masked;
   OpId tile_state = kNoOp;  // as a survey has it
   OpId ticket = kNoOp;      // takes an item from the queue, unless each block has only one
 
@@ -58,6 +63,7 @@ struct AttentionPlan {
  private:
   void take_scale_out();
   void add_queue(const TileQueue& queue);
+  void assume(OpId condition, bool holds);
   void hoist_values();
   void lay_out(int most_slots);
 };

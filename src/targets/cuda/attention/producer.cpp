@@ -68,7 +68,7 @@ class AttentionProducer : AttentionText {
     out.line("#pragma unroll 1");
     out.open("for (bool is_first = true, has_more = true; has_more; is_first = false, ++step)");
     out.line("const TileCode code = walk.take();");
-    out.line("const idx i", tiled.key_tile, " = code / 4;");
+    out.line("const idx i", tiled.key_tile, " = code / kTileUnit;");
     write_copies([](const AttentionOperand& x) { return x.is_streamed && x.is_contracted; });
     out.line("has_more = walk.has_more(judge);");
     write_note();

@@ -82,7 +82,8 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
   if (starts_next_early && getenv("FX_TRIGGER") && atoi(getenv("FX_TRIGGER")) == 2)
     kernel.out.line("ptx_start_next_kernel();");
   source.tasks = plan ? write_attention(kernel, *plan) : write_skeleton(kernel, phase, visibility);
-  if (checks) kernel.out.line("assert_no_fault(fault && report_faults, \"", name, "\");");
+  // A call would make each wgmma wait for the one before. Standby steps repeat attention's checks.
+  if (checks && !plan) kernel.out.line("assert_no_fault(fault && report_faults, \"", name, "\");");
 
   std::vector<std::string> arguments;
   for (const auto& [buffer, use] : buffers_of(phase)) {

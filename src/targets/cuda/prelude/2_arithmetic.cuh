@@ -147,12 +147,15 @@ template <class T>
 __device__ inline T bit_and(T a, T b) {
   return T(a & b);
 }
+// Conditions then stay in predicate registers.
+__device__ inline bool bit_and(bool a, bool b) { return a && b; }
 
 //: bit_or
 template <class T>
 __device__ inline T bit_or(T a, T b) {
   return T(a | b);
 }
+__device__ inline bool bit_or(bool a, bool b) { return a || b; }
 
 //: bit_xor
 template <class T>

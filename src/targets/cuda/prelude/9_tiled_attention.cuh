@@ -31,10 +31,10 @@ struct Channel {
   }
 };
 
-//: TileCode kNoItem kIsMasked kIsLast
-// A tile of keys as the producer announces it: its number times four, plus these flags.
+//: TileCode kNoItem kIsMasked kIsLast kIsHidden kTileUnit
+// A tile of keys as the producer announces it: its number times kTileUnit, plus flags.
 using TileCode = u32;
-constexpr TileCode kIsMasked = 1, kIsLast = 2;
+constexpr TileCode kIsMasked = 1, kIsLast = 2, kIsHidden = 4, kTileUnit = 8;
 constexpr u32 kNoItem = ~0u;
 
 //: TileWalk
@@ -56,10 +56,10 @@ struct TileWalk {
   }
   // An item that shows nothing takes its first tile, so that consumers need no case for it.
   __device__ TileCode take() {
-    if (due == 0) return kIsMasked;
+    if (due == 0) return kIsMasked | kIsHidden;
     const u32 lane = __ffs(due) - 1;
     due &= due - 1;
-    return (end - 32 + lane) * 4 + (masked >> lane & 1) * kIsMasked;
+    return (end - 32 + lane) * kTileUnit + (masked >> lane & 1) * kIsMasked;
   }
 };
 
@@ -102,6 +102,14 @@ __device__ inline void pin_all(f32 (&values)[kCount]) {
 template <int kCount>
 __device__ inline void pin_all(u32 (&words)[kCount]) {
   UNROLL for (u32& word : words) word = ptx_opaque(word, false);
+}
+
+//: keep_columns
+// Replaces a thread's elements in all but the first `columns` of a tile.
+template <int kCount>
+__device__ inline void keep_columns(f32 (&values)[kCount], int columns, f32 otherwise) {
+  const int own = columns - int(threadIdx.x % 4 * 2);
+  UNROLL for (int e = 0; e < kCount; ++e) values[e] = e / 4 * 8 + e % 2 < own ? values[e] : otherwise;
 }
 
 //: RowSoftmax
