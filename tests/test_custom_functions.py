@@ -1,5 +1,8 @@
 """Custom autograd Functions give the gradients that they define."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import func, randn
@@ -183,6 +186,123 @@ def test_a_scale_is_set_after_the_forward(device):
     y = compile_whole(lambda x: scaled.apply(x))(x)
     scale.fill_(2)
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [9] * 3
+
+
+STRENGTH = 1.0
+
+
+def strength():
+    return STRENGTH
+
+
+def a_global():
+    return strength, lambda value: globals().update(STRENGTH=value)
+
+
+def a_cell():
+    held = 1.0
+
+    def write(value):
+        nonlocal held
+        held = value
+
+    return lambda: held, write
+
+
+def an_attribute(state):
+    return lambda: state.strength, partial(setattr, state, "strength")
+
+
+def an_item(state, key):
+    return lambda: state[key], partial(state.__setitem__, key)
+
+
+VARIABLES = {
+    "global": a_global,
+    "cell": a_cell,
+    "attribute": lambda: an_attribute(SimpleNamespace()),
+    "of a class": lambda: an_attribute(type("Settings", (), {})),
+    "of a dictionary": lambda: an_item({}, "strength"),
+    "of a list": lambda: an_item([0, 0], 1),
+}
+
+
+def assert_follows(write, program, compiled, device):
+    def gradients(run):
+        x, found = torch.arange(3.0, device=device, requires_grad=True), []
+        for before, after in [(2, 2), (2, 5), (5, 3)]:
+            write(before)
+            y = run(x)
+            write(after)
+            found += torch.autograd.grad(y.square().sum(), x)
+        return found
+
+    assert_close(gradients(compiled), gradients(program))
+
+
+@pytest.mark.witness("backward_reads_variables")
+@pytest.mark.parametrize("variable", VARIABLES)
+def test_a_variable_changes_between_the_passes(device, variable):
+    read, write = VARIABLES[variable]()
+    scaled = function_of(lambda _, x: x * read(), lambda _, gradient: -gradient * read())
+
+    def program(x):
+        return scaled.apply(x + 1).sin()
+
+    assert_follows(write, program, compile_whole(program), device)
+
+
+class Hooked(torch.nn.Module):
+    def forward(self, x):
+        y = x + 1
+        y.register_hook(lambda gradient: gradient * self.strength)
+        return y.sin()
+
+
+class Owned(torch.nn.Module):
+    function = function_of(
+        lambda ctx, x, owner: (setattr(ctx, "owner", owner), x * 2)[1],
+        lambda ctx, gradient: (gradient * ctx.owner.strength, None),
+    )
+
+    def forward(self, x):
+        return self.function.apply(x, self).sin()
+
+
+@pytest.mark.witness("backward_reads_variables")
+def test_an_operand_changes_between_the_passes(device):
+    module = Owned()
+    compiled = torch.compile(module, backend="ferrite")
+    assert_follows(an_attribute(module)[1], module, compiled, device)
+
+
+@pytest.mark.witness("hook_reads_variables")
+def test_what_a_hook_reads_changes_between_the_passes(device):
+    module = Hooked()
+    compiled = torch.compile(module, backend="ferrite")
+    assert_follows(an_attribute(module)[1], module, compiled, device)
+
+
+@pytest.mark.parametrize("kind", [Hooked, Owned])
+def test_a_whole_graph_refuses_an_operand_that_changed(kind):
+    module, x = kind(), leaf(3)
+    module.strength = 2
+    compiled = compile_whole(module)
+    assert_close(outcome(compiled, x), outcome(module, x))
+    y = compiled(x)
+    module.strength = 3
+    with pytest.raises(RuntimeError, match="a Python variable that has changed"):
+        y.sum().backward()
+
+
+def test_a_hook_sees_a_later_value_of_a_local(device):
+    def program(x):
+        y, scale = x + 1, 2
+        y.register_hook(lambda gradient: gradient * scale)
+        scale = 3
+        return y * scale
+
+    is_as_in_eager(program, device)
 
 
 def test_a_backward_writes_a_buffer(device):

@@ -13,6 +13,7 @@ from ferrite._repairs import (  # noqa: F401  (importing a module declares its r
     idle_dropout,
     kernel_layouts,
     layouts,
+    python_state,
     recomputation,
     regions,
     rehearsal,

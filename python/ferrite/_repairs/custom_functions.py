@@ -13,7 +13,14 @@ from ferrite._frontend.dynamo_graph import example_of
 from ferrite._repairs.registry import CALL, DYNAMO, repair
 from ferrite._repairs.storages import Storages
 from ferrite._runtime.backward.own_function import OWN_FUNCTION, OwnFunction
-from ferrite._torch_private import CONTEXT_METHOD, FUNCTION_APPLY
+from ferrite._runtime.backward.variables import (
+    VARIABLES,
+    VARIABLES_OF_HOOKS,
+    Search,
+    is_library,
+    objects_named_by,
+)
+from ferrite._torch_private import CONTEXT_METHOD, FUNCTION_APPLY, HOOK_REGISTRATION
 
 Apply = Callable[..., Any]
 
@@ -111,8 +118,7 @@ def function_differentiated_twice(
         operands = None
     last = next(iter(reversed(graph.nodes)), None)
     result = usual(function, translator, args, kwargs)
-    added = takewhile(lambda x: x is not last, reversed(graph.nodes))
-    if (call := next(filter(_torch_private.applies_function, added), None)) is None:
+    if (call := _application_after(last, graph)) is None:
         return result
     if operands is None:
         call.meta[OWN_FUNCTION] = (
@@ -125,6 +131,45 @@ def function_differentiated_twice(
     return result
 
 
+def _application_after(last: fx.Node | None, graph: fx.Graph) -> fx.Node | None:
+    added = takewhile(lambda x: x is not last, reversed(graph.nodes))
+    return next(filter(_torch_private.applies_function, added), None)
+
+
+@repair(DYNAMO, FUNCTION_APPLY)
+def backward_reads_variables(
+    usual: Apply, function: Any, translator: Any, args: list[Any], kwargs: Any
+) -> Any:
+    """It would get the values that Python variables had in the forward."""
+    graph = _torch_private.graph_in_progress(translator)
+    last = next(iter(reversed(graph.nodes)), None)
+    result = usual(function, translator, args, kwargs)
+    kind, search = _torch_private.function_class(function), Search()
+    if is_library(kind.backward) or (call := _application_after(last, graph)) is None:
+        return result
+    operands, has_closure = _torch_private.objects_in(translator, [*args, *kwargs.values()])
+    call.meta[VARIABLES] = search.variables_behind(
+        [kind.backward, *objects_named_by(kind.forward), *operands]
+    )
+    # A replay cannot take such operands, and each call may bring others.
+    if _torch_private.may_break(translator) and (has_closure or search.variables_behind(operands)):
+        _leave_to_python("reads Python variables of its operands in the backward")
+    return result
+
+
+@repair(DYNAMO, HOOK_REGISTRATION)
+def hook_reads_variables(usual: Apply, tensor: Any, translator: Any, name: str, hook: Any) -> Any:
+    """Likewise. Dynamo traces the hook of an intermediate; that of an input stays Python's."""
+    if tensor.source is not None or (node := _torch_private.tensor_node(tensor)) is None:
+        return usual(tensor, translator, name, hook)
+    objects, has_closure = _torch_private.objects_in(translator, [hook])
+    variables = Search().variables_behind(objects)
+    if _torch_private.may_break(translator) and (has_closure or variables):
+        _leave_to_python("reads Python variables", "a hook")
+    node.meta.setdefault(VARIABLES_OF_HOOKS, []).extend(variables)
+    return usual(tensor, translator, name, hook)
+
+
 @repair(DYNAMO, CONTEXT_METHOD)
 def context_after_a_break(
     usual: Apply, context: Any, translator: Any, name: str, *args: Any, **kwargs: Any
@@ -135,8 +180,8 @@ def context_after_a_break(
     return usual(context, translator, name, *args, **kwargs)
 
 
-def _leave_to_python(because: str) -> NoReturn:
-    reason = f"a custom Function {because}"
+def _leave_to_python(because: str, subject: str = "a custom Function") -> NoReturn:
+    reason = f"{subject} {because}"
     _report.record_decisions(_report.Decisions(declined=Counter({("tracing", reason): 1})))
     _torch_private.break_graph(reason, "Its traced form would have other gradients.")
 

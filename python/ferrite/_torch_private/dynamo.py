@@ -1,29 +1,41 @@
 """Dynamo while it traces a frame for Ferrite: its guards, and the steps that repairs replace."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
+from types import CellType, FunctionType
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
 from torch._dynamo import graph_break_hints
 from torch._dynamo.exc import unimplemented
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.symbolic_convert import tls
-from torch._dynamo.variables import BuiltinVariable, ConstantVariable
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    PythonModuleVariable,
+    UserDefinedClassVariable,
+    UserDefinedObjectVariable,
+    builtin,
+)
 from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._dynamo.variables.ctx_manager import GradModeVariable
+from torch._dynamo.variables.functions import (
+    BaseUserFunctionVariable,
+    NestedUserFunctionVariable,
+    UserFunctionVariable,
+    UserMethodVariable,
+)
 from torch._dynamo.variables.higher_order_ops import InvokeSubgraphHigherOrderVariable
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable, AutogradFunctionVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
-from torch._guards import TracingContext
 from torch.autograd import forward_ad
 
 _functorch: Any = torch._C._functorch
@@ -53,11 +65,20 @@ FUNCTION_APPLY = Step(AutogradFunctionVariable, "call_apply")
 CONTEXT_METHOD = Step(AutogradFunctionContextVariable, "call_method")  # with a name first
 BUILTIN_CALL = Step(BuiltinVariable, "call_function")
 REGION_CALL = Step(InvokeSubgraphHigherOrderVariable, "call_function")
-# Takes only a name. The method's own name differs between releases.
-TENSOR_ATTRIBUTE = Step(
-    TensorVariable,
-    next(x for x in ("var_getattr", "tp_getattro_impl") if x in vars(TensorVariable)),
-)
+# Calls of `getattr` and `hasattr`, which newer releases take in classes of their own.
+ATTRIBUTE_QUESTIONS = {
+    Step(getattr(builtin, x, BuiltinVariable), "call_function")
+    for x in ("GetAttrBuiltinVariable", "HasAttrBuiltinVariable")
+}
+HOOK_REGISTRATION = Step(TensorVariable, "_method_register_hook")  # takes a name and the hook
+INLINED_CALL = Step(BaseUserFunctionVariable, "call_function")
+ITEM_OF_DICTIONARY = Step(ConstDictVariable, "getitem_const_raise_exception_if_absent")  # of a key
+# These take only a name. The method's own name differs between releases.
+_GETATTR = next(x for x in ("var_getattr", "tp_getattro_impl") if x in vars(TensorVariable))
+TENSOR_ATTRIBUTE = Step(TensorVariable, _GETATTR)
+CLASS_ATTRIBUTE = Step(UserDefinedClassVariable, _GETATTR)
+
+is_literal: Callable[[Any], bool] = ConstantVariable.is_literal
 
 
 def _current_backend() -> Any:
@@ -115,6 +136,21 @@ def return_from_the_graph(variable: Any) -> None:
     variable.source = None
 
 
+def known_object(variable: Any) -> Any:
+    """The program's own constant, module or function, or else None."""
+    variable = variable.realize()
+    if isinstance(variable, ConstantVariable | PythonModuleVariable):
+        return variable.value
+    return variable.fn if type(variable) is UserFunctionVariable else None
+
+
+def class_of_object(variable: Any) -> type | None:
+    """None for a tensor, a container, or an argument that nothing has looked at."""
+    variable = variable.unwrap()
+    is_object = issubclass(type(variable), UserDefinedObjectVariable)
+    return type(variable.value) if is_object else None
+
+
 def tensor_node(variable: Any) -> fx.Node | None:
     return variable.as_proxy().node if variable.is_tensor() else None
 
@@ -156,6 +192,41 @@ def frozen(translator: Any, variable: Any) -> Any:
     return variable.as_python_constant()
 
 
+def objects_in(translator: Any, variables: list[Any]) -> tuple[list[Any], bool]:
+    """The program's objects among or in them, and whether a function there has local variables."""
+    output, objects, has_closure = translator.output, [], False
+    waiting, seen = list(variables), set()
+    while waiting:
+        variable = waiting.pop().realize()
+        is_value = variable.is_tensor() or isinstance(variable, ConstantVariable | SymNodeVariable)
+        if is_value or id(variable) in seen:
+            continue
+        seen.add(id(variable))
+        if isinstance(variable, BaseListVariable):
+            waiting += variable.items
+        elif variable.source is not None:
+            objects.append(_value_of(variable.source, output))
+        elif isinstance(variable, NestedUserFunctionVariable):
+            cells = items_of(variable.closure) if variable.closure else []
+            has_closure |= bool(cells)
+            waiting += map(output.side_effects.load_cell, cells)
+            empty = tuple(CellType() for _ in cells)
+            objects.append(FunctionType(variable.get_code(), variable.f_globals, closure=empty))
+        elif isinstance(variable, UserMethodVariable):
+            objects.append(variable.fn)
+            waiting.append(variable.obj)
+    return objects, has_closure
+
+
+def _value_of(source: Any, output: Any) -> Any:
+    scope = {"L": output.local_scope, "G": output.global_scope}
+    return source.get_value(scope, _get_closure_vars(), {})
+
+
+def may_break(translator: Any) -> bool:
+    return not (translator.output.root_tx.one_graph or translator.error_on_graph_break)
+
+
 def function_bodies(call: fx.Node) -> tuple[fx.GraphModule, fx.GraphModule] | None:
     """The forward and the backward, if the node applies a custom Function."""
     if not applies_function(call):
@@ -175,51 +246,3 @@ def needs_gradient_at_any_level(example: torch.Tensor) -> bool:
     while not example.requires_grad and _functorch.is_functorch_wrapped_tensor(example):
         example = _functorch.get_unwrapped(example)
     return example.requires_grad
-
-
-def guard_state(read: Callable[[], Any], name: str) -> None:
-    """Dynamo compiles the frame again for a call in which `read` gives something else."""
-    if TracingContext.try_get() is None:
-        return
-    expected = read()
-
-    def build(builder: Any, guard: Any) -> None:
-        builder.guard_manager.root.add_lambda_guard(
-            lambda _: read() == expected, [f"{name} == {expected}"], guard.user_stack
-        )
-
-    install_guard(GlobalStateSource().make_guard(build))
-
-
-def _guards_made_by(*builders: Any) -> Sequence[Any]:
-    context = TracingContext.try_get()
-    guards = context.guards_context.dynamo_guards if context else ()
-    return [guard for guard in guards if guard.inner_create_fn() in builders]
-
-
-def guard_empty_hooks() -> None:
-    """Guards the empty hooks of each module that the frame calls."""
-    for guard in _guards_made_by(GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT):
-        install_guard(guard.originating_source.make_guard(_guard_no_hooks))
-
-
-def _guard_no_hooks(builder: Any, guard: Any) -> None:
-    builder.SEQUENCE_LENGTH(guard)
-
-
-def guard_signs_of_zeros() -> None:
-    """Guards the sign of each float that the frame is guarded to equal zero."""
-    for guard in _guards_made_by(GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH):
-        if not guard.source.is_unspecialized_nn_module():
-            install_guard(guard.originating_source.make_guard(_guard_sign_of_zero))
-
-
-def _guard_sign_of_zero(builder: Any, guard: Any) -> None:
-    value = builder.get(guard)
-    if type(value) is float and value == 0:
-        sign = math.copysign(1, value)
-        builder.get_guard_manager(guard).add_lambda_guard(
-            lambda x: x == 0 and math.copysign(1, x) == sign,
-            [f"{guard.name} is {value}"],
-            guard.user_stack,
-        )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ferrite import _torch_private
 from ferrite._runtime.backward.once import Once
 from ferrite._runtime.backward.replay_plan import ReplayPlan
+from ferrite._runtime.backward.variables import Reading, Variable, readings_of
 
 
 class Layout(NamedTuple):
@@ -92,15 +93,26 @@ class Kept:
     edges: dict[int, Tensor]  # for the inputs that take a gradient, other than parameters
     packed: Any
     buffers: dict[int, Tensor]  # the inputs that checkpoints write to, by position
+    readings: list[Reading]
     once: Once | None = None  # from the first replay on
+
+    def is_stale(self) -> bool:
+        """Whether the compiled backward has an old value of a Python variable."""
+        return any(map(Reading.is_stale, self.readings))
 
 
 class Keeper:
     """Sorts a graph's inputs once, since every training step pays for `keep`."""
 
     def __init__(
-        self, plan: ReplayPlan, examples: Sequence[Any], written: set[int], rewritten: set[int]
+        self,
+        plan: ReplayPlan,
+        examples: Sequence[Any],
+        written: set[int],
+        rewritten: set[int],
+        variables: list[Variable],
     ) -> None:
+        self._variables = variables
         self._buffers = [
             i for i, x in enumerate(examples) if i in rewritten and not x.requires_grad
         ]
@@ -134,8 +146,9 @@ class Keeper:
 
     def keep(self, given: Sequence[Any]) -> Kept:
         """Before the forward runs, which may write to some."""
+        readings = readings_of(self._variables)
         if self._plan.obstacle:
-            return Kept([], [], {}, None, {})
+            return Kept([], [], {}, None, {}, readings)
         arguments, edges, packed = list(given), {}, None
         for position in self._unheld:
             arguments[position] = None
@@ -162,7 +175,9 @@ class Keeper:
             for position in self._held:
                 arguments[position] = None
         versions = _torch_private.versions_of(given, self._versioned)
-        return Kept(arguments, versions, edges, packed, {x: given[x] for x in self._buffers})
+        return Kept(
+            arguments, versions, edges, packed, {x: given[x] for x in self._buffers}, readings
+        )
 
     def edges(self, kept: Kept) -> dict[int, Tensor]:
         """For each input that takes a gradient, a tensor whose gradient goes to it."""

@@ -1,11 +1,11 @@
-"""The backward that no compiled graph can run: a differentiable, sparse or batched one.
+"""The backward that no compiled graph can run: a differentiable, sparse, batched or outdated one.
 
 The forward is run again through PyTorch, from what the compiled one saved. That builds eager's own
 autograd graph, which is joined to the call's inputs and outputs, and then differentiated.
 """
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from ferrite._runtime.backward.kept import Keeper, Kept, Layout, overwritten
 from ferrite._runtime.backward.once import Once
 from ferrite._runtime.backward.replay_plan import ReplayPlan, Saved
 from ferrite._runtime.backward.rerun import Rerun, replay_error
+from ferrite._runtime.backward.variables import VARIABLES, VARIABLES_OF_HOOKS, Variable, restored
 from ferrite._torch_private import TracedFunction
 
 _logger = logging.getLogger("ferrite")
@@ -28,8 +29,9 @@ _COMPILED_LAYOUTS = (torch.strided, torch.jagged)
 
 
 def needs_replay(kept: Kept | None, tangents: Iterable[Tensor | None]) -> bool:
-    is_shared = kept is not None and kept.once is not None and kept.once.is_in_use
-    return is_shared or torch.is_grad_enabled() or are_unusual(tangents)
+    if kept is not None and (kept.is_stale() or (kept.once is not None and kept.once.is_in_use)):
+        return True
+    return torch.is_grad_enabled() or are_unusual(tangents)
 
 
 def are_unusual(tangents: Iterable[Tensor | None]) -> bool:
@@ -51,7 +53,11 @@ class Replayer:
             plan.obstacle = plan.obstacle or "its graph's inputs are not as Dynamo makes them"
         self._rerun = Rerun(snapshot, plan)
         rewritten = traced.written_inputs & self._rerun.checkpointed_inputs()
-        self.keeper = Keeper(plan, examples, traced.written_inputs, rewritten)
+        self._hook_variables = _noted_variables(snapshot, VARIABLES_OF_HOOKS)
+        variables = _noted_variables(snapshot, VARIABLES) | self._hook_variables
+        self.keeper = Keeper(
+            plan, examples, traced.written_inputs, rewritten, [*variables.values()]
+        )
         self._state = _torch_private.ForwardState()
         self._devices = {x.device for x in examples if isinstance(x, Tensor)}
         self._is_announced = False
@@ -67,6 +73,8 @@ class Replayer:
             raise RuntimeError(SECOND_BACKWARD)
         if self.plan.obstacle:
             raise replay_error(self.plan.obstacle)
+        if any(x.is_stale() and x.variable.identity in self._hook_variables for x in kept.readings):
+            raise replay_error("fullgraph=True has had a hook traced")
         if not self._is_announced:
             self._is_announced = True
             _logger.info("A backward runs through PyTorch, after its forward has run again")
@@ -82,7 +90,7 @@ class Replayer:
 
         detour, once = Detour(outputs), kept.once or Once()
         kept.once = once
-        with self._as_in_the_forward():
+        with self._as_in_the_forward(), restored(kept.readings):
             arguments = self.keeper.values(kept, value_of)
             edges = self.keeper.edges(kept)
             with torch.enable_grad():
@@ -111,6 +119,11 @@ class Replayer:
             if self.plan.may_draw:
                 stack.enter_context(_generators_kept(self._devices))
             yield
+
+
+def _noted_variables(snapshot: Snapshot, note: str) -> dict[Hashable, Variable]:
+    nodes = (x for module in snapshot.modules for x in module.graph.nodes)
+    return {x.identity: x for node in nodes for x in node.meta.get(note, ())}
 
 
 def _copy_of(x: Tensor) -> Tensor:

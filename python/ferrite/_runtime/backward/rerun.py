@@ -29,7 +29,7 @@ _ASSERTIONS = ("_assert_async", "_assert_async.msg")
 def replay_error(obstacle: str) -> RuntimeError:
     return RuntimeError(
         "This compiled function's backward cannot take create_graph=True, nor a sparse or batched "
-        f"gradient, because {obstacle}"
+        f"gradient, nor a Python variable that has changed since the forward, because {obstacle}"
     )
 
 
