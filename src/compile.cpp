@@ -16,6 +16,7 @@
 #include "fuse/shared_launch.h"
 #include "lower/lower.h"
 #include "lower/registry.h"
+#include "plan/batches.h"
 #include "plan/boundaries.h"
 #include "plan/output_aliases.h"
 #include "support/interrupt.h"
@@ -61,6 +62,11 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
               [&](const Device& device, const LoopNest& nest) {
                 const auto target = find_target(targets, device);
                 return target && target->stages_activations(nest);
+              },
+          .batches_launches =
+              [&](const Device& device) {
+                const auto target = find_target(targets, device);
+                return target && target->batches_launches();
               },
           .generates_attention =
               [&](const Device& device) {
@@ -118,7 +124,8 @@ std::unique_ptr<Executor> make_executor(Plan& plan, const std::vector<DeviceTarg
   for (const KernelCode& code : plan.executable.kernels) {
     check_interrupt();
     kernels.push_back(jit_kernel(code.name, plan.nests[kernels.size()],
-                                 find_target(targets, code.device), options));
+                                 find_target(targets, code.device), options,
+                                 plan.batches[kernels.size()]));
   }
   std::vector<DeviceRuntime> devices;
   devices.reserve(targets.size());
@@ -224,6 +231,8 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   rewrites.apply("matmul_kernel", [&] { return generate_matmuls(program, target_info); });
   rewrites.apply("matmul_epilogue", [&] { return attach_epilogues(program, options); });
   detach_unfusable(program);
+  rewrites.apply("batched_launch", [&] { return batch_launches(program, target_info, budget); });
+  fuse_horizontally(program, budget);
   trace("fuse", program);
   std::vector<Segment> segments;
   if (capture) segments = partition(program, graph, *capture, budget);

@@ -25,6 +25,29 @@ Other operators, such as matmuls and Fourier transforms, run through PyTorch. So
 view where a complex tensor meets one of those, or is an input or a result. That copies nothing, but
 is listed as a fallback.
 
+## Sorting
+
+`sort` and `argsort` are generated for rows of a fixed length of up to 128. `topk` is on CUDA, for up to
+32 of 4,096 elements that have at most 32 bits; it joins the kernel that computes its rows. Ties come out
+as they do from PyTorch's kernels for CUDA. The CPU's kernels order them otherwise, so there a sort is
+generated only if it is stable or its indices are unused. Naming `topk` or `sort` in the option
+`enable` lifts that.
+
+## Segments
+
+`embedding_bag` with `sum` or `mean` is generated, forward and backward, except for a sparse or
+scaled gradient, and on the CPU with `include_last_offset`. A bag's members are gathered, up to twice
+the mean length. Only the rest of a longer bag [takes atomics](numerics.md#order-of-sums).
+
+`scatter_reduce` is generated except for `prod`, and `index_reduce` for `amax` and `amin`.
+
+## Many small tensors
+
+On CUDA, 12 or more independent kernels that differ only in their tensors, and in their length if they
+are flat, share a launch. It takes a table of up to 256 sets of pointers as its argument, and needs a
+driver for CUDA 12.1. This serves foreach operators, gradient clipping, optimisers, loops over
+parameters, and a long `cat` or `stack`. Tensors that are unaligned, or of odd sizes, get a launch apart.
+
 ## Nested regions and control flow
 
 A function under `torch.compiler.nested_compile_region` is compiled once, however often it is

@@ -37,7 +37,7 @@ class JitKernel final : public Kernel {
       : Kernel(outline_of(blueprint), blueprint.target),
         blueprint_(std::move(blueprint)),
         traffic_(traffic_of(blueprint_.nest)),
- needs_guards_(blueprint_.target->eligibility_of(blueprint_.nest, true).needs_guards) {}
+        needs_guards_(blueprint_.target->eligibility_of(blueprint_.nest, true).needs_guards) {}
 
   using Kernel::slot_of;
 
@@ -179,10 +179,11 @@ class JitKernel final : public Kernel {
     const Facts facts = slot.facts;
     // Unaligned pointers are rare, and sizes that need wide indices are too large to time.
     const bool may_time = !blueprint_.options.deterministic && facts.narrow_indices;
-    const Workload workload{*symbols, nest.has_inner() ? buckets()[slot.bucket].row.high : 1,
-                            assumptions_of(guards().guards(), facts),
-                            may_time ? blueprint_.options.search : Search::None,
-                            slot.allows_clusters};
+    Assumptions assumptions = assumptions_of(guards().guards(), facts);
+    assumptions.batch = blueprint_.batch;
+    const Workload workload{
+        *symbols, nest.has_inner() ? buckets()[slot.bucket].row.high : 1, std::move(assumptions),
+        may_time ? blueprint_.options.search : Search::None, slot.allows_clusters};
     batch.requests.push_back({&blueprint_, workload, label_of(buckets(), slot)});
     batch.destinations.emplace_back(this, slot);
     batch.requested.emplace(this, index_of(slot));
@@ -226,16 +227,17 @@ std::vector<JitKernel::Need> needs_of(std::span<const Upcoming> launches, void* 
 }  // namespace
 
 std::shared_ptr<Kernel> jit_kernel(const std::string& name, const LoopNest& nest,
-                                   const std::shared_ptr<Target>& target, const Options& options) {
+                                   const std::shared_ptr<Target>& target, const Options& options,
+                                   int batch) {
   static std::mutex mutex;
   static std::map<std::pair<const Target*, std::string>, std::weak_ptr<Kernel>> in_use;
   const std::pair key{
       target.get(), cat(static_cast<int>(options.search), options.tune_ahead, options.deterministic,
-                        join(options.disabled), "\n", identity_of(nest))};
+                        join(options.disabled), "\n", batch, "\n", identity_of(nest))};
   const std::lock_guard lock(mutex);
   if (std::shared_ptr<Kernel> kernel = in_use[key].lock()) return kernel;
   std::erase_if(in_use, [](const auto& entry) { return entry.second.expired(); });
-  auto kernel = std::make_shared<JitKernel>(Blueprint{name, nest, target, options});
+  auto kernel = std::make_shared<JitKernel>(Blueprint{name, nest, target, options, batch});
   in_use[key] = kernel;
   return kernel;
 }

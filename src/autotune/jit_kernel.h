@@ -9,7 +9,8 @@ namespace ferrite {
 
 // Equal nests on one target with equal options share a kernel, for as long as one is in use.
 std::shared_ptr<Kernel> jit_kernel(const std::string& name, const LoopNest& nest,
-                                   const std::shared_ptr<Target>& target, const Options& options);
+                                   const std::shared_ptr<Target>& target, const Options& options,
+                                   int batch = 1);
 
 // Builds and tunes the variants that these launches need, as Tuner::prepare does. All the kernels
 // came from `jit_kernel`, for one device.

@@ -13,6 +13,7 @@ struct Blueprint {
   LoopNest nest;
   std::shared_ptr<Target> target;
   Options options;
+  int batch = 1;  // as Assumptions has it
 };
 
 // A variant that is wanted, and then what came of it.

@@ -123,7 +123,7 @@ std::string expression(const Op& op, const std::function<std::string(OpId)>& ope
   if (const char* symbol = infix_symbol(op)) return join(operands, symbol);
   std::string function;
   switch (op.kind) {
-    case OpKind::Bits: function = "from_bits"; break;
+    case OpKind::Bits: function = cat("reinterpret<", name_of(op.dtype), ">"); break;
     case OpKind::Cast: function = cat("convert<", name_of(op.dtype), ">"); break;
     case OpKind::Round: function = cat("round_", name_of(op.stored)); break;
     default:

@@ -42,7 +42,7 @@ std::string literal(const Op& constant);
 
 // The value of an arithmetic, Bits, Cast or Round operation. Calls name_of(op.kind), with the
 // suffix _relaxed for a relaxed f32 Div, Exp, Tanh, Rsqrt or NormalCdf; and convert<T>,
-// from_bits, round_f16 and round_bf16.
+// reinterpret<T>, round_f16 and round_bf16.
 std::string expression(const Op& op, const std::function<std::string(OpId)>& operand);
 
 // Wrap a value read from memory in widen_<type>, and one to be written in narrow_<type>, if that

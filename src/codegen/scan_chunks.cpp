@@ -83,7 +83,7 @@ bool can_chunk(const LoopNest& nest) {
   const Body& body = nest.body;
   const std::vector<OpId> scans = scans_of(body);
   if (nest.inner().size() != 1 || scans.size() != 1 || body.has(OpKind::Reduce) ||
-      body.has(OpKind::ColumnSum) || body.has(OpKind::AtomicAdd)) {
+      body.has(OpKind::ColumnSum) || body.has_atomics()) {
     return false;
   }
   const std::vector<Placement> placements = place(nest);

@@ -52,6 +52,9 @@ class Target : public Backend {
   // Whether the nest, a matmul with statistics, may be faster than the matmul after its norm.
   virtual bool stages_activations(const LoopNest& /*nest*/) const { return false; }
 
+  // Whether it can emit a kernel that takes a table of arguments: see Assumptions::batch.
+  virtual bool batches_launches() const { return false; }
+
   virtual bool generates_attention() const { return false; }
   // Whether it computes such attention a tile at a time, and its gradients too. `is_enabled` says
   // that the option `enable` asks for that.

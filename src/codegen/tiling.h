@@ -43,7 +43,7 @@ struct Tiling {
   bool stages_on_chip = false;  // a matmul's norm is a Prologue, and not a launch of its own
   std::vector<int> jam{};       // by axis, the factors for `unrolled`
   int last_outer_axis = -1;     // the one that goes after the others, once they are unrolled
-  int summed_rows = 0;  // if positive, the rows of a block for sum_by_row_blocks
+  int summed_rows = 0;          // if positive, the rows of a block for sum_by_row_blocks
 
   int lanes = 1;            // elements in a pack
   int unroll = 1;           // packs that a thread has in flight
@@ -73,6 +73,7 @@ struct Assumptions {
   bool narrow_indices = false;    // all index arithmetic fits 32 bits
   int modulus = 1;
   std::vector<Expr> multiples{};  // sizes that `modulus` divides
+  int batch = 1;                  // the most sets of arguments that one launch is given
 
   // Whether `factor` divides the size or index at every point.
   bool divides(int factor, const Expr& expr) const;

@@ -53,12 +53,25 @@ class Fuser {
       declined_fusions.push_back({program_.steps[candidate.first].origins.back(),
                                   program_.steps[candidate.second].origins.back(), reason});
     }
-    fuse_neighbours_horizontally();
-
-    std::vector<Step> steps;
-    for (const int step : graph_.order()) steps.push_back(std::move(program_.steps[step]));
-    program_.steps = std::move(steps);
+    finish();
     return declined_fusions;
+  }
+
+  // It stops at calls, so that repeated layers still share kernels.
+  void run_horizontally() {
+    std::vector<int> open;
+    for (const int id : graph_.order()) {
+      check_interrupt();
+      const Step& step = program_.steps[id];
+      if (!step.is_nest() || !step.unfused.empty()) open.clear();
+      if ((!can_fuse(id) && !step.scatters) || !step.batch.empty()) continue;
+      if (std::none_of(open.begin(), open.end(),
+                       [&](int other) { return try_fusing_horizontally(other, id); })) {
+        open.insert(open.begin(), id);
+        open.resize(std::min<size_t>(open.size(), kSiblingDistance));
+      }
+    }
+    finish();
   }
 
  private:
@@ -67,6 +80,12 @@ class Fuser {
     Traffic traffic;
     int changed_in = 0;
   };
+
+  void finish() {
+    std::vector<Step> steps;
+    for (const int step : graph_.order()) steps.push_back(std::move(program_.steps[step]));
+    program_.steps = std::move(steps);
+  }
 
   void study(int id) {
     check_interrupt();
@@ -120,11 +139,14 @@ class Fuser {
     if (!can_fuse(id)) return;
     std::map<int, double> savings;
     for (const auto& [buffer, bytes] : facts_[id].traffic) {
+      // Sharing a number, such as a learning rate, saves nothing, and so many are better batched.
+      const bool is_common_number =
+          users_[buffer].size() >= kLeastBatched && program_.type_of(buffer).elements() == 1;
       for (const int other : partners_on(buffer, id)) {
         const int distance = graph_.position(other) - graph_.position(id);
         if (other == id || (only_later && distance < 0)) continue;
         const bool forwarded = writes(distance > 0 ? id : other, buffer);
-        if (!forwarded && std::abs(distance) > kSiblingDistance) continue;
+        if (!forwarded && (is_common_number || std::abs(distance) > kSiblingDistance)) continue;
         savings[other] += std::min(bytes, facts_[other].traffic.at(buffer)) * (forwarded ? 2 : 1);
       }
     }
@@ -200,22 +222,6 @@ class Fuser {
     return true;
   }
 
-  // Horizontal fusion saves launches, as among an optimiser's updates. It stops at calls, so that
-  // repeated layers still share kernels.
-  void fuse_neighbours_horizontally() {
-    std::vector<int> open;
-    for (const int id : graph_.order()) {
-      check_interrupt();
-      if (!program_.steps[id].is_nest()) open.clear();
-      if (!can_fuse(id) && !program_.steps[id].scatters) continue;
-      if (std::none_of(open.begin(), open.end(),
-                       [&](int other) { return try_fusing_horizontally(other, id); })) {
-        open.insert(open.begin(), id);
-        open.resize(std::min<size_t>(open.size(), kSiblingDistance));
-      }
-    }
-  }
-
   bool try_fusing_horizontally(int first, int second) {
     const Step& a = program_.steps[first];
     const Step& b = program_.steps[second];
@@ -254,6 +260,10 @@ std::vector<DeclinedFusion> fuse(Program& program, const MemoryBudget& budget) {
     if (step.is_nest()) step.nest() = with_final_roundings(step.nest());
   }
   return declined_fusions;
+}
+
+void fuse_horizontally(Program& program, const MemoryBudget& budget) {
+  Fuser(program, budget).run_horizontally();
 }
 
 }  // namespace ferrite

@@ -11,8 +11,11 @@ struct DeclinedFusion {
 };
 
 // Turns the nests that inlining leaves into kernels: merges them in order of the traffic that
-// saves, and fuses the remaining small ones horizontally. Buffers that nothing else needs go.
+// saves. Buffers that nothing else needs go.
 // Fusion never makes a kernel too large, or the program hold more memory than its budget.
 std::vector<DeclinedFusion> fuse(Program& program, const MemoryBudget& budget);
+
+// Saves launches: joins the small, independent kernels that are left between two calls.
+void fuse_horizontally(Program& program, const MemoryBudget& budget);
 
 }  // namespace ferrite

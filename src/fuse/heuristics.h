@@ -16,6 +16,8 @@ inline constexpr int kSiblingsTried = 16;  // on each side
 inline constexpr int kMostHorizontalBuffers = 24;
 inline constexpr int64_t kMostPaddedPoints = 1 << 14;
 inline constexpr double kMostScatteredPoints = 1 << 18;
+// From this many nests of one form on, they share a launch that takes a table of arguments.
+inline constexpr size_t kLeastBatched = 12;
 
 // How one nest reads a map.
 struct Demand {

@@ -37,7 +37,7 @@ std::optional<LoopNest> with_sums_over_rows(const LoopNest& host, const LoopNest
     const bool is_sum = op.kind == OpKind::Reduce && op.reducer() == Reducer::Sum &&
                         op.dtype == DType::F32 && placements[id].pass == 1;
     if (is_sum) op = {.kind = OpKind::SumOverRows, .args = op.args};
-    if (op.kind == OpKind::Reduce || op.kind == OpKind::Scan || op.kind == OpKind::AtomicAdd ||
+    if (op.kind == OpKind::Reduce || op.kind == OpKind::Scan || op.is_atomic() ||
         placements[id].level == Level::Column ||
         (placements[id].level == Level::Element && placements[id].pass > 0)) {
       return std::nullopt;
@@ -51,7 +51,7 @@ std::optional<LoopNest> with_sums_over_rows(const LoopNest& host, const LoopNest
 std::optional<LoopNest> with_runs_paired(const LoopNest& nest, int axis, int64_t run) {
   const Expr& extent = nest.extents[axis];
   if (!extent.is_constant() || extent.constant() % (2 * run) != 0 ||
-      nest.body.has(OpKind::AtomicAdd) || nest.body.has(OpKind::SumOverRows)) {
+      nest.body.has_atomics() || nest.body.has(OpKind::SumOverRows)) {
     return std::nullopt;
   }
   const LoopNest split = with_axis_split(with_axis_split(nest, axis, run), axis, 2);

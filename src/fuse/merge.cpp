@@ -226,7 +226,7 @@ std::optional<LoopNest> fuse_scatters(const LoopNest& first, const LoopNest& sec
   }
   LoopNest both = first;
   Copier(second.body, both.axes()).copy_all(both.body);
-  if (both.body.has(OpKind::AtomicAdd) || is_too_large(both, first)) return std::nullopt;
+  if (both.body.has_atomics() || is_too_large(both, first)) return std::nullopt;
   return both;
 }
 

@@ -142,6 +142,8 @@ bool Body::has(OpKind kind) const {
   return std::any_of(begin(), end(), [&](const Op& op) { return op.kind == kind; });
 }
 
+bool Body::has_atomics() const { return std::ranges::any_of(ops_, &Op::is_atomic); }
+
 Copier::Copier(const Body& from, std::vector<Expr> axes,
                const std::unordered_map<int, Expr>* symbols)
     : from_(from),

@@ -26,6 +26,7 @@ class Body {
   auto begin() const { return ops_.begin(); }
   auto end() const { return ops_.end(); }
   bool has(OpKind kind) const;
+  bool has_atomics() const;
 
  private:
   OpId simplified(const Op& op);

@@ -72,7 +72,7 @@ std::optional<Contraction> Contraction::of(const LoopNest& nest) {
   Contraction found;
   for (OpId id = 0; id < body.size(); ++id) {
     const Op& op = body[id];
-    if (op.kind == OpKind::Scan || op.kind == OpKind::ColumnSum || op.kind == OpKind::AtomicAdd)
+    if (op.kind == OpKind::Scan || op.kind == OpKind::ColumnSum || op.is_atomic())
       return std::nullopt;
     if (op.kind != OpKind::Reduce || op.reducer() != Reducer::Dot) continue;
     found.dots.push_back(id);

@@ -47,7 +47,7 @@ enum class OpKind : uint8_t {
   Constant,  // `real` for floats, else `integer`
   Index,     // index[0] as an i64
   Inside,    // index[0] >= 0
-  Bits,      // the f64 whose bits are the i64 args[0]
+  Bits,      // the bits of args[0], a float or an integer, as the other type of its width
   Cast,      // args[0] converted as in C++; to bool is != 0
   Round,     // the f32 args[0] rounded to the narrow float `stored`
 
@@ -83,6 +83,7 @@ enum class OpKind : uint8_t {
   // As Store, but adds; offsets may repeat. Never of a half type or bool. An integer one yields
   // what the element held before.
   AtomicAdd,
+  AtomicMax,  // likewise keeps the greater, of an i32 or an i64, and yields nothing
 
 #define FERRITE_ENUMERATOR(kind, name) kind,
   FERRITE_ARITHMETIC(FERRITE_ENUMERATOR)
@@ -99,10 +100,11 @@ enum class Reducer : uint8_t {
   Product,
   Max,  // propagates NaN; "any" on bool
   Min,
-  ArgMax,   // (value, i64 position): NaN is greatest, and the lowest position wins a tie
-  ArgMin,   // likewise, NaN is least
-  Welford,  // (mean, sum of squared deviations, count); an element is (x, 0, 1)
-  Softmax,  // (max, sum of exp(x - max)); an element is (x, 1). The sum is 0 if max is -inf.
+  LogAddExp,  // only in a Scan
+  ArgMax,     // (value, i64 position): NaN is greatest, and the lowest position wins a tie
+  ArgMin,     // likewise, NaN is least
+  Welford,    // (mean, sum of squared deviations, count); an element is (x, 0, 1)
+  Softmax,    // (max, sum of exp(x - max)); an element is (x, 1). The sum is 0 if max is -inf.
 };
 
 // One scalar operation of a loop body.
@@ -118,10 +120,11 @@ struct Op {
   int64_t integer = 0;
   bool relaxed = false;  // the result ends in a half type, so about 1e-5 of error is harmless
 
-  bool writes() const { return kind == OpKind::Store || kind == OpKind::AtomicAdd; }
+  bool is_atomic() const { return kind == OpKind::AtomicAdd || kind == OpKind::AtomicMax; }
+  bool writes() const { return kind == OpKind::Store || is_atomic(); }
   bool accesses_memory() const { return kind == OpKind::Load || writes(); }
   bool is_check() const { return kind == OpKind::CheckIndex || kind == OpKind::CheckDivisor; }
-  bool is_arithmetic() const { return kind > OpKind::AtomicAdd; }
+  bool is_arithmetic() const { return kind > OpKind::AtomicMax; }
   Reducer reducer() const { return static_cast<Reducer>(ref); }
   bool multiplies_matrices() const {
     return kind == OpKind::Contract || kind == OpKind::Attend || kind == OpKind::Weigh ||

@@ -64,6 +64,7 @@ std::vector<const LoopNest*> Step::nests() const {
   std::vector<const LoopNest*> parts;
   if (is_nest()) parts.push_back(&nest());
   if (sequel) parts.push_back(&*sequel);
+  for (const LoopNest& member : batch) parts.push_back(&member);
   const TypedCall* const call = typed();
   if (call != nullptr && call->prologue) parts.push_back(&*call->prologue);
   if (call != nullptr && call->epilogue) parts.push_back(&*call->epilogue);
@@ -96,8 +97,7 @@ Footprint footprint_of(const Program& program, const Step& step) {
   for (const LoopNest* nest : step.nests()) {
     const bool is_prologue = typed != nullptr && typed->prologue && nest == &*typed->prologue;
     for (const Op& op : nest->body) {
-      const bool reads =
-          op.kind == OpKind::Load || op.kind == OpKind::Read || op.kind == OpKind::AtomicAdd;
+      const bool reads = op.kind == OpKind::Load || op.kind == OpKind::Read || op.is_atomic();
       if (reads) footprint.reads.push_back(op.ref);
       if (op.writes()) (is_prologue ? internal : footprint.writes).push_back(op.ref);
     }
@@ -185,6 +185,7 @@ void append(std::string& out, const Step& step) {
     out += cat("or up to ", typed->generated->most_rows, " rows, ", typed->generated->nest);
   if (typed != nullptr && typed->epilogue) out += cat("epilogue ", *typed->epilogue);
   if (step.sequel) out += cat("and then ", *step.sequel);
+  for (const LoopNest& member : step.batch) out += cat("and ", member);
   for (const Step& part : step.unfused) out += cat("or unfused, ", part);
 }
 

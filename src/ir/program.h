@@ -11,6 +11,7 @@ struct Buffer {
   bool computed = false;             // by Ferrite's kernels, not an input or a call's result
   bool rounds = false;               // readers see the half type's rounding, stored or not
   bool kept = false;                 // it is computed even though nothing reads it
+  bool in_pieces = false;            // no two of the steps that fill it store the same element
   std::vector<Binding> bindings{};
   std::vector<SizeCheck> size_checks{};  // enforced once its bindings are read
 };

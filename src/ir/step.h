@@ -63,6 +63,9 @@ struct Step {
   Eligibility eligibility{};
   // What such a nest leaves of their work. It follows the nest, and only the nest.
   std::optional<LoopNest> sequel{};
+  // Independent nests that share this one's launch. They differ from it only in buffers and
+  // symbols.
+  std::vector<LoopNest> batch{};
 
   bool is_nest() const { return std::holds_alternative<LoopNest>(work); }
   LoopNest& nest() { return std::get<LoopNest>(work); }
@@ -74,7 +77,7 @@ struct Step {
   TypedCall* typed() { return part<TypedCall>(*this); }
   const TypedCall* typed() const { return part<const TypedCall>(*this); }
 
-  // The step's own nest and its sequel, or a typed call's prologue and epilogue.
+  // The step's own nest with its sequel or batch, or a typed call's prologue and epilogue.
   std::vector<const LoopNest*> nests() const;
 
  private:

@@ -23,6 +23,7 @@ struct TargetInfo {
       [](const Device&, const LoopNest&) { return false; };
   std::function<bool(const Device&, const LoopNest&)> stages_activations =
       [](const Device&, const LoopNest&) { return false; };
+  std::function<bool(const Device&)> batches_launches = [](const Device&) { return false; };
   std::function<bool(const Device&)> generates_attention = [](const Device&) { return false; };
   std::function<bool(const Device&, const AttentionProblem&)> beats_fused_attention =
       [](const Device&, const AttentionProblem&) { return false; };

@@ -30,8 +30,7 @@ void add_row(const LoopNest& nest, std::deque<Copier>& elements, OpId is_stored,
   };
   for (OpId id = 0; id < nest.body.size(); ++id) {
     const Op& op = nest.body[id];
-    FERRITE_ASSERT(op.kind != OpKind::Scan && op.kind != OpKind::ColumnSum &&
-                   op.kind != OpKind::AtomicAdd);
+    FERRITE_ASSERT(op.kind != OpKind::Scan && op.kind != OpKind::ColumnSum && !op.is_atomic());
     if (op.kind == OpKind::Reduce) {
       Op reduce = translated(id, elements[0]);
       for (size_t i = 1; i < elements.size(); ++i) {

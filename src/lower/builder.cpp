@@ -55,6 +55,20 @@ Tensor Builder::tensor(const Argument& argument) const {
   return value;
 }
 
+const Node* Builder::producer(std::string_view name) const {
+  const Graph& graph = state_.graph;
+  const ValueId id = node_.operand(name);
+  for (int earlier = origin_; earlier-- > 0;) {
+    const Node& node = graph.nodes[earlier];
+    const auto shares_storage = [&](ValueId other) {
+      return graph.root_of(other) == graph.root_of(id);
+    };
+    if (std::ranges::any_of(node.mutated, shares_storage)) break;
+    if (std::ranges::count(node.results, id) > 0) return &node;
+  }
+  return nullptr;
+}
+
 const Argument::List& Builder::list(std::string_view name) const {
   return expect<Argument::List>(node_[name], name);
 }
@@ -137,6 +151,17 @@ bool Builder::wants(int result) const {
   return result < node_.results.size() && node_.results[result] != kNoValue;
 }
 
+bool Builder::is_used(int result) const {
+  if (state_.used.empty()) {
+    state_.used.resize(state_.graph.values.size());
+    for (const ValueId id : references_in(state_.graph.outputs)) state_.used[id] = true;
+    for (const Node& node : state_.graph.nodes) {
+      for (const ValueId id : references_in(node.arguments)) state_.used[id] = true;
+    }
+  }
+  return wants(result) && state_.used[node_.results[result]];
+}
+
 const TensorType& Builder::result_type(int result) const {
   const std::optional<TensorType>& type = state_.graph.values[node_.results[result]].type;
   if (!type) throw Unsupported("a result's type or layout has no kernels");
@@ -160,6 +185,12 @@ Tensor Builder::allocate(const TensorType& type) {
 
 Tensor Builder::allocate(DType dtype, const Shape& sizes) {
   return allocate({dtype, device_, sizes, contiguous_strides(sizes)});
+}
+
+Tensor Builder::allocate_for_pieces(const TensorType& type) {
+  Tensor tensor = allocate(type);
+  state_.program.buffers[tensor.buffer].in_pieces = true;
+  return tensor;
 }
 
 Tensor Builder::initial(const TensorType& type, const Formula& formula) {

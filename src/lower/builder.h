@@ -26,6 +26,7 @@ struct LoweringState {
   std::map<BufferId, double> sources{};  // of such a map: the stored elements that it is made from
   std::vector<Tensor> seeds{};           // one a device
   int64_t check_tags = 0;                // how many have been handed out
+  std::vector<bool> used{};              // by value, once a lowering has asked
 
   Tensor add_buffer(Buffer buffer);
 };
@@ -43,6 +44,8 @@ class Builder {
   bool is_tensor(std::string_view name) const;
   Tensor tensor(std::string_view name) const { return tensor(node_[name]); }
   Tensor tensor(const Argument& argument) const;
+  // The node that made a tensor argument, unless it has been changed since; else null.
+  const Node* producer(std::string_view name) const;
   const Argument::List& list(std::string_view name) const;
   Expr size(std::string_view name) const;
   Shape sizes(std::string_view name) const;
@@ -63,6 +66,8 @@ class Builder {
   void commit_size_checks();
 
   bool wants(int result) const;
+  // Whether a later node or the caller reads the result.
+  bool is_used(int result) const;
   const TensorType& result_type(int result = 0) const;
   void set_result(int result, const Tensor& tensor);
   // Sets a result to the formula's value at each of its elements.
@@ -72,6 +77,8 @@ class Builder {
   // Allocates a tensor, which is contiguous unless a layout is given.
   Tensor allocate(const TensorType& type);
   Tensor allocate(DType dtype, const Shape& sizes);
+  // For a tensor that several scatters fill, each element once.
+  Tensor allocate_for_pieces(const TensorType& type);
   Tensor map(const TensorType& type, const Formula& formula);
   Tensor map(DType dtype, const Shape& sizes, const Formula& formula);
   // As `map`, for a tensor that `scatter` will then write to.

@@ -111,9 +111,7 @@ Scalar Point::number(const Argument& argument, DType type) {
   if (const auto* real = argument.as<double>()) return constant(DType::F64, *real).to(type);
   const auto* real = argument.as<Argument::FloatBits>();
   if (real == nullptr) throw Unsupported("an operand is not a real number");
-  const Scalar bits = value_of(real->bits);
-  return add({.kind = OpKind::Bits, .dtype = DType::F64, .args = {bits.id(), kNoOp, kNoOp}})
-      .to(type);
+  return value_of(real->bits).reinterpreted(DType::F64).to(type);
 }
 
 Scalar Point::constant(DType type, double value) {
@@ -146,6 +144,10 @@ Expr Point::checked(Scalar index, const Expr& size, Scalar mask) {
   return Expr::loaded(check.id(), size);
 }
 
+Expr Point::coordinate(Scalar index, const Expr& size) {
+  return checked(index, size, constant(DType::Bool, 1));
+}
+
 // Only on the CPU does eager raise.
 Scalar Point::checked_divisor(Scalar divisor) {
   return add({.kind = OpKind::CheckDivisor,
@@ -174,6 +176,10 @@ void Point::store(const Tensor& tensor, const Shape& index, Scalar value, Scalar
 
 Scalar Point::accumulate(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask) {
   return write(OpKind::AtomicAdd, tensor, index, value, mask);
+}
+
+void Point::keep_greater(const Tensor& tensor, const Shape& index, Scalar value) {
+  write(OpKind::AtomicMax, tensor, index, value, {});
 }
 
 }  // namespace ferrite

@@ -48,10 +48,13 @@ class Point {
 
   // A computed index as a coordinate; it is an error at run time if it is not in [0, size).
   Expr checked(Scalar index, const Expr& size, Scalar mask = {});
+  // Likewise for one of the lowering's own, whose check may be dropped with its reader.
+  Expr coordinate(Scalar index, const Expr& size);
   Scalar checked_divisor(Scalar divisor);
 
   void store(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
   Scalar accumulate(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
+  void keep_greater(const Tensor& tensor, const Shape& index, Scalar value);
 
  private:
   Scalar read(const Tensor& tensor, const Shape& index, Scalar mask);

@@ -32,14 +32,14 @@ OpKind combiner_of(Reducer reducer) {
   }
 }
 
-Scalar add_reduce(Point& p, Reducer reducer, Scalar value, Scalar position = {}) {
+}  // namespace
+
+Scalar add_reduce(Point& p, Reducer reducer, Scalar value, Scalar position) {
   return p.add({.kind = OpKind::Reduce,
                 .dtype = value.dtype(),
                 .args = {value.id(), position.id(), kNoOp},
                 .ref = static_cast<int>(reducer)});
 }
-
-}  // namespace
 
 Tensor reduce(Builder& b, Reducer reducer, DType dtype, const Shape& sizes, const Dims& dims,
               const Formula& element, int unrolled) {

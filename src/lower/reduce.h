@@ -9,6 +9,9 @@ namespace ferrite {
 // Up to this many elements are combined in straight-line code, which can be inlined.
 inline constexpr int kUnrolledElements = 4;
 
+// The reduction of `value` over the inner dimensions of the point's loop.
+Scalar add_reduce(Point& p, Reducer reducer, Scalar value, Scalar position = {});
+
 // Reduces over `dims` of the box `sizes`, accumulating in the type that `dtype` is computed in.
 Tensor reduce(Builder& b, Reducer reducer, DType dtype, const Shape& sizes, const Dims& dims,
               const Formula& element, int unrolled = kUnrolledElements);

@@ -39,6 +39,7 @@ void add_activations(Registry& registry);
 void add_arithmetic(Registry& registry);
 void add_convolution(Registry& registry);
 void add_embedding(Registry& registry);
+void add_embedding_bag(Registry& registry);
 void add_factories(Registry& registry);
 void add_indexing(Registry& registry);
 void add_logic(Registry& registry);
@@ -48,5 +49,6 @@ void add_pooling(Registry& registry);
 void add_random(Registry& registry);
 void add_reductions(Registry& registry);
 void add_searching(Registry& registry);
+void add_sorting(Registry& registry);
 
 }  // namespace ferrite

@@ -29,6 +29,11 @@ Scalar Scalar::rounded_to(DType type) const {
   return {*formulas_, formulas_->body.add(round)};
 }
 
+Scalar Scalar::reinterpreted(DType type) const {
+  const Op bits{.kind = OpKind::Bits, .dtype = type, .args = {id_, kNoOp, kNoOp}};
+  return {*formulas_, formulas_->body.add(bits)};
+}
+
 Scalar apply(OpKind kind, Scalar a, Scalar b, Scalar c) {
   Formulas& formulas = a.formulas();
   if (a.dtype() == DType::Bool && kind == OpKind::Add) kind = OpKind::Or;
@@ -58,6 +63,11 @@ Scalar fma(Scalar a, Scalar b, Scalar c) {
 Scalar lowest_like(Scalar x) {
   if (is_float(x.dtype())) return x.like(-HUGE_VAL);
   return {x.formulas(), x.formulas().body.integer(x.dtype(), lowest_integer(x.dtype()))};
+}
+
+Scalar highest_like(Scalar x) {
+  if (is_float(x.dtype())) return x.like(HUGE_VAL);
+  return {x.formulas(), x.formulas().body.integer(x.dtype(), highest_integer(x.dtype()))};
 }
 
 }  // namespace ferrite

@@ -28,6 +28,8 @@ class Scalar {
   Scalar to(DType type) const;
   // This value, converted and rounded as storing it in `type` would.
   Scalar rounded_to(DType type) const;
+  // The same bits as the integer or float type of the same width.
+  Scalar reinterpreted(DType type) const;
 
  private:
   Formulas* formulas_ = nullptr;
@@ -53,6 +55,9 @@ FERRITE_OPERATOR(>=, Le, b, a)
 inline Scalar operator-(Scalar a) { return apply(OpKind::Neg, a); }
 inline Scalar operator~(Scalar a) { return apply(OpKind::Not, a); }
 inline Scalar operator|(Scalar a, Scalar b) { return apply(OpKind::Or, a, b); }
+inline Scalar operator^(Scalar a, Scalar b) { return apply(OpKind::Xor, a, b); }
+inline Scalar operator<<(Scalar a, int bits) { return apply(OpKind::ShiftLeft, a, a.like(bits)); }
+inline Scalar operator>>(Scalar a, int bits) { return apply(OpKind::ShiftRight, a, a.like(bits)); }
 // The conjunction of two masks, either of which may be "no mask".
 Scalar operator&(Scalar a, Scalar b);
 
@@ -82,5 +87,6 @@ Scalar fma(Scalar a, Scalar b, Scalar c);
 
 // The least value of the type: -inf for floats.
 Scalar lowest_like(Scalar x);
+Scalar highest_like(Scalar x);
 
 }  // namespace ferrite

@@ -60,6 +60,7 @@ constexpr std::array kRewrites{
     Rewrite{"attention_epilogue"},
     Rewrite{"matmul_kernel"},
     Rewrite{"matmul_epilogue"},
+    Rewrite{"batched_launch"},
     // While planning.
     Rewrite{"direct_matmul"},
     Rewrite{"staggered_matmul"},

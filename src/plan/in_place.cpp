@@ -7,7 +7,9 @@
 namespace ferrite {
 
 bool can_overwrite(const Program& program, const Step& step, BufferId operand, BufferId result) {
-  if (!step.is_nest() || step.scatters || step.mutates || step.nest().has_inner()) return false;
+  if (!step.is_nest() || step.scatters || step.mutates || !step.batch.empty() ||
+      step.nest().has_inner())
+    return false;
   const TensorType &from = program.type_of(operand), &to = program.type_of(result);
   if (from.dtype != to.dtype || from.device != to.device || from.elements() != to.elements() ||
       !is_dense(from) || !is_dense(to) || product(step.nest().extents) != to.elements()) {

@@ -10,6 +10,7 @@ struct NumberedNest {
   LoopNest nest;
   std::vector<BufferId> buffers;
   std::vector<int> symbols;
+  int batch = 1;  // as KernelCall has it
 };
 
 // `nest` is the step's, or a part of it. `overwritten` maps operands to the results that take their

@@ -124,6 +124,12 @@ class Planner {
 
   void plan(const LoopNest& nest, int index, Instruction& instruction) {
     nests_[index] = numbered(program_, program_.steps[index], nest);
+    for (const LoopNest& member : program_.steps[index].batch) {
+      const NumberedNest next = numbered(program_, {}, member);
+      std::ranges::copy(next.buffers, std::back_inserter(nests_[index].buffers));
+      std::ranges::copy(next.symbols, std::back_inserter(nests_[index].symbols));
+      ++nests_[index].batch;
+    }
     for (const BufferId id : nests_[index].buffers) address(id, index, instruction);
     instruction.work = KernelCall{};
     const Step& step = program_.steps[index];
@@ -245,13 +251,14 @@ class Planner {
   // Equal nests become one of the executable's kernels.
   KernelCall kernel_call(NumberedNest nest, const Step& step) {
     const Device& device = step.device;
-    const auto [known, is_new] =
-        kernels_.try_emplace(cat(device, "\n", identity_of(nest.nest)), std::ssize(plan_.nests));
+    const auto [known, is_new] = kernels_.try_emplace(
+        cat(device, "\n", nest.batch, "\n", identity_of(nest.nest)), std::ssize(plan_.nests));
     if (is_new) {
       executable_.kernels.push_back({nest.name, device});
       plan_.nests.push_back(std::move(nest.nest));
+      plan_.batches.push_back(nest.batch);
     }
-    return {known->second, std::move(nest.buffers), std::move(nest.symbols)};
+    return {known->second, std::move(nest.buffers), std::move(nest.symbols), nest.batch};
   }
 
   Plan plan_;

@@ -11,6 +11,7 @@ struct Plan {
   // An instruction for each step. Its kernels have names and devices, but no code yet.
   Executable executable;
   std::vector<LoopNest> nests{};  // by kernel
+  std::vector<int> batches{};     // likewise: the sets of arguments that a launch takes
 };
 
 // Decides how each step runs, and when each buffer is made, reused and let go.

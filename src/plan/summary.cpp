@@ -35,6 +35,25 @@ StepSummary outline(const Program& program, const Step& step, const Footprint& f
   return summary;
 }
 
+int64_t bytes_moved(const Program& program, const LoopNest& nest,
+                    std::span<const int64_t> symbols) {
+  const int64_t points = evaluate(product(nest.extents), symbols);
+  std::map<std::pair<BufferId, bool>, std::set<std::string>> accesses;
+  for (const Op& op : nest.body) {
+    if (op.accesses_memory()) accesses[{op.ref, op.writes()}].insert(join(op.index));
+  }
+  int64_t bytes = 0;
+  for (const auto& [access, offsets] : accesses) {
+    const TensorType& type = program.type_of(access.first);
+    int64_t held = 1;
+    for (int dim = 0; dim < type.rank(); ++dim) {
+      if (type.strides[dim] != 0) held *= evaluate(type.sizes[dim], symbols);
+    }
+    bytes += std::min(held, points * std::ssize(offsets)) * byte_size(type.dtype);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 std::vector<StepSummary> summarize(const Program& program, const Graph& graph) {
@@ -63,20 +82,8 @@ std::vector<StepSummary> summarize(const Program& program, const Graph& graph) {
 
 int64_t bytes_moved(const Program& program, const Step& step, std::span<const int64_t> symbols) {
   if (!step.is_nest()) return 0;
-  const int64_t points = evaluate(product(step.nest().extents), symbols);
-  std::map<std::pair<BufferId, bool>, std::set<std::string>> accesses;
-  for (const Op& op : step.nest().body) {
-    if (op.accesses_memory()) accesses[{op.ref, op.writes()}].insert(join(op.index));
-  }
   int64_t bytes = 0;
-  for (const auto& [access, offsets] : accesses) {
-    const TensorType& type = program.type_of(access.first);
-    int64_t held = 1;
-    for (int dim = 0; dim < type.rank(); ++dim) {
-      if (type.strides[dim] != 0) held *= evaluate(type.sizes[dim], symbols);
-    }
-    bytes += std::min(held, points * std::ssize(offsets)) * byte_size(type.dtype);
-  }
+  for (const LoopNest* nest : step.nests()) bytes += bytes_moved(program, *nest, symbols);
   return bytes;
 }
 

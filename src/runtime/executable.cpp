@@ -12,7 +12,7 @@ inline constexpr int kMembers<Parameter> = 2;
 template <>
 inline constexpr int kMembers<TensorMap> = 6;
 template <>
-inline constexpr int kMembers<KernelSource> = 9;
+inline constexpr int kMembers<KernelSource> = 10;
 template <>
 inline constexpr int kMembers<Workspace> = 2;
 template <>
@@ -32,7 +32,7 @@ inline constexpr int kMembers<Guards> = 5;
 template <>
 inline constexpr int kMembers<KernelCode> = 7;
 template <>
-inline constexpr int kMembers<KernelCall> = 3;
+inline constexpr int kMembers<KernelCall> = 4;
 template <>
 inline constexpr int kMembers<Operator> = 4;
 template <>

@@ -55,6 +55,7 @@ struct KernelCall {
   int kernel = 0;  // in Executable::kernels
   std::vector<BufferId> buffers;
   std::vector<int> symbols;
+  int batch = 1;  // sets of arguments, one after another in both lists
 };
 
 // An operator that the framework runs. It allocates its own results.

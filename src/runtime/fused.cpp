@@ -39,7 +39,7 @@ class FusedRunner final : public Runner {
   bool is_eligible(const Frame& frame) const {
     if (evaluate(call_.eligibility.surplus, frame.symbols()) < 0) return false;
     if (!call_.eligibility.needs_guards) return true;
-    const auto& [kernel, buffers, symbols] = call_.kernel;
+    const auto& [kernel, buffers, symbols, batch] = call_.kernel;
     Words<int64_t> values(symbols.size());
     Words<void*> pointers(buffers.size());
     std::ranges::transform(symbols, values.span().begin(),

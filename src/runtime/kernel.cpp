@@ -68,7 +68,33 @@ bool Kernel::is_prepared(std::span<const int64_t> symbols, std::span<void* const
 void Kernel::launch(std::span<const int64_t> symbols, std::span<void* const> buffers, void* stream,
                     Host& host) {
   FERRITE_ASSERT(buffers.size() >= code_.buffer_count, name());
-  Slot slot = slot_of(symbols, buffers);
+  variant_for(slot_of(symbols, buffers), symbols, stream, host)
+      .launch(symbols, buffers, stream, host);
+}
+
+void Kernel::launch(std::span<const KernelArguments> batch, void* stream, Host& host) {
+  struct Group {
+    Slot slot;  // a later bucket's variant serves an earlier one's shapes
+    std::span<const int64_t> largest;
+    std::vector<KernelArguments> members;
+  };
+  std::array<Group, Facts::kCombinations> groups;
+  for (const KernelArguments& member : batch) {
+    const Slot slot = slot_of(member.symbols, member.buffers);
+    Group& group = groups[slot.facts.ordinal()];
+    if (group.members.empty() || slot.bucket > group.slot.bucket) {
+      group.slot = slot;
+      group.largest = member.symbols;
+    }
+    group.members.push_back(member);
+  }
+  for (const auto& [slot, largest, members] : groups) {
+    if (!members.empty()) variant_for(slot, largest, stream, host).launch(members, stream, host);
+  }
+}
+
+const Variant& Kernel::variant_for(Slot slot, std::span<const int64_t> symbols, void* stream,
+                                   Host& host) {
   const auto variant_for_slot = [&] {
     const Variant* const found = find(slot);
     return found != nullptr ? found : &variant_for_missing(slot, symbols, stream, host);
@@ -78,7 +104,7 @@ void Kernel::launch(std::span<const int64_t> symbols, std::span<void* const> buf
     slot.allows_clusters = false;
     variant = variant_for_slot();
   }
-  variant->launch(symbols, buffers, stream, host);
+  return *variant;
 }
 
 const Variant& Kernel::variant_for_missing(Slot slot, std::span<const int64_t> /*symbols*/,

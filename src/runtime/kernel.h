@@ -47,6 +47,8 @@ class Kernel {
 
   void launch(std::span<const int64_t> symbols, std::span<void* const> buffers, void* stream,
               Host& host);
+  // Members that pass the same guards share the variant of the largest of them.
+  void launch(std::span<const KernelArguments> batch, void* stream, Host& host);
 
  protected:
   // For a slot with no variant of its own. With no compiler, that is one which assumes less.
@@ -67,6 +69,8 @@ class Kernel {
   struct Entry {
     std::atomic<const Variant*> tuned = nullptr, provisional = nullptr;
   };
+
+  const Variant& variant_for(Slot slot, std::span<const int64_t> symbols, void* stream, Host& host);
 
   const std::shared_ptr<const Backend> backend_;
   KernelCode code_;  // without variants

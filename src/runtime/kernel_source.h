@@ -36,11 +36,13 @@ struct KernelSource {
   std::string text;
   std::vector<int> buffers;
   std::vector<Parameter> parameters;
-  Expr tasks = 1;   // blocks on a GPU, units of parallel work on a CPU; nothing runs if 0
-  int threads = 1;  // of a block
-  int cluster = 1;  // blocks that must run at the same time
+  Expr tasks = 1;        // blocks on a GPU, units of parallel work on a CPU; nothing runs if 0
+  int threads = 1;       // of a block
+  int cluster = 1;       // blocks that must run at the same time
   int shared_bytes = 0;  // that a block is given at launch
   std::vector<TensorMap> tensor_maps{};
+  // If positive, its one argument is a table with room for this many sets of them: see batch.h.
+  int table_rows = 0;
 };
 
 // Memory between the launches of one kernel.

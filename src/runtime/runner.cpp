@@ -25,7 +25,10 @@ class KernelRunner final : public Runner {
                            [&](BufferId buffer) { return frame.data(buffer); });
     void* const stream = frame.stream(device_);
     Host& host = frame.host(device_);
-    const auto launch = [&] { kernel_.launch(symbols.span(), pointers.span(), stream, host); };
+    const auto launch = [&] {
+      if (call_.batch == 1) return kernel_.launch(symbols.span(), pointers.span(), stream, host);
+      kernel_.launch(members_of({symbols.span(), pointers.span()}), stream, host);
+    };
     // Only on the host does a launch wait for the kernel.
     if (is_on_host_) {
       host.unblocked(std::cref(launch));
@@ -35,6 +38,18 @@ class KernelRunner final : public Runner {
   }
 
  private:
+  std::vector<KernelArguments> members_of(const KernelArguments& all) const {
+    const size_t symbols = all.symbols.size() / call_.batch;
+    const size_t buffers = all.buffers.size() / call_.batch;
+    std::vector<KernelArguments> members;
+    members.reserve(call_.batch);
+    for (int i = 0; i < call_.batch; ++i) {
+      members.push_back(
+          {all.symbols.subspan(i * symbols, symbols), all.buffers.subspan(i * buffers, buffers)});
+    }
+    return members;
+  }
+
   const KernelCall& call_;
   Kernel& kernel_;
   const Device& device_;

@@ -17,32 +17,47 @@ bool Variant::fits(void* stream) const {
   return std::ranges::all_of(kernels_, [&](const auto& one) { return one->fits(stream); });
 }
 
-void Variant::launch(std::span<const int64_t> symbols, std::span<void* const> buffers, void* stream,
-                     Host& host, bool report_faults) const {
+void Variant::launch(std::span<const KernelArguments> batch, void* stream, Host& host,
+                     bool report_faults) const {
   // All workspaces share one allocation: asking the host costs as much as a launch.
-  Words<int64_t> workspace_words(recipe_.workspaces.size());
+  const size_t workspaces = recipe_.workspaces.size();
+  Words<int64_t> workspace_words(batch.size() * workspaces);
   const std::span<int64_t> starts = workspace_words.span();
   int64_t bytes = 0;
   for (size_t i = 0; i < starts.size(); ++i) {
-    const auto& [dtype, elements] = recipe_.workspaces[i];
+    const auto& [dtype, elements] = recipe_.workspaces[i % workspaces];
     starts[i] = ceil_quotient(bytes, kWorkspaceAlignment) * kWorkspaceAlignment;
-    bytes = starts[i] + evaluate(elements, symbols) * byte_size(dtype);
+    bytes = starts[i] + evaluate(elements, batch[i / workspaces].symbols) * byte_size(dtype);
   }
   const std::shared_ptr<void> memory = bytes > 0 ? host.allocate(bytes) : nullptr;
-  const auto address_of = [&](int buffer) {
-    if (buffer < recipe_.first_workspace) return reinterpret_cast<int64_t>(buffers[buffer]);
-    return reinterpret_cast<int64_t>(memory.get()) + starts[buffer - recipe_.first_workspace];
+  const auto fill = [&](const KernelSource& source, size_t member, std::span<int64_t> words) {
+    const auto& [symbols, buffers] = batch[member];
+    int64_t* next = words.data();
+    for (const int buffer : source.buffers) {
+      const int workspace = buffer - recipe_.first_workspace;
+      *next++ = workspace < 0 ? reinterpret_cast<int64_t>(buffers[buffer])
+                              : reinterpret_cast<int64_t>(memory.get()) +
+                                    starts[member * workspaces + workspace];
+    }
+    for (const Parameter& parameter : source.parameters) *next++ = parameter.evaluate(symbols);
   };
 
   for (size_t phase = 0; phase < kernels_.size(); ++phase) {
     const KernelSource& source = recipe_.sources[phase];
-    const int64_t tasks = evaluate(source.tasks, symbols);
-    if (tasks <= 0) continue;
-    Words<int64_t> words(source.buffers.size() + source.parameters.size());
-    int64_t* next = words.span().data();
-    for (const int buffer : source.buffers) *next++ = address_of(buffer);
-    for (const Parameter& parameter : source.parameters) *next++ = parameter.evaluate(symbols);
-    kernels_[phase]->launch({words.span(), tasks, stream, report_faults, symbols});
+    std::optional<ArgumentTable> table;
+    if (source.table_rows > 0) table.emplace(source, *kernels_[phase], stream, report_faults);
+    for (size_t member = 0; member < batch.size(); ++member) {
+      const int64_t tasks = evaluate(source.tasks, batch[member].symbols);
+      if (tasks <= 0) continue;
+      if (table) {
+        fill(source, member, table->add_row(tasks));
+        continue;
+      }
+      Words<int64_t> words(source.buffers.size() + source.parameters.size());
+      fill(source, member, words.span());
+      kernels_[phase]->launch({words.span(), tasks, stream, report_faults, batch[member].symbols});
+    }
+    if (table) table->flush();
   }
 }
 

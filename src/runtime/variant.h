@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/backend.h"
+#include "runtime/batch.h"
 #include "runtime/executable.h"
 #include "runtime/host.h"
 
@@ -17,7 +17,13 @@ class Variant {
   bool fits(void* stream) const;  // as LoadedKernel::fits
 
   void launch(std::span<const int64_t> symbols, std::span<void* const> buffers, void* stream,
-              Host& host, bool report_faults = true) const;
+              Host& host, bool report_faults = true) const {
+    const KernelArguments only{symbols, buffers};
+    launch({&only, 1}, stream, host, report_faults);
+  }
+  // The members must be independent of each other.
+  void launch(std::span<const KernelArguments> batch, void* stream, Host& host,
+              bool report_faults = true) const;
 
  private:
   Recipe recipe_;

@@ -73,6 +73,7 @@ class Pipeline : public ::testing::Test {
     const MemoryBudget budget = budget_of(program, graph.inputs);
     inline_maps(program, budget);
     declined_fusions = fuse(program, budget);
+    fuse_horizontally(program, budget);
     return program;
   }
 

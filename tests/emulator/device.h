@@ -123,6 +123,13 @@ inline T atomicAdd(T* place, T value) {
   return old;
 }
 
+template <class T>
+inline T atomicMax(T* place, T value) {
+  const T old = *place;
+  if (old < value) *place = value;
+  return old;
+}
+
 inline unsigned short atomicCAS(unsigned short* place, unsigned short expected,
                                 unsigned short value) {
   const unsigned short old = *place;

@@ -1,6 +1,7 @@
 // Gathers and scatters.
 #include <algorithm>
 
+#include "lower/keys.h"
 #include "lower/registry.h"
 #include "lower/views.h"
 #include "support/text.h"
@@ -166,19 +167,66 @@ Lowering scatter(bool accumulates) {
   };
 }
 
+Tensor source_of_slices(Builder& b) {
+  const Tensor x = at_least_1d(b.tensor("self"));
+  Tensor source = at_least_1d(b.tensor("source"));
+  if (source.dtype != x.dtype) throw Unsupported("`source` has another type than `self`");
+  Shape expected = x.sizes;
+  expected[b.dim("dim", x.rank())] = b.tensor("index").elements();
+  b.require_shape("source", source.sizes, expected);
+  return source;
+}
+
 Lowering scatter_slices(bool accumulates) {
   return [accumulates](Builder& b) {
     const Tensor x = at_least_1d(b.tensor("self"));
-    const Tensor source = at_least_1d(b.tensor("source"));
-    if (source.dtype != x.dtype) throw Unsupported("`source` has another type than `self`");
-    Shape expected = x.sizes;
-    expected[b.dim("dim", x.rank())] = b.tensor("index").elements();
-    b.require_shape("source", source.sizes, expected);
+    const Tensor source = source_of_slices(b);
     const auto value = [&](Point& p) {
       return b.has("alpha") ? p(source) * p("alpha", x.dtype) : p(source);
     };
     scatter_into_self(b, source.sizes, along_dim(b, x, false), value, accumulates);
   };
+}
+
+// The maximum or minimum of what lands on each element, as the greatest of integer keys.
+void scatter_extremes(Builder& b, const Shape& sizes, const Locator& locate, const Tensor& source) {
+  const Tensor x = b.tensor("self");
+  const bool is_least = b.text("reduce") == "amin";
+  if (!is_least && b.text("reduce") != "amax") throw Unsupported("it takes no maximum or minimum");
+  if (x.dtype == DType::Bool || source.dtype != x.dtype)
+    throw Unsupported("it takes numbers of one type");
+  const auto key = [&](Scalar value) {
+    const Scalar plain = key_of(value);
+    if (!is_least) return plain;
+    return is_float(x.dtype) ? where(is_nan(value), plain, ~plain) : ~plain;
+  };
+  // The least key marks a float that nothing has landed on. Any key may be an integer's.
+  const bool marks = !b.flag("include_self") && is_float(x.dtype);
+  TensorType type = b.result_type();
+  type.dtype = key_type(x.dtype);
+  const auto least = [&](Point& p) { return lowest_like(p.constant(type.dtype, 0)); };
+  const Tensor keys = b.initial(type, [&](Point& p) { return marks ? least(p) : key(p(x)); });
+  if (!b.flag("include_self") && !marks)
+    b.scatter(sizes, [&](Point& p) { p.store(at_least_1d(keys), locate(p), least(p)); });
+  b.scatter(sizes, [&](Point& p) {
+    p.keep_greater(at_least_1d(keys), locate(p), key(p.at(source, p.index())));
+  });
+  b.define([&](Point& p) {
+    const Scalar extreme = number_of(is_least ? ~p(keys) : p(keys), x.dtype);
+    return marks ? where(equal(p(keys), least(p)), p(x), extreme) : extreme;
+  });
+}
+
+void scatter_reduce(Builder& b) {
+  const Tensor source = at_least_1d(b.tensor("src"));
+  require_index_fits(b, source, "src");
+  const Locator locate = along_dim(b, at_least_1d(b.tensor("self")), true);
+  scatter_extremes(b, at_least_1d(b.tensor("index")).sizes, locate, source);
+}
+
+void index_reduce(Builder& b) {
+  const Tensor source = source_of_slices(b);
+  scatter_extremes(b, source.sizes, along_dim(b, at_least_1d(b.tensor("self")), false), source);
 }
 
 // x[mask] = number is a selection. Returns false for any other form.
@@ -219,6 +267,8 @@ void add_indexing(Registry& r) {
   r.add("index.Tensor _unsafe_index.Tensor", advanced_gather);
   r.add("scatter.src scatter.value scatter_.src scatter_.value", scatter(false));
   r.add("scatter_add scatter_add_", scatter(true));
+  r.add_discontinuous("scatter_reduce.two", scatter_reduce);
+  r.add_discontinuous("index_reduce", index_reduce);
   r.add("index_copy index_copy_", scatter_slices(false));
   r.add("index_add index_add_", scatter_slices(true));
   r.add("index_put index_put_ _unsafe_index_put", index_put);

@@ -14,6 +14,7 @@ namespace {
 constexpr size_t kMostPiecesInOneNest = 8;
 // Past this many, building a kernel for each would take longer than it could ever save.
 constexpr size_t kMostPiecesWithOwnKernels = 32;
+constexpr double kSmallCat = 1 << 16;  // elements; likewise
 
 constexpr double kMostRoundedToE4m3 = 464;  // halfway from 448 to the step that it lacks
 
@@ -90,9 +91,9 @@ void concatenate(Builder& b) {
     starts.push_back(starts.back() + piece.sizes[dim]);
   }
   if (pieces.empty() || pieces.size() > kMostPiecesInOneNest) {
-    const Tensor result = b.allocate(type);
+    const Tensor result = b.allocate_for_pieces(type);
     for (size_t i = 0; i < pieces.size(); ++i) {
-      if (pieces.size() > kMostPiecesWithOwnKernels) {
+      if (pieces.size() > kMostPiecesWithOwnKernels || nominal(type.elements()) <= kSmallCat) {
         starts[i] = b.hidden(starts[i]);
         hide_layout(b, pieces[i], dim);
       }

@@ -215,6 +215,10 @@ void add_reductions(Registry& r) {
   r.add("_softmax_backward_data", softmax_backward);
   r.add("cumsum", scan(Sum));
   r.add("cumprod", scan(Product));
+  r.add("logcumsumexp _logcumsumexp", [](Builder& b) {
+    if (!is_float(b.tensor("self").dtype)) throw Unsupported("its input is not floating-point");
+    scan(LogAddExp)(b);
+  });
   r.add_discontinuous("cummax", running_extreme(Max));
   r.add_discontinuous("cummin", running_extreme(Min));
 }

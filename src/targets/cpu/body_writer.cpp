@@ -90,8 +90,10 @@ void BodyWriter::perform(const std::vector<OpId>& effects) {
       scope_.line(take(id), ";");
     } else if (op.kind == OpKind::AtomicAdd) {
       compute(id);
+    } else if (op.kind == OpKind::AtomicMax) {
+      scope_.line(update(id, op.args[0]), ";");
     } else if (packed_.sums_columns(id)) {
-      scope_.line(add(id, packed_[op.args[0]].args[0]), ";");
+      scope_.line(update(id, packed_[op.args[0]].args[0]), ";");
     } else {
       scope_.line(store(id), ";");
     }
@@ -139,7 +141,7 @@ std::string BodyWriter::value_of(OpId id) {
     case OpKind::Reduce: return reduced(id, 0);
     case OpKind::Part: return reduced(op.args[0], op.ref);
     case OpKind::Scan: return scanned(id);
-    case OpKind::AtomicAdd: return add(id, op.args[0]);
+    case OpKind::AtomicAdd: return update(id, op.args[0]);
     default: return arithmetic(id);
   }
 }
@@ -272,15 +274,19 @@ std::string BodyWriter::store(OpId id) {
              scope_.index_by_lane(op.index[0]), ")");
 }
 
-// No other thread adds to the same element: see `parting_axis`.
-std::string BodyWriter::add(OpId id, OpId term) {
+// No other thread updates the same element: see `parting_axis`.
+std::string BodyWriter::update(OpId id, OpId term) {
   const Op& op = packed_[id];
+  const bool adds = op.kind != OpKind::AtomicMax;
   const std::string operands = cat(live_lanes(id), ", ", operand(id, term));
   if (!packed_.is_packed(id)) {
-    return cat("add_to_element(b", op.ref, " + ", scope_.index(op.index[0]), ", ", operands, ")");
+    return cat(adds ? "add_to_element(b" : "raise_element(b", op.ref, " + ",
+               scope_.index(op.index[0]), ", ", operands, ")");
   }
-  if (const auto to = address(id)) return cat("add_to(", *to, ", ", operands, ")");
-  return cat("scatter_add(b", op.ref, ", ", operands, ", ", scope_.index_by_lane(op.index[0]), ")");
+  if (const auto to = address(id))
+    return cat(adds ? "add_to(" : "raise_to(", *to, ", ", operands, ")");
+  return cat(adds ? "scatter_add(b" : "scatter_max(b", op.ref, ", ", operands, ", ",
+             scope_.index_by_lane(op.index[0]), ")");
 }
 
 std::string BodyWriter::operand(OpId of, OpId id) const {

@@ -47,7 +47,7 @@ class BodyWriter {
   std::string load(OpId id);
   std::string look_up(OpId id, const Expr& entry);
   std::string store(OpId id);
-  std::string add(OpId id, OpId term);
+  std::string update(OpId id, OpId term);
   std::string take(OpId reduce);
   void take_products(const std::vector<OpId>& dots);
   std::string reduced_lanes() const;

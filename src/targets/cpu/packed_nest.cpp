@@ -25,7 +25,7 @@ void PackedNest::find_axes() {
     const Op& op = body()[id];
     if (op.kind == OpKind::Reduce || op.kind == OpKind::ColumnSum) continue;
     for (const OpId input : op.inputs()) axes_[id] |= axes_[input];
-    if (op.kind == OpKind::AtomicAdd) {
+    if (op.is_atomic()) {
       axes_[id] |= nest_.outer_mask() | (is_per_element(id) ? nest_.inner_mask() : 0);
     }
   }
@@ -105,7 +105,7 @@ std::optional<Expr> PackedNest::table_entry(OpId id) const {
 
 bool PackedNest::is_transposed(OpId id, int across) const {
   const Op& op = body()[id];
-  if (!op.accesses_memory() || op.kind == OpKind::AtomicAdd) return false;
+  if (!op.accesses_memory() || op.is_atomic()) return false;
   if (op.mask != kNoOp || op.index[0].mentions().loaded) return false;
   const std::optional<Expr> along = stride(op.index[0], axis_);
   return along && *along != 0 && *along != 1 && stride(op.index[0], across) == 1;

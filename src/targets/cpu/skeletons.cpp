@@ -11,7 +11,7 @@ namespace ferrite::cpu {
 int parting_axis(const LoopNest& nest) {
   for (int axis = 0; axis < nest.outer_rank; ++axis) {
     const auto parts = [&](const Op& op) {
-      if (op.kind != OpKind::AtomicAdd) return true;
+      if (!op.is_atomic()) return true;
       // The position must be a digit of the offset.
       const std::optional<Expr> stride = stride_of(op.index[0], axis);
       if (!stride || *stride == 0 || !is_nonnegative(*stride)) return false;
@@ -25,7 +25,7 @@ int parting_axis(const LoopNest& nest) {
 
 Expr open_thread_loop(Scope& scope, const Grid& grid) {
   grid.open_share(scope, "step", "share", "shares");
-  return scope.packed().body().has(OpKind::AtomicAdd) ? min(grid.steps(), 1) : grid.steps();
+  return scope.packed().body().has_atomics() ? min(grid.steps(), 1) : grid.steps();
 }
 
 void open_row_blocks(Scope& scope, const std::vector<OpId>& sweep, int64_t longest_row,

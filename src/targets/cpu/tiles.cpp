@@ -27,7 +27,7 @@ class TileWriter {
     tiles.add({nest_.rank(), nest_.slices});
     tiles.add({packed_.axis(), nest_.extents[packed_.axis()], width_});
     if (interleaves(tiling_)) tiles.move_last(packed_.axis() - 1);
-    const int parting = nest_.body.has(OpKind::AtomicAdd) ? parting_axis(nest_) : -1;
+    const int parting = nest_.body.has_atomics() ? parting_axis(nest_) : -1;
     if (parting < 0) {
       const Expr steps = open_thread_loop(scope_, tiles);
       write_step();

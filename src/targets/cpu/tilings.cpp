@@ -140,7 +140,7 @@ class Chooser {
 
   // A scatter keeps the order of its points.
   bool has_short_last_axis() const {
-    if (nest_.rank() < 2 || nest_.body.has(OpKind::AtomicAdd)) return false;
+    if (nest_.rank() < 2 || nest_.body.has_atomics()) return false;
     const Expr& last = nest_.extents.back();
     return last.is_constant() && last.constant() <= kShortAxis &&
            typical(nest_.extents[nest_.rank() - 2]) > 2 * last.constant();
@@ -160,8 +160,7 @@ class Chooser {
       }
     }
     // A scatter that threads can share only by columns gives each a strip of them.
-    if (nest_.rank() > 1 && nest_.body.has(OpKind::AtomicAdd) &&
-        parting_axis(nest_) == nest_.rank() - 1) {
+    if (nest_.rank() > 1 && nest_.body.has_atomics() && parting_axis(nest_) == nest_.rank() - 1) {
       const int64_t strip = ceil_quotient(typical(nest_.extents.back()), chip_.cores);
       offer(spanning(Skeleton::Map, std::clamp(strip, kLeastStripWidth, kMapWidth)));
     }
@@ -193,7 +192,7 @@ class Chooser {
   // attention scores: how many along the last outer axis keep their part of it there. Else 0.
   int rows_in_band() const {
     const int last = nest_.outer_rank - 1;
-    if (last < 1 || nest_.body.has(OpKind::AtomicAdd)) return 0;
+    if (last < 1 || nest_.body.has_atomics()) return 0;
     int64_t row_bytes = 0;
     for (const Op& op : nest_.body) {
       if (op.kind != OpKind::Load || (op.index[0].mentions().axes & nest_.inner_mask()) == 0)

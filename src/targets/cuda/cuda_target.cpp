@@ -56,6 +56,10 @@ class CudaTarget final : public Target {
     return cuda::stages_activations(nest, hardware_);
   }
 
+  bool batches_launches() const override {
+    return !backend_ || backend_->gpu().takes_large_arguments();
+  }
+
   bool beats_fused_attention(const AttentionProblem& problem) const override {
     return is_experimental_ && cuda::beats_fused_attention(problem, hardware_);
   }
@@ -152,7 +156,8 @@ std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int dev
 }
 
 std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc) {
-  const cuda::Hardware h100{.chip = {"NVIDIA H100", 132, 256 << 10}, .architecture = 90, .has_wgmma = true};
+  const cuda::Hardware h100{
+      .chip = {"NVIDIA H100", 132, 256 << 10}, .architecture = 90, .has_wgmma = true};
   return std::make_shared<cuda::CudaTarget>(h100, nullptr, CudaLibraries{"", nvrtc}, true);
 }
 

@@ -10,17 +10,18 @@ namespace {
 constexpr int64_t kLeastDataCacheBytes = 32 << 10;
 
 bool is_indirect(const Op& op) {
-  return op.kind == OpKind::AtomicAdd || op.kind == OpKind::CheckIndex ||
+  return op.is_atomic() || op.kind == OpKind::CheckIndex ||
          (op.accesses_memory() && op.index[0].mentions().loaded);
 }
 
 const char* missing_on_ascend(const Body& body, const Op& op) {
   if (op.dtype == DType::F64) return "has no float64";
-  if (op.kind == OpKind::AtomicAdd && op.dtype == DType::I64) return "has no int64 atomics";
+  if (op.is_atomic() && op.dtype == DType::I64) return "has no int64 atomics";
   for (const OpId input : op.inputs()) {
     if (body[input].kind == OpKind::AtomicAdd) return "has no atomics that return a value";
   }
   if (op.kind == OpKind::Random) return "has no vector arithmetic for a random generator";
+  if (op.kind == OpKind::Scan && op.reducer() == Reducer::LogAddExp) return "has no such scan";
   if (op.kind == OpKind::Erfc) return "has no erfc in its Triton";
   return nullptr;
 }

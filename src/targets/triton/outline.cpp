@@ -17,7 +17,7 @@ std::vector<uint64_t> varying_axes(const LoopNest& nest, const std::vector<Place
     varying[id] = placements[id].axes;
     if (is_reduction(op)) continue;
     for (const OpId input : op.inputs()) varying[id] |= varying[input];
-    if (op.kind != OpKind::AtomicAdd) continue;
+    if (!op.is_atomic()) continue;
     if (placements[id].level != Level::Column) varying[id] |= nest.outer_mask();
     if (placements[id].level != Level::Row) varying[id] |= nest.inner_mask();
   }

@@ -202,11 +202,13 @@ class Interpreter {
       case OpKind::Part: return fitted(op.dtype, states_[op.args[0]][op.ref]);
       case OpKind::ColumnSum: return fitted(op.dtype, column_sums_[id][column_][0]);
       case OpKind::Store: stores_.push_back({&op, offset_of(op), a}); return {};
-      case OpKind::AtomicAdd: {
+      case OpKind::AtomicAdd:
+      case OpKind::AtomicMax: {
         const int64_t offset = offset_of(op);
         const Scalar before = read_element(op.stored, buffers_[op.ref], offset);
-        const State sum = merged(Reducer::Sum, op.stored, {before}, {a});
-        write_element(op.stored, buffers_[op.ref], offset, sum[0]);
+        const Reducer reducer = op.kind == OpKind::AtomicAdd ? Reducer::Sum : Reducer::Max;
+        const State after = merged(reducer, op.stored, {before}, {a});
+        write_element(op.stored, buffers_[op.ref], offset, after[0]);
         return before;
       }
       default: return compute(op, body_[op.args[0]].dtype, a, b, c);

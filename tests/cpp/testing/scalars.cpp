@@ -189,7 +189,11 @@ Scalar fitted(DType type, Scalar value) {
 
 Scalar compute(const Op& op, DType operand, Scalar a, Scalar b, Scalar c) {
   switch (op.kind) {
-    case OpKind::Bits: return {.real = std::bit_cast<double>(a.integer)};
+    case OpKind::Bits: {
+      alignas(8) std::array<std::byte, 8> memory{};
+      write_element(operand, memory.data(), 0, a);
+      return read_element(op.dtype, memory.data(), 0);
+    }
     case OpKind::Cast: return converted(operand, op.dtype, a);
     case OpKind::Round: return fitted(op.stored, a);
     case OpKind::Select: return a.integer != 0 ? b : c;
@@ -224,6 +228,7 @@ State identity_of(Reducer reducer, DType type) {
   switch (reducer) {
     case Reducer::Product: return {Scalar{1, 1}};
     case Reducer::Max:
+    case Reducer::LogAddExp:
     case Reducer::Softmax: return {limit(false)};
     case Reducer::Min: return {limit(true)};
     case Reducer::ArgMax: return {limit(false), {.integer = kNoUpperBound}};
@@ -239,6 +244,10 @@ State merged(Reducer reducer, DType type, const State& a, const State& b) {
     case Reducer::Product: return {arithmetic(OpKind::Mul, type, a[0], b[0])};
     case Reducer::Max: return {arithmetic(OpKind::Max, type, a[0], b[0])};
     case Reducer::Min: return {arithmetic(OpKind::Min, type, a[0], b[0])};
+    case Reducer::LogAddExp: {
+      const double gap = a[0].real == b[0].real ? 0 : std::abs(a[0].real - b[0].real);
+      return {Scalar{extreme(true, a[0].real, b[0].real) + std::log1p(std::exp(-gap))}};
+    }
     case Reducer::ArgMax: return preferred(true, type, a, b);
     case Reducer::ArgMin: return preferred(false, type, a, b);
     case Reducer::Welford: {

@@ -189,9 +189,3 @@ INLINE V trunc_rem(V a, V b) {
     return V(b == 0 || b == -1 ? 0 : a % b);
   }
 }
-
-//: from_bits
-template <class V>
-INLINE Like<f64, V> from_bits(V bits) {
-  return reinterpret<f64>(bits);
-}

@@ -48,6 +48,15 @@ INLINE Pack<T> scatter_add(T* buffer, Lanes live, Pack<T> value, Offset offset) 
   return before;
 }
 
+//: scatter_max
+template <class T, class Offset>
+INLINE void scatter_max(T* buffer, Lanes live, Pack<T> value, Offset offset) {
+  FOR_EACH_LANE(lane, live) {
+    T& element = buffer[offset(lane)];
+    element = greater(element, T(value[lane]));
+  }
+}
+
 //: MASKED_MOVE
 // Runs move(suffix) if the processor can mask the lanes of a Pack<T>.
 #if defined(__AVX512F__)
@@ -223,6 +232,18 @@ INLINE T add_to_element(T* to, Lanes live, T value) {
   const T before = *to;
   *to += value;
   return before;
+}
+
+//: raise_to
+template <class T>
+INLINE void raise_to(T* to, Lanes live, Pack<T> value) {
+  store(to, live, greater(load(to, live), value));
+}
+
+//: raise_element
+template <class T>
+INLINE void raise_element(T* to, Lanes live, T value) {
+  if (live != 0) *to = greater(*to, value);
 }
 
 //: shuffle_two

@@ -64,6 +64,18 @@ struct Product : Fold<T, Product<T>> {
   static INLINE Pack<T> combine(Pack<T> a, Pack<T> b) { return a * b; }
 };
 
+//: LogAddExp
+template <class T>
+struct LogAddExp {
+  using V = Pack<T>;
+  static constexpr T kIdentity = lowest<T>();
+  static INLINE V combine(V a, V b) {
+    const V peak = maximum(a, b);
+    // Equal infinities have no difference.
+    return peak + f_log1p(f_exp(a == b ? V{} : minimum(a, b) - peak));
+  }
+};
+
 //: Extreme Max Min
 // NaNs are noted on the side, so that each step waits for one instruction only.
 template <class T, bool kMax>

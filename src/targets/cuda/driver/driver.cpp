@@ -70,6 +70,13 @@ bool Gpu::has_programmatic_launch() const {
   return attribute(Driver::kMajorVersion) >= 9 && version >= kFirstToCaptureIt;
 }
 
+bool Gpu::takes_large_arguments() const {
+  constexpr int kFirstVersion = 12010;
+  int version = 0;
+  driver_.check(driver_.version(&version), "tell its version");
+  return attribute(Driver::kMajorVersion) >= 7 && version >= kFirstVersion;
+}
+
 bool Gpu::is_capturing(Driver::Handle stream) const {
   int status = 0;
   // The query itself fails on the default stream while another stream captures.

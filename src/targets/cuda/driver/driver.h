@@ -105,6 +105,8 @@ class Gpu {
   std::string name() const;
   int attribute(Driver::Attribute attribute) const;
   bool has_programmatic_launch() const;
+  // Whether a kernel's arguments may have nearly 32 KiB, and not 4.
+  bool takes_large_arguments() const;
   // These two only while the GPU is entered.
   bool is_capturing(Driver::Handle stream) const;
   bool is_partitioned(Driver::Handle stream) const;

@@ -19,11 +19,11 @@ Expr write_columns(KernelText& kernel) {
   const Expr groups = ceil_div(packs, width);
 
   declare_column_scratch(kernel, width, tiling.lanes);
-  std::string group = "uidx(blockIdx.x)";
+  std::string group = cat("uidx(", kernel.block, ")");
   if (nest.slicing == Slicing::Inner) {
-    out.line("const uidx slice = ", kernel.indices.quotient("blockIdx.x", groups), ";");
+    out.line("const uidx slice = ", kernel.indices.quotient(kernel.block, groups), ";");
     out.line("const idx i", nest.rank(), " = slice;");
-    group = cat("uidx(", kernel.indices.remainder("blockIdx.x", groups), ")");
+    group = cat("uidx(", kernel.indices.remainder(kernel.block, groups), ")");
   }
   out.line("const uidx pack = ", times(group, width), " + threadIdx.x % ", width, ";");
   if (height > 1) out.line("const uidx thread = threadIdx.x / ", width, ";");

@@ -5,6 +5,7 @@
 
 #include "codegen/word_arithmetic.h"
 #include "targets/cuda/attention/emit.h"
+#include "targets/cuda/emit/argument_table.h"
 #include "targets/cuda/emit/skeletons.h"
 #include "targets/cuda/emit/warp_layout.h"
 #include "targets/cuda/matmul/emit.h"
@@ -73,6 +74,7 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
     visibility = add_visibility(phase.nest.body, form.score, form.product);
   }
   KernelText kernel(phase, assumptions, starts_next_early);
+  if (assumptions.batch > 1) kernel.block = kBlockOfTableRow;
   KernelSource source;
   source.name = name;
   source.threads = kernel.block_threads();
@@ -98,7 +100,14 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
     arguments.push_back(cat("const __grid_constant__ TensorMap m", id));
   }
   source.shared_bytes = kernel.shared_bytes;
-  if (checks) arguments.emplace_back("i64 report_faults");
+  TableText table;
+  if (assumptions.batch > 1) {
+    table = table_text(arguments, assumptions.batch);
+    source.table_rows = table.rows;
+    arguments = {table.argument};
+  } else if (checks) {
+    arguments.emplace_back("i64 report_faults");
+  }
 
   const int cluster = source.cluster = phase.tiling.cluster;
   const int blocks = phase.tiling.blocks_per_core;
@@ -106,10 +115,11 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
       cat("extern \"C\" __global__ void __launch_bounds__(", source.threads,
           blocks > 0 ? cat(", ", blocks) : "", ") ",
           cluster > 1 ? cat("__cluster_dims__(", cluster, ", 1, 1) ") : "", name, "(\n    ",
-          join(arguments, ",\n    "), ") {\n", kernel.out.text(), "}\n");
+          join(arguments, ",\n    "), ") {\n", table.prologue, kernel.out.text(), "}\n");
   const char* index_type = assumptions.narrow_indices ? "int" : "long long";
-  source.text = cat("using idx = ", index_type, ";\nusing uidx = unsigned ", index_type, ";\n",
-                    prelude().needed_by(function), kernel.definitions, "\n// ", phase.tiling, "\n", function);
+  source.text =
+      cat("using idx = ", index_type, ";\nusing uidx = unsigned ", index_type, ";\n",
+          prelude().needed_by(function), kernel.definitions, "\n// ", phase.tiling, "\n", function);
   return source;
 }
 

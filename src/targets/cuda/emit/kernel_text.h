@@ -51,10 +51,10 @@ struct KernelText {
   std::vector<Placement> placements;
   IndexPrinter indices;
   SourceWriter out{1};
-  std::string block = "blockIdx.x";  // its number, as write_rows takes it
-  std::string definitions;               // of the kernel's own helpers
+  std::string block = "blockIdx.x";       // its number, as a map or a reduction takes it
+  std::string definitions;                // of the kernel's own helpers
   std::map<OpId, TensorMap> tensor_maps;  // that of operation n is the argument m<n>
-  int shared_bytes = 0;                  // given at launch
+  int shared_bytes = 0;                   // given at launch
 };
 
 // The axes first, first + 1, ..., end - 1.

@@ -16,7 +16,7 @@ Expr write_dense(KernelText& kernel) {
   const Expr packs = product(extents);
   const Expr blocks = ceil_div(packs, kernel.block_threads() * tiling.unroll);
 
-  if (blocks != 1) kernel.out.line("const uidx slice = blockIdx.x;");
+  if (blocks != 1) kernel.out.line("const uidx slice = ", kernel.block, ";");
   Points points{Packing(nest, kernel.assumptions, nest.rank() - 1, tiling.lanes), tiling.unroll};
   const Stretch stretch{.threads = kernel.block_threads(),
                         .thread = "threadIdx.x",
@@ -46,7 +46,7 @@ Expr write_tiles(KernelText& kernel) {
   std::vector<Expr> blocks = nest.extents;
   blocks[last] = ceil_div(blocks[last], tiling.inner_threads * tiling.lanes);
   blocks[down] = ceil_div(blocks[down], tiling.outer_threads * tiling.unroll);
-  kernel.write(kernel.coordinates("blockIdx.x", axis_range(0, nest.rank()), blocks));
+  kernel.write(kernel.coordinates(kernel.block, axis_range(0, nest.rank()), blocks));
 
   // A warp is a few threads each way, so that both kinds of access fill whole sectors.
   const int warp_width = std::min(std::max({kWarp / tiling.lanes, 8, kWarp / tiling.outer_threads}),

@@ -146,8 +146,9 @@ std::string PackLoop::computation(OpId id) {
       return or_zero("", cat("check_index(", value(op.args[0]), ", ", wide_index(), ", fault)"));
     case OpKind::CheckDivisor: return value(op.args[0]);
     case OpKind::AtomicAdd:
-      return or_zero(writer_,
-                     cat("atomic_add(&", address(id, by_lane), ", ", value(op.args[0]), ")"));
+    case OpKind::AtomicMax:
+      return or_zero(
+          writer_, cat(name_of(op.kind), "(&", address(id, by_lane), ", ", value(op.args[0]), ")"));
     case OpKind::Cast:
       if (const auto small = small_integer_in(body_, op); small && points_.is_streamed) {
         return cat("small_to_float(", value(small->bits), ", ", small->mask, ", ", small->sign,

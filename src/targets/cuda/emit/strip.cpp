@@ -55,7 +55,7 @@ void Strip::borrow(const std::vector<OpId>& roots) {
 
 bool Strip::is_staged(OpId id) const {
   const Op& op = kernel_.body[id];
-  if (op.kind != OpKind::Load) return op.kind == OpKind::Scan || op.kind == OpKind::AtomicAdd;
+  if (op.kind != OpKind::Load) return op.kind == OpKind::Scan || op.is_atomic();
   // A codebook's entries are in the cache, and would fill the registers.
   if (points_.is_streamed && points_.packing.has_varying_loads(op.index[0])) return false;
   return !points_.reloads_shared || (kernel_.placements[id].axes & kernel_.nest.outer_mask()) != 0;

@@ -29,8 +29,11 @@ __device__ inline To bit_cast(From from) {
   return both.to;
 }
 
-//: from_bits
-__device__ inline f64 from_bits(i64 bits) { return bit_cast<f64>(bits); }
+//: reinterpret
+template <class To, class From>
+__device__ inline To reinterpret(From from) {
+  return bit_cast<To>(from);
+}
 
 //: infinity
 template <class T>

@@ -154,3 +154,39 @@ __device__ inline T atomic_add(T* place, T value) {
 __device__ inline i64 atomic_add(i64* place, i64 value) {
   return i64(atomicAdd(reinterpret_cast<u64*>(place), u64(value)));
 }
+
+//: atomic_max
+template <class T>
+__device__ inline T atomic_max(T* place, T value) {
+  return atomicMax(place, value);
+}
+
+//: ArgumentTable
+template <int kRows, int kWidth>
+struct ArgumentTable {
+  i64 report_faults;
+  i64 first_block[kRows];
+  i64 words[kRows][kWidth];
+  // A search of a fixed depth, so that tuning on one row sees its whole cost.
+  __device__ u32 row_of(u32 block) const {
+    u32 row = 0;
+    UNROLL for (int count = kRows; count > 1; count -= count / 2) {
+      if (u32(first_block[row + count / 2]) <= block) row += count / 2;
+    }
+    return row;
+  }
+};
+
+//: TableWord
+struct TableWord {
+  i64 word;
+  __device__ operator i64() const { return word; }
+  template <class T>
+  __device__ operator T*() const {
+    T* const pointer = reinterpret_cast<T*>(word);
+#ifdef __CUDACC_RTC__
+    __builtin_assume(__isGlobal(pointer));  // or every access would be a generic one
+#endif
+    return pointer;
+  }
+};

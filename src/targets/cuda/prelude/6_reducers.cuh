@@ -57,6 +57,18 @@ struct Min {
   __device__ Min merged(Min other) const { return {minimum(first, other.first)}; }
 };
 
+//: LogAddExp
+template <class T>
+struct LogAddExp {
+  T first;
+  __device__ static LogAddExp identity() { return {lowest<T>()}; }
+  __device__ LogAddExp merged(LogAddExp other) const {
+    const T a = first, b = other.first, peak = maximum(a, b);
+    // Equal infinities have no difference.
+    return {peak + f_log1p(f_exp(a == b ? T(0) : minimum(a, b) - peak))};
+  }
+};
+
 //: ArgMax ArgMin
 template <class T, bool kGreatest>
 struct Extreme {

@@ -38,7 +38,7 @@ int lanes_for_atomics(const Problem& problem, const Hardware& hardware) {
   const Body& body = problem.nest.body;
   const Packing packing(problem.nest, problem.assumptions, problem.axis, kWidest);
   for (OpId id = 0; id < body.size(); ++id) {
-    if (body[id].kind == OpKind::AtomicAdd && !packing.is_wide(id)) return 1;
+    if (body[id].is_atomic() && !packing.is_wide(id)) return 1;
   }
   return hardware.architecture >= kHopper ? kWidest : 1;
 }
@@ -72,8 +72,7 @@ Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware&
       rows(value(product(nest.outer()))),
       row_length(value(product(nest.inner()))) {
   if (axis < 0 || !assumptions.aligned_pointers) return;
-  const int most =
-      nest.body.has(OpKind::AtomicAdd) ? lanes_for_atomics(*this, hardware) : kMostLanes;
+  const int most = nest.body.has_atomics() ? lanes_for_atomics(*this, hardware) : kMostLanes;
   lanes = std::min(natural_lanes(nest, chip), most);
   if (lanes == kMostLanes && moves_mostly_words(*this)) lanes /= 2;
   // A map of many inputs has enough in flight with narrower packs, the more so if it is small.

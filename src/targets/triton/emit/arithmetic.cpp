@@ -111,7 +111,7 @@ std::string arithmetic(const KernelText& kernel, const Op& op) {
   }
   const std::string& x = operands.at(0);
   switch (op.kind) {
-    case OpKind::Bits: return cat(x, ".to(tl.float64, bitcast=True)");
+    case OpKind::Bits: return cat(x, ".to(", type_name(op.dtype), ", bitcast=True)");
     case OpKind::Cast: return converted(x, kernel.nest.body[op.args[0]].dtype, op.dtype);
     case OpKind::Round: return cat(x, ".to(", type_name(op.stored), ").to(tl.float32)");
     // Triton's minus subtracts from zero, which loses the sign of a zero.

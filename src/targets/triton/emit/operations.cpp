@@ -49,7 +49,8 @@ class Operation {
         return argument();
       case OpKind::Part: return component(op_.args[0], op_.ref);
       case OpKind::AtomicAdd:
-        return cat("tl.atomic_add(", pointer(), ", ", argument(), mask_keyword(),
+      case OpKind::AtomicMax:
+        return cat("tl.", name_of(op_.kind), "(", pointer(), ", ", argument(), mask_keyword(),
                    ", sem=\"relaxed\")");
       case OpKind::Not:
         if (const Op& flag = body_[op_.args[0]]; flag.kind == OpKind::Inside) {

@@ -109,6 +109,7 @@ class Reduction {
 
   std::string combiner() const {
     if (reducer_ == Reducer::Product) return "product_of";
+    if (reducer_ == Reducer::LogAddExp) return "log_add_exp";
     return reducer_ == Reducer::Max ? "greatest_of" : "least_of";
   }
 

@@ -21,6 +21,16 @@ def product_of(a, b):
     return a * b
 
 
+#: log_add_exp
+@triton.jit
+def log_add_exp(a, b):
+    peak = greatest_of(a, b)
+    share = tl.exp(tl.where(a == b, 0.0, least_of(a, b) - peak))
+    # The quotient puts back what rounding took from the sum.
+    total = 1.0 + share
+    return peak + (tl.log(total) + (share - (total - 1.0)) / total)
+
+
 #: safe_divisor
 @triton.jit
 def safe_divisor(b):

@@ -1,0 +1,26 @@
+#include "lower/keys.h"
+
+namespace ferrite {
+namespace {
+
+// Negative floats fall as their bits rise. This is its own inverse.
+Scalar with_negatives_reversed(Scalar bits) {
+  const Scalar sign = bits >> (8 * byte_size(bits.dtype()) - 1);
+  return bits ^ (sign & highest_like(bits));
+}
+
+}  // namespace
+
+DType key_type(DType type) { return byte_size(type) > 4 ? DType::I64 : DType::I32; }
+
+Scalar key_of(Scalar x) {
+  if (!is_float(x.dtype())) return x.to(key_type(x.dtype()));
+  const Scalar key = with_negatives_reversed(x.reinterpreted(key_type(x.dtype())));
+  return where(is_nan(x), highest_like(key), key);
+}
+
+Scalar number_of(Scalar key, DType type) {
+  return is_float(type) ? with_negatives_reversed(key).reinterpreted(computed(type)) : key.to(type);
+}
+
+}  // namespace ferrite

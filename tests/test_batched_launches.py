@@ -1,0 +1,63 @@
+"""Many like kernels in one launch, on a GPU or else on the emulator."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import randn
+
+from against_eager import check
+from emulated_gpu import emulated_gpu
+
+SIZES = [5, 64, 1000, 4100, 17, 256, 6, 8, 512, 96, 33, 2048, 700]
+
+
+def checked(program, *arguments, **settings):
+    has_gpu = torch.cuda.is_available()
+    with nullcontext() if has_gpu else emulated_gpu():
+        return check(program, *arguments, device="cuda" if has_gpu else "cpu", **settings)
+
+
+def test_a_clipped_update_takes_a_few_launches():
+    def update(rate, *tensors):
+        weights, gradients, steps = tensors[::3], tensors[1::3], tensors[2::3]
+        norm = torch.stack(torch._foreach_norm(gradients)).norm()
+        torch._foreach_add_(steps, 1)
+        for weight, gradient, step in zip(weights, gradients, steps, strict=True):
+            weight -= gradient * (rate / (1 - 0.9**step)) / norm
+
+    tensors = [x for n in SIZES for x in (randn(n), randn(n), torch.tensor(float(n % 5)))]
+    report = checked(update, torch.tensor(0.5), *tensors)
+    assert len(report.kernels) <= 5
+
+
+def test_an_unaligned_member_runs_apart():
+    tensors = [randn(n + 1)[n % 2 :] for n in SIZES]
+    report = checked(lambda *tensors: [x.sin() for x in tensors], *tensors)
+    assert report.rewrites["batched_launch"] == len(SIZES) - 1
+
+
+def test_a_chain_is_not_batched():
+    def chain(x):
+        for _ in range(14):
+            x = (x * x.amax()).tanh()
+        return x
+
+    assert "batched_launch" not in checked(chain, randn(50_000)).rewrites
+
+
+@pytest.mark.long
+def test_a_long_cat_takes_a_launch_for_each_table():
+    pieces = [randn(3, 2 + i % 7) for i in range(300)]
+    report = checked(lambda *pieces: torch.cat(pieces, 1), *pieces)
+    assert report.rewrites["batched_launch"] == 298
+
+
+@pytest.mark.long
+def test_long_reductions_and_gathers_are_batched():
+    def program(index, *tensors):
+        return [x.square().sum() for x in tensors], [x[:9][index] for x in tensors]
+
+    tensors = [randn(40 * n) for n in SIZES]
+    report = checked(program, torch.randint(9, (30,)), *tensors)
+    assert report.rewrites["batched_launch"] >= len(SIZES) - 1

@@ -1,0 +1,102 @@
+"""Scattered maxima and minima, bags of embeddings, and sums of exponentials along a row."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randint, randn, tensor
+
+from against_eager import check_calls, compile_whole, leaf
+
+long = pytest.mark.long
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduce", "include_self"),
+    [
+        (torch.float32, "amax", False),
+        (torch.bfloat16, "amin", True),
+        pytest.param(torch.float64, "amin", False, marks=long),
+        pytest.param(torch.int64, "amin", False, marks=long),
+        pytest.param(torch.uint8, "amax", False, marks=long),
+    ],
+)
+def test_scattered_extremes(check, dtype, reduce, include_self):
+    def program(x, index, source):
+        places = index[:, None].expand(-1, 10)
+        return (
+            x.scatter_reduce(0, places, source, reduce, include_self=include_self),
+            x.T.index_reduce(1, index, source.T, reduce, include_self=include_self),
+        )
+
+    x, source = randn(9, 10) * 9, randn(30, 10) * 9
+    if dtype.is_floating_point:
+        x[0, :2] = x[8, :2] = source[3, 2:4] = tensor([math.nan, -math.nan])
+        source[:, 4], source[:, 5] = math.inf, -math.inf
+    check(program, x.to(dtype), randint(7, (30,)), source.to(dtype))
+
+
+@long
+def test_the_gradient_of_a_scattered_maximum(check):
+    def program(x, index, source):
+        return x.scatter_reduce(1, index, source.relu(), "amax")
+
+    check(program, leaf(3, 5), randint(5, (3, 12)), leaf(3, 12))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "padding"), [(torch.float32, None), pytest.param(torch.float64, 3, marks=long)]
+)
+def test_bags_of_one_length(check, dtype, padding):
+    def program(table, ids):
+        return F.embedding_bag(ids, table, mode="mean", padding_idx=padding).tanh()
+
+    check(program, leaf(9, 12, dtype=dtype), randint(9, (7, 6)))
+
+
+# Among short and empty bags, two that outgrow what is gathered at once.
+OFFSETS = tensor([0, 0, 3, 60, 61, 61, 62, 64, 65, 70, 71, 99, 100])
+
+
+def test_ragged_weighted_bags(check):
+    def program(table, ids, offsets, weights):
+        return F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=weights)
+
+    check(program, leaf(20, 8), randint(20, (100,)), OFFSETS, leaf(100))
+
+
+@long
+def test_ragged_bags_of_any_size(device):
+    def program(table, ids, offsets):
+        return F.embedding_bag(ids, table, offsets, mode="mean", padding_idx=2)
+
+    calls = [
+        [leaf(7, 5), randint(7, (members,)).int(), OFFSETS[:bags].int()]
+        for members, bags in ((100, 13), (300, 4))
+    ]
+    check_calls(program, calls, device=device, dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("ids", "offsets"),
+    [([1, 4, 2], [0, 1, 2]), ([1, 0, 2], [1, 1, 2]), ([1, 0, 2], [0, 2, 4])],
+    ids=["id", "first_offset", "last_offset"],
+)
+def test_an_invalid_bag_is_an_error(ids, offsets):
+    compiled = compile_whole(lambda *arguments: F.embedding_bag(*arguments))
+    table = randn(4, 3)
+    compiled(tensor([1, 0, 2]), table, tensor([0, 1, 2]))
+    with pytest.raises(IndexError):
+        compiled(tensor(ids), table, tensor(offsets))
+
+
+def test_logcumsumexp(check):
+    x = randn(6, 70) * 30
+    x[0, :9], x[1, 4:6], x[2, 50] = -math.inf, math.inf, math.nan
+    check(lambda x: (x.logcumsumexp(0), x.logcumsumexp(1)), x)
+
+
+@long
+def test_the_gradient_of_logcumsumexp(check):
+    check(lambda x: x.logcumsumexp(1), leaf(5, 40, dtype=torch.float64))
