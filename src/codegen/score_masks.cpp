@@ -61,36 +61,38 @@ class MaskFinder {
 
   struct AddedMask {
     OpId scores, is_shown, is_clear;
+    OpId bias;  // that is added where it is clear, if any
     double fill;
   };
 
   std::optional<AddedMask> added_mask_at(OpId id) {
     const auto [a, b, c] = body_[id].args;
     if (body_[id].kind != OpKind::Add || follows_[a] == follows_[b]) return std::nullopt;
-    const OpId scores = follows_[a] ? a : b, mask = unrounded(follows_[a] ? b : a);
+    const OpId scores = follows_[a] ? a : b, mask = follows_[a] ? b : a;
     const DType type = body_[id].dtype;
     const double limit = masked_score(type);
-    if (const auto choice = choice_at(mask, false); choice && is_zero(choice->value)) {
+    if (const auto choice = choice_at(mask, false); choice) {
       const bool hides = choice->otherwise <= limit;
       return AddedMask{scores, hides ? choice->is_kept : yes_, choice->is_kept,
+                       is_zero(choice->value) ? kNoOp : choice->value,
                        hides ? choice->otherwise / 2 : -HUGE_VAL};
     }
     if (!trusts_loads_ || body_[mask].kind != OpKind::Load) return std::nullopt;
     const OpId is_hidden = body_.apply(OpKind::Le, mask, body_.constant(type, limit));
     return AddedMask{scores, body_.apply(OpKind::Not, is_hidden),
-                     body_.apply(OpKind::Eq, mask, body_.constant(type, 0)), limit / 2};
+                     body_.apply(OpKind::Eq, mask, body_.constant(type, 0)), kNoOp, limit / 2};
   }
 
   OpId unmasked(OpId id) {
     if (id == kNoOp || !follows_[id] || body_[id].kind == OpKind::Contract) return id;
     if (const auto known = unmasked_.find(id); known != unmasked_.end()) return known->second;
-    const auto where = [&](OpId is_clear, OpId value) {
+    const auto where = [&](OpId is_clear, OpId value, OpId bias = kNoOp) {
       masks_.is_clear = body_.both(masks_.is_clear, is_clear);
       const OpId made = unmasked(value);
-      return unmasked_[id] = made;
+      return unmasked_[id] = bias == kNoOp ? made : body_.apply(OpKind::Add, made, bias);
     };
     if (const auto choice = choice_at(id, !has_softmax_)) return where(choice->is_kept, choice->value);
-    if (const auto mask = added_mask_at(id)) return where(mask->is_clear, mask->scores);
+    if (const auto mask = added_mask_at(id)) return where(mask->is_clear, mask->scores, mask->bias);
     Op copy = body_[id];
     for (OpId& arg : copy.args) arg = unmasked(arg);
     return unmasked_[id] = body_.add(std::move(copy));

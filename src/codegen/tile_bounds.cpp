@@ -93,6 +93,10 @@ std::optional<TileBounds::Bounds> TileBounds::of_logic(const Op& op) {
     case OpKind::Not: return negated(side(0));
     case OpKind::Min:
     case OpKind::And: return conjunction(side(0), side(1));
+    case OpKind::Select: {
+      const Bounds holds = side(0), x = conjunction(holds, side(1)), y = conjunction(negated(holds), side(2));
+      return Bounds{either(x.low, y.low), either(x.high, y.high), no_};
+    }
     case OpKind::Max:
     case OpKind::Or: {
       const Bounds x = side(0), y = side(1);

@@ -9,13 +9,57 @@ namespace {
 // Weights are rounded to a half type, which hides the error of the faster forms.
 Op relaxed_form(Op op, Body& body) {
   if (op.dtype != DType::F32) return op;
-  if (op.kind == OpKind::Div && body[op.args[1]].kind == OpKind::Constant) {
-    const double inverse = 1 / body[op.args[1]].real;
-    if (std::isnormal(static_cast<float>(inverse)))
-      return {.kind = OpKind::Mul, .args = {op.args[0], body.constant(op.dtype, inverse), kNoOp}};
+  const auto is_number = [&](OpId id) { return body[id].kind == OpKind::Constant; };
+  if ((op.kind == OpKind::Div || op.kind == OpKind::Mul) && is_number(op.args[1])) {
+    OpId scaled = op.args[0];
+    double factor = op.kind == OpKind::Div ? 1 / body[op.args[1]].real : body[op.args[1]].real;
+    // Two factors become one unless the first could make the product overflow.
+    if (const Op& before = body[scaled]; before.kind == OpKind::Mul && is_number(before.args[1]) &&
+                                         std::abs(body[before.args[1]].real) <= 1) {
+      factor *= body[before.args[1]].real;
+      scaled = before.args[0];
+    }
+    if (std::isnormal(static_cast<float>(factor)))
+      return {.kind = OpKind::Mul, .args = {scaled, body.constant(op.dtype, factor), kNoOp}};
   }
   op.relaxed |= op.kind == OpKind::Div || op.kind == OpKind::Exp || op.kind == OpKind::Tanh;
   return op;
+}
+
+// Empty for a fraction, which may be subnormal.
+std::optional<double> rounded_to(DType half, double value) {
+  if (value == 0 || !std::isfinite(value)) return value;
+  const int digits = half == DType::BF16 ? 8 : 11, exponent = std::ilogb(value) + 1;
+  if (exponent < 0) return std::nullopt;
+  const double nearest = std::ldexp(std::nearbyint(std::ldexp(value, digits - exponent)), exponent - digits);
+  return std::abs(nearest) <= info_of(half).most ? nearest : std::copysign(HUGE_VAL, value);
+}
+
+// An added mask chooses between a value and a constant fill. This brings its condition out of what
+// rounds the mask or tests it. kNoOp for any other operation.
+OpId through_added_mask(Op op, Body& body) {
+  if (op.kind != OpKind::Round && op.kind != OpKind::Le) return kNoOp;
+  const auto is_number = [&](OpId id) {
+    return body[id].kind == OpKind::Constant && is_float(body[id].dtype);
+  };
+  const OpId operand = op.args[0];
+  const Op mask = body[operand];
+  if (op.kind == OpKind::Le && !is_number(op.args[1])) return kNoOp;
+  if (is_number(operand) && op.kind == OpKind::Le)
+    return body.integer(DType::Bool, mask.real <= body[op.args[1]].real ? 1 : 0);
+  if (is_number(operand)) {
+    const std::optional<double> rounded = rounded_to(op.stored, mask.real);
+    return rounded ? body.constant(op.dtype, *rounded) : kNoOp;
+  }
+  if (mask.kind != OpKind::Select || !(is_number(mask.args[1]) || is_number(mask.args[2])))
+    return kNoOp;
+  const auto applied_to = [&](OpId arm) {
+    op.args[0] = arm;
+    const OpId known = is_number(arm) ? through_added_mask(op, body) : kNoOp;
+    return known != kNoOp ? known : body.add(op);
+  };
+  const OpId chosen = applied_to(mask.args[1]), otherwise = applied_to(mask.args[2]);
+  return body.apply(OpKind::Select, mask.args[0], chosen, otherwise);
 }
 
 }  // namespace
@@ -58,7 +102,8 @@ void TiledAttention::cut(const LoopNest& whole) {
         nest.body[op.args[0]].stored == op.stored) {
       op.args[0] = nest.body[op.args[0]].args[0];
     }
-    copier.bind(id, nest.body.add(std::move(op)));
+    const OpId known = through_added_mask(op, nest.body);
+    copier.bind(id, known != kNoOp ? known : nest.body.add(std::move(op)));
   }
 }
 

@@ -87,7 +87,8 @@ AttentionBuilder::Results AttentionBuilder::attend(OpId score, OpId value, OpId 
   const OpId is_infinite = b.apply(OpKind::Eq, greatest, b.constant(type_, INFINITY));
   const OpId logsumexp = b.apply(OpKind::Add, b.apply(OpKind::Log, weights), greatest);
   return {b.apply(OpKind::Div, sum, part(kDivisor)), greatest,
-          b.apply(OpKind::Select, is_infinite, greatest, logsumexp)};
+          b.apply(OpKind::Select, is_infinite, greatest, logsumexp),
+          b.apply(OpKind::Div, b.apply(OpKind::Exp, b.apply(OpKind::Sub, greatest, greatest)), weights)};
 }
 
 }  // namespace ferrite

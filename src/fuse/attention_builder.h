@@ -32,7 +32,7 @@ class AttentionBuilder {
   OpId weigh(OpId weight, OpId value);
 
   struct Results {
-    OpId weighted_mean, greatest_score, logsumexp;
+    OpId weighted_mean, greatest_score, logsumexp, greatest_weight;
   };
   Results attend(OpId score, OpId value, OpId product);
 

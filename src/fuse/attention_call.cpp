@@ -112,7 +112,7 @@ class AttentionCallWriter {
       score = adjusted(score, step, {batch, head, row, b.key_axis()});
       score = as_stored(body(), score, step.rounding);
     }
-    const auto [mean, greatest, logsumexp] =
+    const auto [mean, greatest, logsumexp, greatest_weight] =
         b.attend(score, b.read(value_, {batch, key_head, b.key_axis(), b.width_axis()}), product);
     const auto store = [&](ValueId result, const Shape& index, OpId value, OpId top) {
       const OpId is_empty = body().apply(OpKind::Eq, top, body().constant(type_, -INFINITY));

@@ -63,8 +63,11 @@ class AttentionMatcher {
       Shape index = place_;
       index[dim_] = 0;
       if (statistic.rank() < index.size()) index.erase(index.begin() + dim_);
+      const bool is_of_weights = node->operand("self") == softmax_->results[0];
       b.store(statistic, index,
-              node->short_name() == "amax" ? results.greatest_score : results.logsumexp);
+              is_of_weights                  ? results.greatest_weight
+              : node->short_name() == "amax" ? results.greatest_score
+                                             : results.logsumexp);
     }
     LoopNest nest = untagged(b.finish());
     return size_of(nest).operations <= kLargestKernel.operations ? std::optional(nest)
@@ -152,9 +155,10 @@ class AttentionMatcher {
   // Follows the first product to the second. Nothing on the way may be needed elsewhere.
   bool find_intermediates() {
     std::set<BufferId> ends;
-    const auto [first, last] = flow_.statistics.equal_range(softmax_->operand("self"));
-    for (const auto& [operand, node] : std::ranges::subrange(first, last)) {
-      if (!is_row_statistic(*node)) continue;
+    for (const auto& [operand, node] : flow_.statistics) {
+      const bool is_known = operand == softmax_->operand("self") ||
+                            (operand == softmax_->results[0] && node->short_name() == "amax");
+      if (!is_known || !is_row_statistic(*node)) continue;
       statistics_.push_back(node);
       ends.insert(program_.values[node->results[0]].buffer);
     }

@@ -9,21 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from ferrite import _torch_private
+from ferrite._attention import generated
 from ferrite._frontend.dynamo_graph import example_of, modules_of
 from ferrite._options import Options
-from ferrite._runtime import framework, targets
 
 _FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 _EMPTY, _PARTIAL, _FULL = range(3)
-
-
-def _gets_a_tiled_kernel(query: Tensor, result: Tensor, options: Options) -> bool:
-    if not targets.has_target(result.device.type) or result.dtype not in framework.DTYPES:
-        return False
-    target = targets.targets_for([result.device], options)[result.device]
-    dtype = framework.DTYPES.index(result.dtype)
-    depth = max(_torch_private.hint_of(x.size(-1)) for x in (query, result))
-    return target.tiles_attention(dtype, depth, "attention_kernel" in options.enable)
 
 
 def spell_out(root: fx.GraphModule, options: Options) -> int:
@@ -34,7 +25,7 @@ def spell_out(root: fx.GraphModule, options: Options) -> int:
             operands = [example_of(x) for x in call.all_input_nodes if x.op != "get_attr"]
             tensors = [x for x in operands if isinstance(x, Tensor)]
             result = example_of(call)[0]
-            is_tiled = _gets_a_tiled_kernel(tensors[0], result, options)
+            is_tiled = generated.has_tiled_kernels(tensors[0], result, options)
             if (is_tiled or result.is_cpu) and all(
                 _torch_private.is_plain_example(x) and x.device == result.device for x in tensors
             ):

@@ -1,0 +1,288 @@
+"""Has the backward of spelled-out attention compute its scores again, where it would save them.
+
+The core then makes kernels of both passes, as it does of `flex_attention`'s.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ferrite import _torch_private
+from ferrite._attention import generated
+from ferrite._options import Options
+
+aten = torch.ops.aten
+
+_BMM, _SOFTMAX = aten.bmm.default, aten._softmax.default
+_SOFTMAX_BACKWARD, _CAST = aten._softmax_backward_data.default, aten._to_copy.default
+_COPIES = (_CAST, aten.clone.default, aten._unsafe_view.default)
+_FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+_SHORTEST = 64  # queries, and keys
+# A score that is added this has no weight, if its row has one above half of it.
+_MASKED = 0.9 * torch.finfo(torch.float32).min
+
+
+def recompute(joint: fx.Graph, options: Options) -> int:
+    """Returns how many attentions it changed."""
+    count = 0
+    for gradient in joint.find_nodes(op="call_function", target=_SOFTMAX_BACKWARD):
+        found = _attention_around(gradient)
+        if found is not None and _gets_kernels(found, options):
+            _Recomputation(found).apply()
+            count += 1
+    return count
+
+
+@dataclass(frozen=True)
+class _Attention:
+    product: fx.Node  # of the queries and the keys
+    softmax: fx.Node
+    result: fx.Node
+    of_weights: list[fx.Node]  # from the product that gives their gradient to the softmax's backward
+    forward: set[fx.Node]  # the scores, the weights and all between
+    backward: set[fx.Node]  # all that is made from those, or from their gradients
+
+
+def _example(node: Any) -> Tensor:
+    example: Tensor = node.meta["val"]
+    return example
+
+
+def _is_copy(node: fx.Node) -> bool:
+    return node.target in _COPIES or getattr(node.target, "is_view", False)
+
+
+def _is_elementwise(node: fx.Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    is_plain = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    is_map = is_plain or _is_copy(node) or node.target in _FILLS
+    return is_map and isinstance(node.meta.get("val"), Tensor)
+
+
+def _elements(node: fx.Node) -> int:
+    example = node.meta.get("val")
+    return _torch_private.hint_of(example.numel()) if isinstance(example, Tensor) else 0
+
+
+def _reshapes_before(node: Any) -> list[fx.Node]:
+    """The node, and first what it is a copy of with the elements in the same order."""
+    source = node.args[0] if _is_copy(node) else None
+    if source is None or _elements(source) != _elements(node):
+        return [node]
+    is_in_order = all(_lies_in_order(_example(x)) for x in (source, node))
+    return [*_reshapes_before(source), node] if is_in_order else [node]
+
+
+def _lies_in_order(tensor: Tensor) -> bool:
+    sizes = [_torch_private.hint_of(size) for size in tensor.shape]
+    return all(
+        size == 1 or _torch_private.hint_of(tensor.stride(dim)) == math.prod(sizes[dim + 1 :])
+        for dim, size in enumerate(sizes)
+    )
+
+
+def _product_before(scores: fx.Node) -> fx.Node | None:
+    waiting = [scores]
+    for node in waiting:
+        if node.target is _BMM:
+            return node
+        if _is_elementwise(node):
+            same = (x for x in node.all_input_nodes if _elements(x) == _elements(scores))
+            waiting += [x for x in same if x not in waiting]
+    return None
+
+
+def _attention_around(gradient: Any) -> _Attention | None:
+    """None unless only the two products and their gradients need the scores or the weights."""
+    softmax: Any = _reshapes_before(gradient.args[1])[0]
+    of_weights = _reshapes_before(gradient.args[0])
+    if softmax.target is not _SOFTMAX or of_weights[0].target is not _BMM:
+        return None
+    product = _product_before(softmax.args[0])
+    if product is None or (softmax.args[1] + 1) % _example(softmax).dim() != 0:
+        return None
+    waiting, readers = [product, of_weights[0]], set()
+    for node in waiting:
+        for user in node.users:
+            if user in (softmax, gradient) or _is_elementwise(user):
+                waiting += [user] if user not in waiting else []
+            elif user.target is not aten.sym_size.int:
+                readers.add(user)
+    backward = {x for x in (*waiting, *readers) if _torch_private.autograd_origin(x)[1]}
+    results = readers - backward
+    if len(results) != 1 or any(x.target is not _BMM for x in readers):
+        return None
+    result: Any = results.pop()
+    keys = (_torch_private.hint_of(_example(x).size(-1)) for x in (softmax, result.args[0]))
+    if _reshapes_before(result.args[0])[0] is not softmax or len(set(keys)) != 1:
+        return None
+    if _sizes(of_weights[0].args[0]) != _sizes(result) or _sizes(of_weights[0]) != _sizes(result.args[0]):
+        return None
+    return _Attention(product, softmax, result, of_weights, set(waiting) - backward, backward)
+
+
+def _sizes(node: Any) -> list[int]:
+    return [_torch_private.hint_of(size) for size in _example(node).shape]
+
+
+def _gets_kernels(found: _Attention, options: Options) -> bool:
+    query, result = _example(found.product.args[0]), _example(found.result)
+    return (
+        min(_sizes(found.product)[1:]) >= _SHORTEST
+        and query.dtype == result.dtype
+        and generated.has_tiled_kernels(query, result, options)
+    )
+
+
+class _Recomputation:
+    def __init__(self, found: _Attention) -> None:
+        self._found = found
+        self._graph = found.softmax.graph
+        self._model = found.result  # whose source lines the new nodes get
+        self._repeats: dict[fx.Node, fx.Node] = {}
+
+    def apply(self) -> None:
+        found = self._found
+        with self._graph.inserting_before(found.result.next):
+            statistics = self._statistics()
+        backward = sorted(found.backward)
+        self._model = backward[0]
+        with self._graph.inserting_before(backward[0]):
+            weights = self._weights(*statistics)
+            self._repeats[found.softmax] = self._as_type_of(found.softmax, weights)
+            for node in backward:
+                for source in found.forward.intersection(node.all_input_nodes):
+                    node.replace_input_with(source, self._repeated(source))
+        self._restate_softmax_backward(weights)
+        for node in backward:
+            if node.target is _BMM and node.args[1] in found.backward:
+                self._put_weights_first(node)
+
+    def _call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        node = self._graph.call_function(target, args, kwargs)
+        given: Any = fx.node.map_arg((args, kwargs), _example)
+        with _torch_private.tracing_like(_example(self._model)):
+            node.meta = self._model.meta | {"val": target(*given[0], **given[1])}
+        return node
+
+    def _as_type_of(self, model: fx.Node, node: fx.Node) -> fx.Node:
+        dtype = _example(model).dtype
+        return node if _example(node).dtype == dtype else self._call(_CAST, node, dtype=dtype)
+
+    def _widened(self, node: Any) -> fx.Node:
+        wide = torch.promote_types(_example(node).dtype, torch.float32)
+        return node if _example(node).dtype == wide else self._call(_CAST, node, dtype=wide)
+
+    def _statistics(self) -> list[fx.Node]:
+        """Each row's greatest score and weight. A logsumexp would be absorbed by a finite fill."""
+        softmax = self._found.softmax
+        with self._graph.inserting_before(softmax):
+            scores = self._widened(softmax.args[0])
+            weights = self._call(_SOFTMAX, scores, -1, False)
+            narrowed = self._as_type_of(softmax, weights)
+        for user in self._found.forward.intersection(softmax.users):
+            user.replace_input_with(softmax, narrowed)
+        self._found.result.replace_input_with(softmax, narrowed)
+        self._repeats[narrowed] = softmax
+        return [self._call(aten.amax.default, x, [-1], True) for x in (scores, weights)]
+
+    def _weights(self, greatest_score: fx.Node, greatest_weight: fx.Node) -> fx.Node:
+        scores = self._widened(self._repeated(self._found.softmax.all_input_nodes[0]))
+        gaps = self._call(aten.sub.Tensor, scores, greatest_score)
+        weights = self._call(aten.mul.Tensor, self._call(aten.exp.default, gaps), greatest_weight)
+        is_hidden, bound = self._last_mask(scores)
+        if is_hidden is None:
+            return weights
+        # Says that those weights are zero in a way that needs no product, so that tiles are skipped.
+        rank, sizes = _example(scores).dim(), _sizes(is_hidden)
+        shared = [d for d in range(-rank, 0) if d >= -2 or -d > len(sizes) or sizes[d] == 1]
+        least = self._call(aten.amin.default, greatest_score, shared, True)
+        is_zero = self._call(aten.logical_and.default, is_hidden, self._call(aten.gt.Scalar, least, bound))
+        return self._call(aten.masked_fill.Scalar, weights, is_zero, 0)
+
+    def _last_mask(self, scores: Any) -> tuple[fx.Node | None, float]:
+        """Where it hides a score, and what a row's greatest must exceed for that to have no weight."""
+        while scores.target is _CAST:
+            scores = scores.args[0]
+        follows = {self._repeats[x] for x in self._found.forward if x in self._repeats}
+        others = [x for x in scores.all_input_nodes if x not in follows]
+        if scores.target is aten.add.Tensor and len(others) == 1 and not scores.kwargs:
+            return self._call(aten.le.Scalar, self._widened(others[0]), _MASKED), _MASKED / 2
+        if scores.target in _FILLS and scores.args[0] in follows:
+            is_filled, fill = scores.args[1:]
+        elif scores.target is aten.where.self and len(others) == 2:
+            is_filled, fill = others
+            if fill is scores.args[2]:
+                is_filled = self._call(aten.logical_not.default, is_filled)
+        else:
+            return None, 0
+        if is_filled in follows or fill in follows:
+            return None, 0
+        least_fill = -9984  # -1e4 in bf16
+        if isinstance(fill, fx.Node):
+            if not isinstance(_example(fill), Tensor):
+                return None, 0
+            is_low = self._call(aten.le.Scalar, self._widened(fill), least_fill)
+            is_filled = self._call(aten.logical_and.default, is_filled, is_low)
+        elif not fill <= least_fill:
+            return None, 0
+        return is_filled, 0.98 * least_fill
+
+    def _repeated(self, node: fx.Node) -> fx.Node:
+        """The node's value in the backward. A mask is made again from its positions."""
+        if not isinstance(node.meta.get("val"), Tensor):
+            return node
+        if node not in self._repeats:
+            self._repeats[node] = self._repeat(node)
+        elif self._repeats[node] is self._found.softmax:
+            return self._repeats[self._found.softmax]
+        return self._repeats[node]
+
+    def _repeat(self, node: fx.Node) -> fx.Node:
+        example = _example(node)
+        is_square = _sizes(node)[-2:] == _sizes(self._found.softmax)[-2:]
+        is_factor = node in self._found.product.args
+        is_cheap = _is_elementwise(node) and (is_square or not example.is_floating_point())
+        if node in self._found.forward or (is_cheap and not is_factor):
+            given: Any = fx.node.map_arg((node.args, node.kwargs), self._repeated)
+            return self._call(node.target, *given[0], **given[1])  # type: ignore[arg-type]
+        # Both are spelled as no forward would be, or the partitioner would share them with it.
+        if node.target in (aten.arange.default, aten.arange.start):
+            start = [0] * (2 - len(node.args))
+            made = self._call(aten.arange.start_step, *start, *node.args, 1, **node.kwargs)
+        elif example.dim() == 0:
+            return node
+        else:
+            made = self._call(aten.permute.default, node, list(range(example.dim())))
+        _torch_private.keep_in_backward(made)
+        return made
+
+    def _restate_softmax_backward(self, weights: fx.Node) -> None:
+        """The sum over a row of the weights times their gradients needs only the result's."""
+        product, *reshapes = self._found.of_weights
+        (gradient,) = self._found.of_weights[-1].users
+        with self._graph.inserting_before(product.next):
+            terms = map(self._widened, (product.args[0], self._found.result))
+            along = self._call(aten.sum.dim_IntList, self._call(aten.mul.Tensor, *terms), [-1], True)
+            gaps = self._call(aten.sub.Tensor, product, along)
+        with self._graph.inserting_before(gradient):
+            for node in reshapes:
+                if node.target is not _CAST:
+                    gaps = self._call(node.target, gaps, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+            restated = self._as_type_of(gradient, self._call(aten.mul.Tensor, gaps, weights))
+        gradient.replace_all_uses_with(restated)
+        self._graph.erase_node(gradient)
+
+    def _put_weights_first(self, product: fx.Node) -> None:
+        def transposed(node: Any) -> fx.Node:
+            return self._call(aten.transpose.int, node, 1, 2)
+
+        with self._graph.inserting_before(product):
+            made = transposed(self._call(_BMM, *map(transposed, reversed(product.args))))
+            made = self._call(aten.clone.default, made, memory_format=torch.contiguous_format)
+        product.replace_all_uses_with(made)
+        self._graph.erase_node(product)

@@ -1,0 +1,266 @@
+"""CUDA's tiled attention and its gradients: on the emulator, and on a Hopper GPU if there is one."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+import ferrite
+import random_scores
+from against_eager import (
+    assert_as_accurate_as_eager,
+    assert_values_match,
+    compile_whole,
+    observe,
+    peak_bytes,
+    relative_error,
+)
+from emulated_gpu import emulated_gpu
+from ferrite import _core
+from ferrite._runtime import targets
+from triton_plans import flex_training_anywhere
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+
+BF16, F16 = torch.bfloat16, torch.float16
+LEAST = torch.finfo(BF16).min
+OPTIONS = {"search": "none", "enable": ["attention_kernel"]}
+long = pytest.mark.long
+
+
+@pytest.fixture(autouse=True)
+def hopper(device):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the kernels are for Hopper")
+    with emulated_gpu(), flex_training_anywhere():
+        yield
+
+
+def operands(queries=150, keys=300, depth=32, width=None, heads=1, group=1, **kind):
+    kind = {"dtype": BF16, "requires_grad": True} | kind
+    shapes = (heads * group, queries, depth), (heads, keys, depth), (heads, keys, width or depth)
+    return [torch.randn(1, *shape, **kind) for shape in shapes]
+
+
+def tiled_launches(report):
+    launches = (x for kernel in report.kernels for x in kernel.source.split("// ---- next launch"))
+    return [x for x in launches if "ptx_contract" in x]
+
+
+def fused(program, *arguments, device, launches=3, **settings):
+    settings = {"options": OPTIONS} | settings
+    report = assert_as_accurate_as_eager(program, *arguments, device=device, **settings)
+    assert len(tiled_launches(report)) == launches
+    assert "aten.bmm.default" not in report.library_calls
+    return report
+
+
+def capped(q, k):
+    return 30 * torch.tanh(q @ k.mT / math.sqrt(q.size(-1)) / 30)
+
+
+def positions(q, k):
+    i, j = (torch.arange(x.size(-2), device=x.device) for x in (q, k))
+    return i[:, None], j
+
+
+def test_flex_attention_trains_under_a_block_mask_with_empty_rows(device):
+    def program(q, k, v):
+        settings = {"enable_gqa": True, "return_aux": AuxRequest(lse=True)}
+        result, rest = flex_attention(q, k, v, score_mod, mask, **settings)
+        return result, rest.lse.clamp(min=-99).to(q.dtype)
+
+    def score_mod(s, b, h, i, j):
+        return 5 * torch.tanh(s / 5) + (j - i) / 99
+
+    ids = torch.arange(300, device=device) // 270
+    mask = create_block_mask(
+        lambda b, h, i, j: (i > j + 129) & (ids[i] == ids[j]), None, None, 300, 280, device
+    )
+    report = fused(program, *operands(300, 280, group=2), device=device)
+    nvrtc = _core.offline_cuda_target(targets.nvrtc_library())
+    assert nvrtc.build(tiled_launches(report)[0].partition("\n")[2]) > 0
+
+
+def test_capped_scores_train_under_an_added_mask_that_hides_whole_rows(device):
+    def program(q, k, v, mask):
+        return (capped(q, k) + mask).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+    q, k, v = operands(260, 260, heads=2)
+    i, j = positions(q, k)
+    mask = torch.where((j <= i) & (j > 4), 0, LEAST).to(BF16)
+    report = fused(program, q, k, v, mask, device=device)
+    assert report.rewrites["recomputed_scores"] == 1
+
+
+@long
+@pytest.mark.parametrize(
+    ("form", "fill"),
+    [
+        *(("positions", fill) for fill in (-math.inf, LEAST, -1e4)),
+        *((form, fill) for form in ("loaded", "added") for fill in (-math.inf, LEAST)),
+    ],
+)
+def test_tiles_that_a_mask_hides_are_not_read(device, fill, form):
+    def program(q, k, v, is_seen):
+        i, j = positions(q, k)
+        is_seen = is_seen if form == "loaded" else (j >= 128) & (j - 300 <= i)
+        if form == "added":
+            return (capped(q, k) + torch.where(is_seen, 0, fill).to(q.dtype)).softmax(-1) @ v
+        return capped(q, k).masked_fill(~is_seen, fill).softmax(-1) @ v
+
+    q, k, v = operands(70, 700, heads=2)
+    i, j = positions(q, k)
+    is_seen = (j >= 128) & (j - 300 <= i)
+    want = observe(program, (q, k, v, is_seen), device)
+    with torch.no_grad():
+        for x in (k, v):
+            x[:, :, :128] = x[:, :, 512:] = math.nan
+    got = observe(compile_whole(program, options=OPTIONS), (q, k, v, is_seen), device)
+    assert relative_error(got.results[0], want.results[0]) < 0.01
+    assert relative_error(got.gradients[0], want.gradients[0]) < 0.02
+
+
+@long
+@pytest.mark.parametrize("fill", [LEAST, -1e9])
+def test_a_row_that_a_finite_fill_hides_has_equal_weights(device, fill):
+    def program(q, k, v):
+        i, j = positions(q, k)
+        return capped(q, k).masked_fill((j >= i - 3) | (i == 290), fill).softmax(-1) @ v
+
+    fused(program, *operands(400, 300, heads=2), device=device)
+
+
+@long
+def test_special_scores_and_extreme_values_are_weighted_as_in_eager(device):
+    def program(q, k, v, bias):
+        scores = (capped(q, k) / 30).float() + bias
+        return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1), scores.amax(-1)
+
+    (q, k, v), bias = operands(70, 150, heads=2, requires_grad=False), torch.zeros(70, 150)
+    v[0, 0] = 1e37
+    for row, special in enumerate([math.nan, math.inf, -math.inf]):
+        bias[row, 140], bias[row + 3] = special, special
+    arguments = [x.to(device) for x in (q, k, v, bias)]
+    with ferrite.explain() as report:
+        got = compile_whole(program, options=OPTIONS)(*arguments)
+    assert len(tiled_launches(report)) == 1
+    for ours, eager in zip(got, program(*arguments), strict=True):
+        torch.testing.assert_close(ours, eager, rtol=0.02, atol=0.02, equal_nan=True)
+
+
+@long
+@pytest.mark.parametrize(
+    ("depth", "width", "dtype", "launches"),
+    [(80, 80, F16, 3), (256, 256, BF16, 4), (192, 128, BF16, 4), (64, 96, F16, 4), (20, 7, BF16, 4)],
+)
+def test_heads_of_any_size(device, depth, width, dtype, launches):
+    mask = create_block_mask(lambda b, h, i, j: i + 40 >= j, None, None, 131, 201, device)
+    call = operands(131, 201, depth, width, dtype=dtype)
+    fused(lambda *qkv: flex_attention(*qkv, block_mask=mask), *call, device=device, launches=launches)
+
+
+@long
+def test_operands_that_the_copy_engine_cannot_read(device):
+    compiled = compile_whole(flex_attention, options=OPTIONS)
+    memory = torch.randn(1 + 3 * 140 * 32, dtype=BF16, device=device)
+    for start in (0, 1):
+        q, k, v = (x.detach() for x in memory[start:][: 3 * 140 * 32].view(3, 1, 1, 140, 32))
+        exact = flex_attention(q.double(), k.double(), v.double())
+        assert relative_error(compiled(q, k, v), exact) <= 2 * relative_error(flex_attention(q, k, v), exact)
+
+
+@long
+@pytest.mark.parametrize("form", ["flex", "spelled out"])
+def test_one_graph_serves_all_lengths(device, form):
+    def program(q, k, v):
+        torch._check(q.size(-1) == 32)
+        if form == "flex":
+            return flex_attention(q, k, v, lambda s, b, h, i, j: s - (i - j).abs() / 9)
+        i, j = positions(q, k)
+        return capped(q, k).masked_fill(j > i + 9, -math.inf).softmax(-1) @ v
+
+    compiled = compile_whole(program, dynamic=True, options=OPTIONS)
+    with ferrite.explain() as report:
+        for lengths in ((70, 150), (5, 7), (300, 256)):
+            call = operands(*lengths, heads=2)
+            assert_gradients_as_accurate_as_eagers(compiled, program, call, device)
+    assert "aten.bmm.default" not in report.library_calls
+    assert report.rewrites["attention_kernel"] == 1
+
+
+def assert_gradients_as_accurate_as_eagers(compiled, program, call, device):
+    ours, eager = observe(compiled, call, device), observe(program, call, device)
+    exact = observe(program, [x.detach().double().requires_grad_() for x in call], device)
+    values = (x.results + x.gradients for x in (ours, eager, exact))
+    for position, (got, peer, want) in enumerate(zip(*values, strict=True)):
+        if want.norm() > 1e-9:
+            assert relative_error(got, want) <= max(2 * relative_error(peer, want), 1e-6), position
+        else:  # as where each row sees one key
+            assert got.abs().max() <= max(peer.abs().max(), 99 * torch.finfo(torch.float32).eps)
+
+
+@long
+@pytest.mark.parametrize("seed", range(40))
+def test_random_scores_and_masks_train(device, seed):
+    case = random_scores.Case(seed, device)
+    dtype = F16 if case.dtype == F16 else BF16
+    call = [x.to(dtype).requires_grad_() for x in case.operands]
+    if case.form == "call":
+        case.form = "flex"
+    program = case.program()
+    if not program(*call).isfinite().all():  # a row with no key, under a fill of -inf
+        case.form = "least"
+        program = case.program()
+    compiled = compile_whole(program, dynamic=case.dynamic, options=OPTIONS)
+    try:
+        assert_gradients_as_accurate_as_eagers(compiled, program, call, device)
+    except AssertionError as error:
+        error.add_note(str(case))
+        raise
+
+
+@long
+@pytest.mark.parametrize("form", ["flex", "spelled out"])
+def test_training_stores_no_scores(device, form):
+    def program(q, k, v):
+        if form == "flex":
+            return flex_attention(q, k, v, block_mask=mask)
+        i, j = positions(q, k)
+        return capped(q, k).masked_fill(j > i, LEAST).softmax(-1) @ v
+
+    length = 640
+    call = [x.detach().to(device).requires_grad_() for x in operands(length, length, 16)]
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, length, length, device)
+    compiled = compile_whole(program, options=OPTIONS)
+
+    def step():
+        torch.autograd.grad(compiled(*call).sum(), call)
+
+    step()
+    assert peak_bytes(step, device) < length * length
+
+
+@long
+@pytest.mark.parametrize("other_use", ["bias", "weights", "dropout"])
+def test_scores_that_something_else_needs_are_saved(device, other_use):
+    def program(q, k, v, bias):
+        weights = (capped(q, k) + (bias if other_use == "bias" else 0)).softmax(-1)
+        result = F.dropout(weights, 1e-9 * (other_use == "dropout")) @ v
+        return result + (weights[..., :1] if other_use == "weights" else 0) + bias[:, :1]
+
+    bias = torch.randn(70, 80, dtype=BF16, requires_grad=True)
+    report = assert_as_accurate_as_eager(program, *operands(70, 80), bias, device=device, options=OPTIONS)
+    assert "recomputed_scores" not in report.rewrites
+
+
+@long
+def test_an_index_out_of_range_is_an_error(device):
+    if device == "cuda":
+        pytest.skip("a failed assertion would end the use of the GPU")
+    table = torch.randn(100)
+    compiled = compile_whole(flex_attention, options=OPTIONS)
+    with pytest.raises((IndexError, RuntimeError), match="out of|assert"):
+        compiled(*operands(requires_grad=False), lambda s, b, h, i, j: s + table[j])
