@@ -91,7 +91,8 @@ class MaskFinder {
       const OpId made = unmasked(value);
       return unmasked_[id] = bias == kNoOp ? made : body_.apply(OpKind::Add, made, bias);
     };
-    if (const auto choice = choice_at(id, !has_softmax_)) return where(choice->is_kept, choice->value);
+    if (const auto choice = choice_at(id, !has_softmax_))
+      return where(choice->is_kept, choice->value);
     if (const auto mask = added_mask_at(id)) return where(mask->is_clear, mask->scores, mask->bias);
     Op copy = body_[id];
     for (OpId& arg : copy.args) arg = unmasked(arg);
@@ -147,8 +148,9 @@ ScoreMasks add_score_masks(Body& body, const std::vector<OpId>& sums, bool trust
 std::vector<bool> following_products(const Body& body) {
   std::vector<bool> follows(body.size());
   for (OpId id = 0; id < body.size(); ++id) {
-    follows[id] = body[id].kind == OpKind::Contract ||
-                  std::ranges::any_of(body[id].inputs(), [&](OpId input) { return follows[input]; });
+    follows[id] =
+        body[id].kind == OpKind::Contract ||
+        std::ranges::any_of(body[id].inputs(), [&](OpId input) { return follows[input]; });
   }
   return follows;
 }

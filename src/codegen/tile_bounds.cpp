@@ -94,7 +94,8 @@ std::optional<TileBounds::Bounds> TileBounds::of_logic(const Op& op) {
     case OpKind::Min:
     case OpKind::And: return conjunction(side(0), side(1));
     case OpKind::Select: {
-      const Bounds holds = side(0), x = conjunction(holds, side(1)), y = conjunction(negated(holds), side(2));
+      const Bounds holds = side(0), x = conjunction(holds, side(1)),
+                   y = conjunction(negated(holds), side(2));
       return Bounds{either(x.low, y.low), either(x.high, y.high), no_};
     }
     case OpKind::Max:

@@ -31,7 +31,8 @@ std::optional<double> rounded_to(DType half, double value) {
   if (value == 0 || !std::isfinite(value)) return value;
   const int digits = half == DType::BF16 ? 8 : 11, exponent = std::ilogb(value) + 1;
   if (exponent < 0) return std::nullopt;
-  const double nearest = std::ldexp(std::nearbyint(std::ldexp(value, digits - exponent)), exponent - digits);
+  const double nearest =
+      std::ldexp(std::nearbyint(std::ldexp(value, digits - exponent)), exponent - digits);
   return std::abs(nearest) <= info_of(half).most ? nearest : std::copysign(HUGE_VAL, value);
 }
 
@@ -116,7 +117,8 @@ void TiledAttention::find_masks() {
   const bool has_table = !ops_where(body, [&](OpId id) {
                             const uint64_t axes = placements[id].axes;
                             return decides[id] && body[id].kind == OpKind::Load &&
-                                   (axes & (bit(row) | bit(key))) == 0 && (axes & bit(key_tile)) != 0;
+                                   (axes & (bit(row) | bit(key))) == 0 &&
+                                   (axes & bit(key_tile)) != 0;
                           }).empty();
   if (!has_table) {
     masks = add_score_masks(body, sums, true);

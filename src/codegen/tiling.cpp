@@ -61,6 +61,7 @@ void append(std::string& out, const Tiling& tiling) {
   list("programs", tiling.programs);
   number("warps", tiling.warps, 0);
   number("stages", tiling.stages, 0);
+  number("shared_bytes", tiling.shared_bytes, 0);
   number("scan_chunk", tiling.scan_chunk, 0);
   number("lanes", tiling.lanes, 1);
   number("unroll", tiling.unroll, 1);

@@ -30,12 +30,12 @@ bool can_pass(const Program& program, int position, int begin, int end) {
   const auto meet = [](const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
     return std::ranges::find_first_of(a, b) != a.end();
   };
-  return std::all_of(
-      program.steps.begin() + begin, program.steps.begin() + end, [&](const Step& step) {
-        const Footprint other = footprint_of(program, step);
-        return !step.mutates && (step.is_nest() || step.typed() != nullptr) &&
-               !meet(own.writes, other.reads) && !meet(own.reads, other.writes);
-      });
+  return std::all_of(program.steps.begin() + begin, program.steps.begin() + end,
+                     [&](const Step& step) {
+                       const Footprint other = footprint_of(program, step);
+                       return !step.mutates && (step.is_nest() || step.typed() != nullptr) &&
+                              !meet(own.writes, other.reads) && !meet(own.reads, other.writes);
+                     });
 }
 
 // Returns whether the step at `first` has moved to a later place.
@@ -44,7 +44,8 @@ bool merge_with_later_gradient(Program& program, int first, const TargetInfo& ta
   for (int second = first + 1; second < steps.size() && second <= first + kFarthestGradient;
        ++second) {
     if (!steps[second].is_nest() || steps[second].device != steps[first].device) continue;
-    const std::optional<LoopNest> both = with_shared_scores(steps[first].nest(), steps[second].nest());
+    const std::optional<LoopNest> both =
+        with_shared_scores(steps[first].nest(), steps[second].nest());
     if (!both || !target_info.streams_factors(steps[first].device, *both)) continue;
     const bool rises = can_pass(program, second, first, second);
     if (!rises && !can_pass(program, first, first + 1, second + 1)) continue;

@@ -88,7 +88,8 @@ AttentionBuilder::Results AttentionBuilder::attend(OpId score, OpId value, OpId 
   const OpId logsumexp = b.apply(OpKind::Add, b.apply(OpKind::Log, weights), greatest);
   return {b.apply(OpKind::Div, sum, part(kDivisor)), greatest,
           b.apply(OpKind::Select, is_infinite, greatest, logsumexp),
-          b.apply(OpKind::Div, b.apply(OpKind::Exp, b.apply(OpKind::Sub, greatest, greatest)), weights)};
+          b.apply(OpKind::Div, b.apply(OpKind::Exp, b.apply(OpKind::Sub, greatest, greatest)),
+                  weights)};
 }
 
 }  // namespace ferrite

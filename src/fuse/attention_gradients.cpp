@@ -17,6 +17,13 @@ struct ChainedMatmul {
   std::set<int> needers;  // the positions of all steps but maps that need those products
 };
 
+// A weight is the exponential of a score less a statistic. An activation between two layers is not.
+bool has_weights(const Body& body) {
+  return std::ranges::any_of(body, [&](const Op& op) {
+    return op.kind == OpKind::Exp && body[op.args[0]].kind == OpKind::Sub;
+  });
+}
+
 class ChainMatcher {
  public:
   ChainMatcher(const DataFlow& flow, int position, const Options& options)
@@ -55,7 +62,7 @@ class ChainMatcher {
     const Expr &z = b.axes()[0], &row = b.axes()[1];
     ScoreExpander expander(flow_, options_, position_, b, follows_product_, weights.elements());
     const OpId weight = expander.expanded(b.read(weights, {z, row, b.key_axis()}));
-    if (weight == kNoOp || !b.body().has(OpKind::Exp)) return std::nullopt;
+    if (weight == kNoOp || !has_weights(b.body())) return std::nullopt;
     b.store(result, {z, row, b.width_axis()},
             b.weigh(weight, b.read(values, {z, b.key_axis(), b.width_axis()})));
     made.nest.work = untagged(b.finish());

@@ -1,5 +1,5 @@
 // The CUDA driver's interface over host memory. A launch runs at once and reports its own failure,
-// where a GPU would report it later. There are two devices, each a small Hopper, so that small
+// where a GPU would report it later. There are two devices, a Hopper and an Ampere, both small, so that small
 // tests can fill it. A device has a primary context and a partition, as a green context is.
 #include <dlfcn.h>
 #include <unistd.h>
@@ -98,10 +98,10 @@ int cuDeviceGetName(char* name, int length, int) {
   return 0;
 }
 
-int cuDeviceGetAttribute(int* value, int attribute, int) {
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
   switch (attribute) {
     case 16: *value = kMultiprocessors; return 0;
-    case 75: *value = 9; return 0;  // compute capability
+    case 75: *value = device == 0 ? 9 : 8; return 0;  // compute capability: Hopper and Ampere
     case 76: *value = 0; return 0;
     case 82: *value = 64 << 10; return 0;  // registers
     default: return failed(kInvalidValue, "unknown attribute");

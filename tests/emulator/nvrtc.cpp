@@ -1,6 +1,7 @@
 // NVRTC's interface over the host's compiler. The "cubin" is a shared library, after its length.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
@@ -50,8 +51,8 @@ std::string first_argument(const std::string& text, const std::string& call,
 
 // Adds what hopper_device.h needs to know of a kernel, if that uses it.
 std::string with_hopper(const std::string& kernel, const std::string& text) {
-  const size_t start = text.find("wgmma.mma_async");
-  if (start == std::string::npos) return kernel;
+  if (text.find("ptx_dynamic_shared") == std::string::npos) return kernel;
+  const size_t start = std::min(text.find("wgmma.mma_async"), text.size());
   return "#include \"" EMULATOR_FOLDER "/hopper_device.h\"\n" + kernel +
          "const char emulator::kWgmmaText[] = \"" + text.substr(start, text.find('"', start) - start) +
          "\";\nconst unsigned emulator::kClusterSize = " + first_argument(text, "__cluster_dims__", "1") + ";\n";

@@ -41,6 +41,11 @@ _FOREACH = """
 """
 
 
+def _zeros_and_scatter(shape: list[int], indices: list[Tensor], values: Tensor) -> Tensor:
+    """The gradient of a tensor that `flex_attention`'s score function indexes."""
+    return values.new_zeros(shape).index_put(tuple(indices), values, accumulate=True)
+
+
 def _nll_loss_backward(
     grad: Tensor,
     scores: Tensor,
@@ -207,6 +212,7 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
         aten.soft_margin_loss_backward.default: _soft_margin_loss_backward,
         aten.take.default: _take,
+        torch.ops.flex_lib.zeros_and_scatter.default: _zeros_and_scatter,
         aten.channel_shuffle.default: _channel_shuffle,
         torch.ops.prims.scalar_tensor.default: torch.scalar_tensor,  # from the stock `xlogy`
         # It would be traced with the one distinct value that PyTorch finds among zeros.

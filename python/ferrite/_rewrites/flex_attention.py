@@ -58,14 +58,16 @@ def _flex_attention(
     call = _Call(
         dtype, wide, weighing, order, score_mod, block_mask, scale, score_tensors, mask_tensors
     )
-    # Only PyTorch's own backward, from stored scores, gives a captured tensor its gradient.
-    learns_scores = any(isinstance(x, Tensor) and x.requires_grad for x in score_tensors)
-    recomputes = (
-        is_tiled and not learns_scores and any(x.requires_grad for x in (query, key, value))
-    )
-    attend = _Recomputing.apply if recomputes else _attend
-    result, logsumexp, greatest = attend(call, query, key, value)
+    learned = [x for x in score_tensors if _is_learned(x)]
+    if is_tiled and any(x.requires_grad for x in (query, key, value, *learned)):
+        result, logsumexp, greatest = _Recomputing.apply(call, query, key, value, *learned)
+    else:
+        result, logsumexp, greatest = _attend(call, query, key, value)
     return result, logsumexp / math.log(2), greatest / math.log(2)
+
+
+def _is_learned(captured: object) -> bool:
+    return isinstance(captured, Tensor) and captured.requires_grad
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,16 @@ class _Call:
         x = x.to(self.dtype).to(held_in)[:, :, None].expand(batch, -1, heads // x.size(1), -1, -1)
         return x.flatten(1, 2)
 
-    def products(self, query: Tensor, key: Tensor) -> Tensor:
-        query, key = (self.for_each_head(x, query, self.wide) for x in (query, key))
-        return query @ key.mT
+    def products(self, query: Tensor, key: Tensor, held_in: torch.dtype) -> Tensor:
+        query, key = (self.for_each_head(x, query, held_in) for x in (query, key))
+        return (query @ key.mT).to(self.wide)
 
-    def modified(self, products: Tensor, positions: Sequence[Tensor]) -> Tensor:
+    def modified(self, products: Tensor, positions: Sequence[Tensor], *learned: Tensor) -> Tensor:
+        """If `learned` are given, they stand for the captured tensors that need gradients."""
+        given = iter(learned)
+        captured = [next(given, x) if _is_learned(x) else x for x in self.score_tensors]
         scores = (products * self.scale,)
-        return _at_each_score(self.score_mod, positions, scores, self.score_tensors).to(self.wide)
+        return _at_each_score(self.score_mod, positions, scores, captured).to(self.wide)
 
     def visibility(self, positions: Sequence[Tensor], states: Tensor | None) -> Tensor:
         is_visible = _at_each_score(self.block_mask[-1], positions, (), self.mask_tensors)
@@ -110,7 +115,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and each row's logsumexp and greatest score."""
     with torch.autocast(query.device.type, enabled=False):
-        products = call.products(query, key)
+        products = call.products(query, key, call.wide)
         positions = [torch.arange(size, device=query.device) for size in products.shape]
         is_visible = call.visibility(positions, _block_states(call.block_mask, products.shape))
         scores = torch.where(is_visible, call.modified(products, positions), -math.inf)
@@ -128,9 +133,9 @@ class _Recomputing(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *operands: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        result, logsumexp, greatest = _attend(call, *operands)
+        result, logsumexp, greatest = _attend(call, *operands[:3])
         ctx.call = call
-        ctx.save_for_backward(*operands, result, logsumexp)
+        ctx.save_for_backward(result, logsumexp, *operands)
         ctx.mark_non_differentiable(greatest)
         return result, logsumexp, greatest
 
@@ -147,20 +152,28 @@ def _gradients(
         """What follows from a gradient can be neither moved to the forward nor shared with it."""
         return of_result.new_empty(x.shape, dtype=x.dtype).copy_(x)
 
-    query, key, value, result, logsumexp = map(late, saved)
-    products = call.products(query, key)
+    result, logsumexp, query, key, value, *learned = map(late, saved)
+    shape = torch.Size([*query.shape[:3], key.size(2)])
     # Spelled as in the forward, these would be saved by it, and then be loaded and not known.
-    positions = [late(torch.arange(0, size, 1, device=query.device)) for size in products.shape]
-    states = _block_states(call.block_mask, products.shape)
+    positions = [late(torch.arange(0, size, 1, device=query.device)) for size in shape]
+    states = _block_states(call.block_mask, shape)
     is_visible = call.visibility(positions, None if states is None else late(states))
-    scores, through_score_mod = torch.func.vjp(lambda x: call.modified(x, positions), products)[:2]
-    weights = (scores - torch.where(logsumexp == -math.inf, 0, logsumexp)[..., None]).exp()
     along = (of_result.to(call.wide) * result).sum(-1) - of_logsumexp
-    (of_products,) = through_score_mod(
-        weights * (call.products(of_result, value) - along[..., None])
-    )
+
+    def through_scores(held_in: torch.dtype) -> tuple[Tensor, ...]:
+        """The weights, and the gradients of the products and of what is learned."""
+        products = call.products(query, key, held_in)
+        scores, through_score_mod = torch.func.vjp(
+            lambda x, *others: call.modified(x, positions, *others), products, *learned
+        )[:2]
+        weights = (scores - torch.where(logsumexp == -math.inf, 0, logsumexp)[..., None]).exp()
+        of_scores = weights * (call.products(of_result, value, held_in) - along[..., None])
+        if learned:
+            of_scores = torch.where(is_visible, of_scores, 0)
+        return weights, *through_score_mod(of_scores)
+
     weights, of_products = (
-        torch.where(is_visible, x, 0).to(call.dtype) for x in (weights, of_products)
+        torch.where(is_visible, x, 0).to(call.dtype) for x in through_scores(call.wide)[:2]
     )
 
     def gradient_of(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -172,6 +185,8 @@ def _gradients(
         gradient_of(query, of_products, key),
         gradient_of(key, of_products.mT, query),
         gradient_of(value, weights.mT, of_result),
+        # No kernel gives these, so they take products of their own, which are stored for a moment.
+        *(through_scores(call.dtype)[2:] if learned else ()),
     ]
 
 

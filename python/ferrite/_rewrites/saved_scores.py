@@ -42,7 +42,9 @@ class _Attention:
     product: fx.Node  # of the queries and the keys
     softmax: fx.Node
     result: fx.Node
-    of_weights: list[fx.Node]  # from the product that gives their gradient to the softmax's backward
+    of_weights: list[
+        fx.Node
+    ]  # from the product that gives their gradient to the softmax's backward
     forward: set[fx.Node]  # the scores, the weights and all between
     backward: set[fx.Node]  # all that is made from those, or from their gradients
 
@@ -120,7 +122,9 @@ def _attention_around(gradient: Any) -> _Attention | None:
     keys = (_torch_private.hint_of(_example(x).size(-1)) for x in (softmax, result.args[0]))
     if _reshapes_before(result.args[0])[0] is not softmax or len(set(keys)) != 1:
         return None
-    if _sizes(of_weights[0].args[0]) != _sizes(result) or _sizes(of_weights[0]) != _sizes(result.args[0]):
+    if _sizes(of_weights[0].args[0]) != _sizes(result) or _sizes(of_weights[0]) != _sizes(
+        result.args[0]
+    ):
         return None
     return _Attention(product, softmax, result, of_weights, set(waiting) - backward, backward)
 
@@ -201,7 +205,9 @@ class _Recomputation:
         rank, sizes = _example(scores).dim(), _sizes(is_hidden)
         shared = [d for d in range(-rank, 0) if d >= -2 or -d > len(sizes) or sizes[d] == 1]
         least = self._call(aten.amin.default, greatest_score, shared, True)
-        is_zero = self._call(aten.logical_and.default, is_hidden, self._call(aten.gt.Scalar, least, bound))
+        is_zero = self._call(
+            aten.logical_and.default, is_hidden, self._call(aten.gt.Scalar, least, bound)
+        )
         return self._call(aten.masked_fill.Scalar, weights, is_zero, 0)
 
     def _last_mask(self, scores: Any) -> tuple[fx.Node | None, float]:
@@ -267,7 +273,9 @@ class _Recomputation:
         (gradient,) = self._found.of_weights[-1].users
         with self._graph.inserting_before(product.next):
             terms = map(self._widened, (product.args[0], self._found.result))
-            along = self._call(aten.sum.dim_IntList, self._call(aten.mul.Tensor, *terms), [-1], True)
+            along = self._call(
+                aten.sum.dim_IntList, self._call(aten.mul.Tensor, *terms), [-1], True
+            )
             gaps = self._call(aten.sub.Tensor, product, along)
         with self._graph.inserting_before(gradient):
             for node in reshapes:

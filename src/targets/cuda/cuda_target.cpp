@@ -23,7 +23,7 @@ Hardware describe(const Gpu& gpu) {
       10 * gpu.attribute(Driver::kMajorVersion) + gpu.attribute(Driver::kMinorVersion);
   return {.chip = {gpu.name(), gpu.attribute(Driver::kMultiprocessors), registers * kRegisterBytes},
           .architecture = architecture,
-          .has_wgmma = architecture == 90 && gpu.driver().encode_tensor_map != nullptr};
+          .has_wgmma = !getenv("FA_AMPERE") && architecture == 90 && gpu.driver().encode_tensor_map != nullptr};
 }
 
 class CudaTarget final : public Target {
@@ -65,7 +65,7 @@ class CudaTarget final : public Target {
   }
 
   bool tiles_attention(const AttentionProblem& problem, bool is_enabled) const override {
-    return is_enabled && cuda::tiles_attention(problem, hardware_);
+    return (is_enabled || hardware_.has_wgmma) && cuda::tiles_attention(problem, hardware_);
   }
 
   bool streams_factors(const LoopNest& nest) const override {

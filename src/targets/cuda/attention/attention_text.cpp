@@ -39,16 +39,22 @@ void AttentionText::write_item_coordinates() const {
 }
 
 std::string AttentionText::exists(int axis, const std::string& place) const {
-  const Expr &length = axis == tiled.row ? tiled.rows : tiled.keys, &side = tiled.nest.extents[axis];
+  const Expr &length = axis == tiled.row ? tiled.rows : tiled.keys,
+             &side = tiled.nest.extents[axis];
   if (mod(length, side) == 0) return "";
   return cat("idx(", place, ") < ", kernel.indices.size(length), " - i", axis - 1, " * ", side);
 }
 
 std::string AttentionText::coordinate(int axis, const std::string& place, int lanes) const {
-  const Expr &length = axis == tiled.row ? tiled.rows : tiled.keys, &side = tiled.nest.extents[axis];
+  const Expr &length = axis == tiled.row ? tiled.rows : tiled.keys,
+             &side = tiled.nest.extents[axis];
   if (mod(length, side) == 0) return cat("const idx i", axis, " = ", place, ";");
   return cat("const idx i", axis, " = index_min(", place, ", ", kernel.indices.size(length - lanes),
              " - i", axis - 1, " * ", side, ");");
+}
+
+std::string AttentionText::index(const Expr& expr) const {
+  return kernel.indices.print(expr, [](const AtomNode& leaf) { return cat("i", leaf.id); });
 }
 
 Strip AttentionText::strip(int axis, int lanes, int packs, std::string suffix, Lines coordinates,

@@ -21,6 +21,8 @@ struct AttentionText {
   // Defines that axis. A place past the end stands for the last `lanes` that exist.
   std::string coordinate(int axis, const std::string& place, int lanes = 1) const;
 
+  std::string index(const Expr& expr) const;  // with no loaded part
+
   Strip strip(int axis, int lanes, int packs, std::string suffix, Lines coordinates,
               std::string live = "") const;
 

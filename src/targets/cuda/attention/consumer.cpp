@@ -19,14 +19,15 @@ class AttentionConsumer : AttentionText {
       : AttentionText(text),
         sums_(static_cast<int>(tiled.sums.size())),
         scores_(plan.tile_keys / 2),
-        takes_turns_(kernel.tiling.warps > 0),
+        takes_turns_(plan.has_wgmma && !(tiled.has_softmax() && kernel.tiling.unroll > 1)),
         places_{kernel.assumptions.divides(2, tiled.keys) ? 2 : 1} {}
 
   void write() {
-    out.line("const u32 consumer = warp / 4 - 1, member = lane % 4;");
-    out.line("const u32 own_row = (warp - 4) * 16 + lane / 4;");
+    out.line("const u32 own_warp = warp - ", producer_warps(plan.has_wgmma),
+             ", consumer = own_warp / 4;");
+    out.line("const u32 own_row = own_warp * 16 + lane / 4, member = lane % 4;");
     // Eager rounds the product to bf16, which is four times the error of the hardware's tanh.
-    if (plan.type == DType::BF16 && kernel.body.has(OpKind::Tanh) && !getenv("FA_SLOW_TANH"))
+    if (plan.type == DType::BF16 && kernel.body.has(OpKind::Tanh))
       out.line("const auto f_tanh_relaxed = [](f32 x) { return ptx_tanh(x); };");
     if (takes_turns_) out.line("u32 turn = consumer ^ 1;");
     out.open("for (u32 step = 0, round = 0;; ++round)");
@@ -63,7 +64,8 @@ class AttentionConsumer : AttentionText {
     for (const int left : plan.operands.lefts) out.line("c", left, ".await_full(round);");
   }
 
-  // The consumers issue their products in turn, so that one's softmax runs beside the other's.
+  // The consumers issue their products in turn, so that one's softmax runs beside the other's. A
+  // forward that overlaps its own steps is faster without.
   void take_turn() const {
     if (takes_turns_) kernel.write({"ptx_barrier_wait(turns + consumer, turn);", "turn ^= 1;"});
   }
@@ -117,7 +119,8 @@ class AttentionConsumer : AttentionText {
   }
 
   void start_step() const {
-    for (size_t n = 0; n < tiled.contracts.size(); ++n) out.line("f32 products", n, "[", scores_, "];");
+    for (size_t n = 0; n < tiled.contracts.size(); ++n)
+      out.line("f32 products", n, "[", scores_, "];");
     out.line("char* const note = notes.at(step);");
   }
 
@@ -125,8 +128,7 @@ class AttentionConsumer : AttentionText {
     out.line("notes.await_full(step);");
     out.line("code = __shfl_sync(~0u, reinterpret_cast<u32*>(note)[1], 0, 32);");
     out.line("const idx i", tiled.key_tile, " = code / kTileUnit;");
-    out.line("ptx_wgmma_wait(", pending, ");");
-    for (size_t n = 0; n < tiled.contracts.size(); ++n) out.line("pin_all(products", n, ");");
+    await_contracts(*this, pending);
     for (size_t n = 0; n < plan.operands.all.size(); ++n) {
       const AttentionOperand& operand = plan.operands.all[n];
       if (!operand.is_streamed) out.line("if (code & kIsLast) c", n, ".release(round);");
@@ -135,8 +137,7 @@ class AttentionConsumer : AttentionText {
   }
 
   void finish_sums(const std::string& step) const {
-    out.line("ptx_wgmma_wait(0);");
-    for (int n = 0; n < sums_; ++n) out.line("pin_all(sums", n, "), pin_all(weights", n, ");");
+    await_sums(*this);
     for (size_t n = 0; n < plan.operands.all.size(); ++n) {
       if (plan.operands.all[n].is_weighed) out.line("c", n, ".release(", step, ");");
     }
@@ -167,27 +168,30 @@ class AttentionConsumer : AttentionText {
   void write_absent_keys() const {
     const bool is_ragged = mod(tiled.keys, plan.tile_keys) != 0;
     if (!is_ragged && !plan.skips_tiles()) return;
-    const std::string rest = is_ragged ? cat(kernel.indices.size(tiled.keys), " - i", tiled.key_tile,
-                                             " * ", plan.tile_keys)
+    const std::string rest = is_ragged ? cat(kernel.indices.size(tiled.keys), " - i",
+                                             tiled.key_tile, " * ", plan.tile_keys)
                                        : cat(plan.tile_keys);
-    out.open("if (const idx present = code & kIsHidden ? 0 : ", rest, "; present < ", plan.tile_keys, ")");
+    out.open("if (const idx present = code & kIsHidden ? 0 : ", rest, "; present < ",
+             plan.tile_keys, ")");
     for (int n = 0; n < sums_; ++n)
-      out.line("keep_columns(terms", n, ", present, ", float_text(tiled.has_softmax() ? -HUGE_VAL : 0), ");");
+      out.line("keep_columns(terms", n, ", present, ",
+               float_text(tiled.has_softmax() ? -HUGE_VAL : 0), ");");
     out.close();
   }
 
   void write_terms_of_tile(bool is_masked) const {
     const std::vector<OpId>& terms = is_masked ? plan.masked_terms : plan.clear_terms;
     const int lanes = places_.lanes;
-    Strip points = strip(tiled.key, lanes, scores_ / lanes, "_s",
-                         {coordinate(tiled.row, places_.row()),
-                          coordinate(tiled.key, places_.column(), lanes)});
+    Strip points = strip(
+        tiled.key, lanes, scores_ / lanes, "_s",
+        {coordinate(tiled.row, places_.row()), coordinate(tiled.key, places_.column(), lanes)});
     const Packing& packing = points.points().packing;
     for (size_t n = 0; n < tiled.contracts.size(); ++n) {
       const OpId id = tiled.contracts[n];
       points.define(id, cat("products", n, "[", places_.element(packing.varies(id)), "]"));
     }
-    for (const OpId id : plan.row_values) points.define(id, cat("of_row", id, "[", places_.half(), "]"));
+    for (const OpId id : plan.row_values)
+      points.define(id, cat("of_row", id, "[", places_.half(), "]"));
     for (const auto& value : plan.noted) {
       const std::string array = noted_array(value);
       points.define(value.id, value.is_for_each_key
@@ -221,7 +225,7 @@ class AttentionConsumer : AttentionText {
       return all_of({exists(tiled.row, cat("own_row + ", 8 * half)),
                      cat("softmax.peak[", half, "] <= ", least)});
     };
-    out.line("verdicts.give(round, warp - 4, ", is_low(0), " || ", is_low(1), ");");
+    out.line("verdicts.give(round, own_warp, ", is_low(0), " || ", is_low(1), ");");
   }
 
   int sums_, scores_;  // how many there are, the latter in a thread

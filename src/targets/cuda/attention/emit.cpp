@@ -25,12 +25,13 @@ void write_channels(KernelText& kernel, const AttentionPlan& plan) {
   }
   out.open("if (threadIdx.x == 0)");
   for (const AttentionOperand& operand : plan.operands.all) {
-    if (operand.source) out.line("ptx_prefetch_map(m", operand.id, ");");
+    if (operand.source && plan.has_wgmma) out.line("ptx_prefetch_map(m", operand.id, ");");
   }
   for (const std::string& name : names) out.line(name, ".init(", kAttentionWarps, ");");
-  out.line("for (int consumer = 0; consumer < 2; ++consumer) ptx_barrier_init(turns + consumer, 4);");
+  out.line(
+      "for (int consumer = 0; consumer < 2; ++consumer) ptx_barrier_init(turns + consumer, 4);");
   if (plan.needs_verdicts()) out.line("verdicts.init();");
-  out.line("ptx_publish_barriers();");
+  if (plan.has_wgmma) out.line("ptx_publish_barriers();");
   out.close();
   out.line("__syncthreads();");
 }
@@ -38,23 +39,23 @@ void write_channels(KernelText& kernel, const AttentionPlan& plan) {
 }  // namespace
 
 Expr write_attention(KernelText& kernel, const AttentionPlan& plan) {
-  FERRITE_ASSERT(plan.fits(), kernel.tiling);
+  FERRITE_ASSERT(plan.shared_bytes > 0, kernel.tiling);
   const AttentionText text{kernel, plan};
   SourceWriter& out = kernel.out;
-  kernel.definitions = product_definitions(plan);
+  if (plan.has_wgmma) kernel.definitions = product_definitions(plan);
   kernel.shared_bytes = plan.shared_bytes;
   // The shuffle tells the compiler that a warp's threads agree.
   out.line("const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32), lane = threadIdx.x % 32;");
   write_channels(kernel, plan);
   kernel.await_earlier_kernels();
-  out.open("if (warp < 4)");
-  out.line("ptx_give_registers();");
+  out.open("if (warp < ", producer_warps(plan.has_wgmma), ")");
+  if (plan.has_wgmma) out.line("ptx_give_registers();");
   out.open("if (warp == 0)");
   write_attention_producer(text);
   out.close();
   out.close();
   out.open("else");
-  out.line("ptx_take_registers();");
+  if (plan.has_wgmma) out.line("ptx_take_registers();");
   write_attention_consumer(text);
   out.close();
   return min(plan.tiled.items(), kernel.tiling.programs.at(0));

@@ -8,7 +8,6 @@
 namespace ferrite::cuda {
 namespace {
 
-constexpr int kHopperSharedBytes = 227 << 10;
 constexpr int kColumnGrain = 32;  // that a quad stores at once
 constexpr int kNoteAlignment = 16;
 constexpr int kMbarrierBytes = 8, kVerdictBytes = 2 * (kMbarrierBytes + 4 * kAttentionWarps);
@@ -23,6 +22,7 @@ AttentionPlan::AttentionPlan(const LoopNest& nest, const Tiling& tiling,
                              const Assumptions& assumptions, const TileQueue& queue)
     : tiled(nest, kAttentionRows, tiling.tile.at(1)),
       operands(tiled, assumptions),
+      has_wgmma(tiling.warps == producer_warps(true) + kAttentionWarps),
       type(tiled.nest.body[tiled.sums[0]].stored),
       tile_keys(tiling.tile[1]),
       columns(rounded_up(tiled.nest.extents[tiled.width].constant(), kColumnGrain)),
@@ -33,7 +33,12 @@ AttentionPlan::AttentionPlan(const LoopNest& nest, const Tiling& tiling,
   if (!needs_verdicts()) assume(tiled.may_show, true);
   assume(tiled.is_all_clear, false);
   hoist_values();
-  lay_out(tiling.stages);
+  lay_out(tiling, 2);
+  is_cramped = shared_bytes == 0;
+  if (!is_cramped) return;
+  noted.clear();
+  notes.bytes = kNoteAlignment;
+  lay_out(tiling, 1);
 }
 
 bool AttentionPlan::has_clear_tiles() const {
@@ -86,7 +91,8 @@ void AttentionPlan::add_queue(const TileQueue& queue) {
   }
   const OpId shown = body.apply(OpKind::Select, tiled.may_show, word(kTileIsShown), word(0));
   tile_state =
-      body.apply(OpKind::Or, shown, body.apply(OpKind::Select, tiled.is_all_clear, word(kTileIsClear), word(0)));
+      body.apply(OpKind::Or, shown,
+                 body.apply(OpKind::Select, tiled.is_all_clear, word(kTileIsClear), word(0)));
   if (queue.counter < 0) return;
   ticket = body.add({.kind = OpKind::AtomicAdd,
                      .dtype = DType::I32,
@@ -145,16 +151,19 @@ void AttentionPlan::hoist_values() {
 }
 
 // Spare room goes first to the operands that a step holds the longest.
-void AttentionPlan::lay_out(int most_slots) {
+void AttentionPlan::lay_out(const Tiling& tiling, int least_slots) {
+  const int most_slots = tiling.stages;
+  channels.clear();
   std::vector<int> streamed;
   for (const AttentionOperand& operand : operands.all) {
     if (operand.is_streamed) streamed.push_back(static_cast<int>(channels.size()));
-    channels.push_back({operand.is_streamed ? 2 : 1,
+    channels.push_back({operand.is_streamed ? least_slots : 1,
                         operand.slabs() * lines_of(operand) * kHalvesInALine * byte_size(type)});
   }
   const auto place_all = [&] {
     notes.slots = most_slots;
-    for (const int position : streamed) notes.slots = std::min(notes.slots, channels[position].slots);
+    for (const int position : streamed)
+      notes.slots = std::min(notes.slots, channels[position].slots);
     int end = 0;
     const auto take = [&](int bytes) { return std::exchange(end, end + bytes); };
     for (Channel& channel : channels) channel.start = take(channel.slots * channel.bytes);
@@ -163,13 +172,13 @@ void AttentionPlan::lay_out(int most_slots) {
     notes.barriers = take(2 * notes.slots * kMbarrierBytes);
     turns = take(2 * kMbarrierBytes);
     verdicts = take(kVerdictBytes);
-    shared_bytes = end <= kHopperSharedBytes ? end : 0;
-    return fits();
+    shared_bytes = end <= tiling.shared_bytes ? end : 0;
+    return shared_bytes > 0;
   };
   std::ranges::stable_sort(streamed, std::greater{}, [&](int position) {
     return operands.all[position].is_weighed && operands.all[position].is_contracted;
   });
-  for (int slots = 3; slots <= most_slots; ++slots) {
+  for (int slots = least_slots + 1; slots <= most_slots; ++slots) {
     for (const int position : streamed) {
       ++channels[position].slots;
       if (!place_all()) --channels[position].slots;

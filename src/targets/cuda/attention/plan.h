@@ -8,7 +8,10 @@
 namespace ferrite::cuda {
 
 inline constexpr int kAttentionRows = 128;  // of an item: 64 for each of two consumers
-inline constexpr int kAttentionWarps = 8;   // of the consumers, which follow the producer's four
+inline constexpr int kAttentionWarps = 8;   // of the consumers, which follow the producer's
+
+// A warpgroup of Hopper's hands its registers to the consumers. Elsewhere one warp must do.
+inline int producer_warps(bool has_wgmma) { return has_wgmma ? 4 : 1; }
 
 // All that is decided before a kernel for attention is written. See emit.h for the whole.
 struct AttentionPlan {
@@ -28,7 +31,6 @@ struct AttentionPlan {
   AttentionPlan(const LoopNest& nest, const Tiling& tiling, const Assumptions& assumptions,
                 const TileQueue& queue = {});
 
-  bool fits() const { return shared_bytes > 0; }
   bool has_clear_tiles() const;
   bool skips_tiles() const { return tiled.nest.body[tiled.may_show].kind != OpKind::Constant; }
   // Whether a skipped tile may turn out to have weight.
@@ -39,7 +41,8 @@ struct AttentionPlan {
 
   TiledAttention tiled;
   AttentionOperands operands;
-  DType type;  // of the factors
+  bool has_wgmma;  // and the copy engine. Otherwise it takes mma.sync and cp.async.
+  DType type;      // of the factors
   int tile_keys;
   int columns;  // of a sum: the width, rounded up
 
@@ -59,13 +62,14 @@ struct AttentionPlan {
   Channel notes;
   int turns = 0, verdicts = 0;  // offsets in shared memory
   int shared_bytes = 0;         // 0 if there is not that much
+  bool is_cramped = false;      // so that no values are noted, and a channel may have one slot
 
  private:
   void take_scale_out();
   void add_queue(const TileQueue& queue);
   void assume(OpId condition, bool holds);
   void hoist_values();
-  void lay_out(int most_slots);
+  void lay_out(const Tiling& tiling, int least_slots);
 };
 
 }  // namespace ferrite::cuda

@@ -41,7 +41,8 @@ class AttentionProducer : AttentionText {
     out.line("u32 fresh = blockIdx.x, repeated = kNoItem, doubted = kNoItem, heard = 0;");
     out.open("while (fresh < ", items(), " || repeated != kNoItem || heard < round)");
     out.line("const bool takes_every_key = repeated != kNoItem;");
-    out.line("const u32 item = takes_every_key ? repeated : fresh, earlier = doubted, due = round;");
+    out.line(
+        "const u32 item = takes_every_key ? repeated : fresh, earlier = doubted, due = round;");
     out.line("repeated = doubted = kNoItem;");
     out.open("if (item < ", items(), ")");
     write_item();
@@ -86,7 +87,9 @@ class AttentionProducer : AttentionText {
     out.open("if (code & kIsMasked)");
     write_noted_values(true);
     out.close();
-    out.line("store_pack(reinterpret_cast<u32*>(note), Pack<u32, 2>{item, code | !has_more * kIsLast});");
+    out.line(
+        "store_pack(reinterpret_cast<u32*>(note), Pack<u32, 2>{item, code | !has_more * "
+        "kIsLast});");
     out.line("notes.publish(step);");
   }
 
@@ -116,10 +119,13 @@ class AttentionProducer : AttentionText {
     for (int position = 0; position < plan.operands.all.size(); ++position) {
       const AttentionOperand& operand = plan.operands.all[position];
       if (!test(operand)) continue;
-      const std::string channel = cat("c", position), count = operand.is_streamed ? "step" : "round";
+      const std::string channel = cat("c", position),
+                        count = operand.is_streamed ? "step" : "round";
       out.line(channel, ".await_free(", count, ");");
-      if (operand.source) {
+      if (operand.source && plan.has_wgmma) {
         write_boxes(operand, *operand.source, channel, count);
+      } else if (operand.source) {
+        write_vectors(operand, *operand.source, channel, count);
       } else {
         write_elements(operand, channel, count);
       }
@@ -139,19 +145,30 @@ class AttentionProducer : AttentionText {
          floor_div(last, kMapBaseUnit) + 1},
         {source.stride, kMapBaseUnit},
         {kHalvesInALine, lines, 1}};
-    const std::string base =
-        kernel.indices.print(source.base, [](const AtomNode& leaf) { return cat("i", leaf.id); });
     const int slab_bytes = lines * kHalvesInALine * bytes;
     out.open("if (ptx_elect())");
     out.line("ptx_barrier_expect(", channel, ".full(", count, "), ", operand.slabs() * slab_bytes,
              ");");
     for (int slab = 0; slab < operand.slabs(); ++slab) {
-      out.line("ptx_load_box(", channel, ".at(", count, ") + ", slab * slab_bytes, ", m", operand.id,
-               ", ", slab * kHalvesInALine, ", i",
-               operand.is_streamed ? tiled.key_tile : tiled.row_tile, " * ", lines, ", uidx(", base,
-               ") / ", kMapBaseUnit, ", ", channel, ".full(", count, "));");
+      out.line("ptx_load_box(", channel, ".at(", count, ") + ", slab * slab_bytes, ", m",
+               operand.id, ", ", slab * kHalvesInALine, ", i",
+               operand.is_streamed ? tiled.key_tile : tiled.row_tile, " * ", lines, ", uidx(",
+               index(source.base), ") / ", kMapBaseUnit, ", ", channel, ".full(", count, "));");
     }
     out.close();
+  }
+
+  void write_vectors(const AttentionOperand& operand, const AttentionOperand::Source& source,
+                     const std::string& channel, const std::string& count) const {
+    const int lines = plan.lines_of(operand);
+    const Expr first =
+        kernel.nest.axes()[operand.is_streamed ? tiled.key_tile : tiled.row_tile] * lines;
+    out.line("copy_lines<", lines, ", ", operand.slabs(), ">(", channel, ".at(", count, "), b",
+             source.buffer, " + (", index(source.base + first * source.stride), "), ",
+             index(source.stride), ", ", operand.length, ", ",
+             index((operand.is_streamed ? tiled.keys : tiled.rows) - first), ");");
+    out.line("ptx_hold_for_copies(", channel, ".full(", count, "));");
+    out.line(channel, ".publish(", count, ");");
   }
 
   void write_elements(const AttentionOperand& operand, const std::string& channel,
@@ -163,16 +180,17 @@ class AttentionProducer : AttentionText {
     out.line("const u32 line = part % ", lines / kLinesAtOnce, " * ", kLinesAtOnce,
              ", element = part / ", lines / kLinesAtOnce, " * 32 + lane;");
     const std::string live = all_of({cat("element < ", operand.length), exists(axis, "line + u")});
-    Strip elements = strip(axis, 1, kLinesAtOnce, "_copy",
-                           {cat("const idx i", axis, " = line + u, i", operand.element_axis, " = element;")},
-                           live);
+    Strip elements = strip(
+        axis, 1, kLinesAtOnce, "_copy",
+        {cat("const idx i", axis, " = line + u, i", operand.element_axis, " = element;")}, live);
     elements.run({operand.id});
     out.open("UNROLL for (int u = 0; u < ", kLinesAtOnce, "; ++u)");
-    out.line("swizzled_half(", channel, ".at(", count, "), ", lines, ", line + u, element) = ", live,
-             " ? ", narrowed(plan.type, elements.value(operand.id)), " : 0;");
+    out.line("swizzled_half(", channel, ".at(", count, "), ", lines,
+             ", line + u, element) = ", live, " ? ",
+             narrowed(plan.type, elements.value(operand.id)), " : 0;");
     out.close();
     out.close();
-    out.line("ptx_publish_shared();");
+    if (plan.has_wgmma) out.line("ptx_publish_shared();");
     out.line(channel, ".publish(", count, ");");
   }
 };

@@ -17,9 +17,23 @@ std::string wgmma_function(std::string_view name, DType type, int columns,
   }
   return cat("__device__ inline void ", name, "_", name_of(type), "(f32 (&d)[", columns / 2, "], ",
              parameters, ") {\n  asm volatile(\"{.reg .pred p; ", setup,
-             ";\"\n    \"wgmma.mma_async.sync.aligned.m64n", columns, "k16.f32.", name_of(type), ".",
-             name_of(type), " {", join(places), "}, ", operands, ";}\"\n    : ", join(sums),
+             ";\"\n    \"wgmma.mma_async.sync.aligned.m64n", columns, "k16.f32.", name_of(type),
+             ".", name_of(type), " {", join(places), "}, ", operands, ";}\"\n    : ", join(sums),
              "\n    : ", inputs, ");\n}\n");
+}
+
+int depth_of(const AttentionOperands& operands, size_t contract) {
+  return std::min(operands.all[operands.lefts[contract]].length,
+                  operands.all[operands.rights[contract]].length);
+}
+
+void contract_by_warps(const AttentionText& text) {
+  const AttentionOperands& operands = text.plan.operands;
+  for (size_t n = 0; n < operands.lefts.size(); ++n) {
+    text.out.line("contract_by_warp<", depth_of(operands, n), ", ", kAttentionRows, ", ptx_mma_",
+                  name_of(text.plan.type), ">(products", n, ", c", operands.lefts[n],
+                  ".at(round), own_warp * 16, c", operands.rights[n], ".at(step));");
+  }
 }
 
 }  // namespace
@@ -41,14 +55,14 @@ void issue_contracts(const AttentionText& text) {
   const AttentionOperands& operands = text.plan.operands;
   SourceWriter& out = text.out;
   for (const int right : operands.rights) out.line("c", right, ".await_full(step);");
+  if (!text.plan.has_wgmma) return contract_by_warps(text);
   out.line("ptx_wgmma_begin();");
   for (size_t n = 0; n < operands.lefts.size(); ++n) {
     const int left = operands.lefts[n], right = operands.rights[n];
     const auto advance = [](int lines) {
       return cat(" + k / 4 * ", lines * kSlabLineBytes / kDescribedBytes, " + k % 4 * 2");
     };
-    out.open("UNROLL for (int k = 0; k * ", kTermsAtOnce, " < ",
-             std::min(operands.all[left].length, operands.all[right].length), "; ++k)");
+    out.open("UNROLL for (int k = 0; k * ", kTermsAtOnce, " < ", depth_of(operands, n), "; ++k)");
     out.line("ptx_contract_", name_of(text.plan.type), "(products", n, ", describe_operand(c", left,
              ".at(round) + consumer * ", kAttentionRows / 2 * kSlabLineBytes, ", ", kDescribedBytes,
              ")", advance(kAttentionRows), ", describe_operand(c", right, ".at(step), ",
@@ -64,8 +78,14 @@ void issue_sums(const AttentionText& text, const std::string& step) {
   for (size_t n = 0; n < operands.values.size(); ++n) {
     if (!operands.all[operands.values[n]].is_contracted)
       out.line("c", operands.values[n], ".await_full(", step, ");");
-    out.line("pin_all(sums", n, "), pin_all(weights", n, ");");
+    if (text.plan.has_wgmma) {
+      out.line("pin_all(sums", n, "), pin_all(weights", n, ");");
+    } else {
+      out.line("weigh_by_warp<ptx_mma_", name_of(text.plan.type), ">(sums", n, ", weights", n,
+               ", c", operands.values[n], ".at(", step, "));");
+    }
   }
+  if (!text.plan.has_wgmma) return;
   out.line("ptx_wgmma_begin();");
   for (size_t n = 0; n < operands.values.size(); ++n) {
     out.open("UNROLL for (int k = 0; k < ", text.plan.tile_keys / kTermsAtOnce, "; ++k)");
@@ -76,6 +96,20 @@ void issue_sums(const AttentionText& text, const std::string& step) {
     out.close();
   }
   out.line("ptx_wgmma_commit();");
+}
+
+void await_contracts(const AttentionText& text, int pending) {
+  if (!text.plan.has_wgmma) return;
+  text.out.line("ptx_wgmma_wait(", pending, ");");
+  for (size_t n = 0; n < text.tiled.contracts.size(); ++n)
+    text.out.line("pin_all(products", n, ");");
+}
+
+void await_sums(const AttentionText& text) {
+  if (!text.plan.has_wgmma) return;
+  text.out.line("ptx_wgmma_wait(0);");
+  for (size_t n = 0; n < text.tiled.sums.size(); ++n)
+    text.out.line("pin_all(sums", n, "), pin_all(weights", n, ");");
 }
 
 }  // namespace ferrite::cuda

@@ -14,4 +14,8 @@ void issue_contracts(const AttentionText& text);
 // Starts adding weights<n> times the values of that step to sums<n>.
 void issue_sums(const AttentionText& text, const std::string& step);
 
+// Until those are done. `pending` is 1 if sums were issued after the Contracts.
+void await_contracts(const AttentionText& text, int pending);
+void await_sums(const AttentionText& text);
+
 }  // namespace ferrite::cuda

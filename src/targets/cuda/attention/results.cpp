@@ -9,7 +9,8 @@ constexpr int kHalvesInAStore = 8;
 class AttentionResults : AttentionText {
  public:
   explicit AttentionResults(const AttentionText& text)
-      : AttentionText(text), width_(static_cast<int>(kernel.nest.extents[tiled.width].constant())) {}
+      : AttentionText(text),
+        width_(static_cast<int>(kernel.nest.extents[tiled.width].constant())) {}
 
   void write() const {
     if (tiled.has_softmax()) out.line("softmax.finish(sums0);");
@@ -28,9 +29,10 @@ class AttentionResults : AttentionText {
     }
     if (of_rows.empty()) return;
     const FragmentPlaces places{2};
-    Strip rows = strip(tiled.width, 1, 2, "_rows",
-                       {cat("const idx i", tiled.row, " = ", places.row(), ", i", tiled.width, " = 0;")},
-                       exists(tiled.row, places.row()));
+    Strip rows =
+        strip(tiled.width, 1, 2, "_rows",
+              {cat("const idx i", tiled.row, " = ", places.row(), ", i", tiled.width, " = 0;")},
+              exists(tiled.row, places.row()));
     define_sums(rows, places);
     rows.run(of_rows, "member == 0");
   }
@@ -45,15 +47,16 @@ class AttentionResults : AttentionText {
       const Op& op = kernel.body[id];
       if (op.kind != OpKind::Part) continue;
       const std::string half = cat("[", places.half(), "]");
-      points.define(id, op.ref == kDivisor ? "1.0f"
-                        : op.ref == kSumOfWeights
-                            ? "softmax.total" + half
-                            : cat("(softmax.peak", half, " * ", literal({.real = plan.scale}), ")"));
+      points.define(id, op.ref == kDivisor        ? "1.0f"
+                        : op.ref == kSumOfWeights ? "softmax.total" + half
+                                                  : cat("(softmax.peak", half, " * ",
+                                                        literal({.real = plan.scale}), ")"));
     }
   }
 
   std::string is_inside(const std::string& row, const std::string& column) const {
-    return all_of({exists(tiled.row, row), width_ == plan.columns ? "" : cat(column, " < ", width_)});
+    return all_of(
+        {exists(tiled.row, row), width_ == plan.columns ? "" : cat(column, " < ", width_)});
   }
 
   void write_elements(OpId id, bool in_vectors) const {
@@ -84,10 +87,8 @@ class AttentionResults : AttentionText {
     out.line("const idx i", tiled.row, " = own_row + v % 2 * 8, i", tiled.width,
              " = v / 2 * 32 + member * 8;");
     const std::string live = is_inside(cat("i", tiled.row), cat("i", tiled.width));
-    const std::string offset =
-        kernel.indices.print(store.index[0], [](const AtomNode& leaf) { return cat("i", leaf.id); });
     out.line(live.empty() ? "" : cat("if (", live, ") "), "store_pack(reinterpret_cast<u32*>(&b",
-             store.ref, "[", offset, "]), words);");
+             store.ref, "[", index(store.index[0]), "]), words);");
     out.close();
   }
 

@@ -2,28 +2,39 @@
 
 #include <algorithm>
 
+#include "support/integer.h"
 #include "sym/bounds.h"
 #include "sym/interval.h"
 #include "targets/cuda/attention/plan.h"
+#include "targets/cuda/emit/kernel_text.h"
+#include "targets/cuda/tilings/problem.h"
 
 namespace ferrite::cuda {
 namespace {
 
 constexpr int kWidestTiledHead = 256;
 constexpr int kMostAttentionSlots = 4;
-// Of a consumer's 232. The rest are for addresses and the score function.
-constexpr int kFragmentRegisters = 192;
 constexpr int kFewestTileKeys = 32;
+constexpr double kFewestScores = 2048;  // of a head. Fewer would leave most of a tile empty.
+
+// Of a consumer's 232, or 168 without wgmma. The rest are for addresses and the score function.
+int fragment_registers(const Hardware& hardware) { return hardware.has_wgmma ? 192 : 128; }
+
+int most_shared_bytes(const Hardware& hardware) {
+  if (hardware.architecture == 80 || hardware.architecture == 87) return 163 << 10;
+  return hardware.architecture >= 90 && hardware.architecture < 120 ? 227 << 10 : 99 << 10;
+}
 
 Tiling attention_tiling(int keys, bool overlaps, const Hardware& hardware) {
   Tiling tiling{.skeleton = Skeleton::Row, .tile_queue = true};
   tiling.unroll = overlaps ? 2 : 1;
-  tiling.inner_threads = 384;
+  tiling.warps = producer_warps(hardware.has_wgmma) + kAttentionWarps;
+  tiling.inner_threads = tiling.warps * kWarp;
   tiling.blocks_per_core = 1;
   tiling.tile = {kAttentionRows, keys};
   tiling.programs = {hardware.chip.cores};
   tiling.stages = kMostAttentionSlots;
-  tiling.warps = 1;
+  tiling.shared_bytes = most_shared_bytes(hardware);
   return tiling;
 }
 
@@ -32,9 +43,8 @@ double loaded_for_each_score(const AttentionPlan& plan) {
   const TiledAttention& tiled = plan.tiled;
   const Body& body = tiled.nest.body;
   const std::vector<Placement> placements = place(tiled.nest);
-  const std::vector<bool> needed = needed_by(body, plan.masked_terms, [&](OpId id) {
-    return body[id].kind == OpKind::Contract;
-  });
+  const std::vector<bool> needed = needed_by(
+      body, plan.masked_terms, [&](OpId id) { return body[id].kind == OpKind::Contract; });
   const uint64_t plane = TiledAttention::bit(tiled.row) | TiledAttention::bit(tiled.key);
   double registers = 0;
   for (OpId id = 0; id < body.size(); ++id) {
@@ -44,18 +54,28 @@ double loaded_for_each_score(const AttentionPlan& plan) {
   return registers;
 }
 
-bool fits_registers(const AttentionPlan& plan, bool overlaps) {
+bool fits_registers(const AttentionPlan& plan, bool overlaps, const Hardware& hardware) {
   const auto sums = static_cast<double>(plan.tiled.sums.size());
   const double for_each_score = static_cast<double>(plan.tiled.contracts.size()) +
                                 (overlaps ? sums / 2 : 0) + loaded_for_each_score(plan) / 2;
-  return (sums * plan.columns + for_each_score * plan.tile_keys) / 2 <= kFragmentRegisters;
+  return (sums * plan.columns + for_each_score * plan.tile_keys) / 2 <=
+         fragment_registers(hardware);
+}
+
+// A gradient holds two operands, and has at most four slots of others.
+bool fits_shared_memory(int64_t length, const Hardware& hardware) {
+  const int64_t lines = 2 * kAttentionRows + 4 * kFewestTileKeys;
+  const int64_t line_bytes = 2 * ceil_quotient(length, kHalvesInALine) * kHalvesInALine;
+  return lines * line_bytes + 1024 <= most_shared_bytes(hardware);
 }
 
 }  // namespace
 
 bool tiles_attention(const AttentionProblem& problem, const Hardware& hardware) {
-  return hardware.has_wgmma && is_half(problem.dtype) && problem.depth.is_constant() &&
-         problem.depth.constant() <= kWidestTiledHead;
+  return hardware.architecture >= kAmpere && is_half(problem.dtype) &&
+         problem.depth.is_constant() && problem.depth.constant() <= kWidestTiledHead &&
+         fits_shared_memory(problem.depth.constant(), hardware) &&
+         nominal(problem.queries * problem.keys) >= kFewestScores;
 }
 
 std::optional<std::string> reason_to_decline_attention(const LoopNest& nest,
@@ -66,7 +86,7 @@ std::optional<std::string> reason_to_decline_attention(const LoopNest& nest,
   const uint64_t rows = TiledAttention::bit(nest.outer_rank - 2);
   const std::vector<Placement> placements = place(nest);
   if (!tiles_attention(attention_problem_of(nest), hardware))
-    return "tiled attention needs Hopper, a half type and heads of at most 256";
+    return "tiled attention needs Ampere, a half type, and heads that are small enough";
   if (interval_of(keys).low < 1 || !is_at_most(2, width)) return "it may be empty";
   int contracts = 0, sums = 0;
   for (const Op& op : body) {
@@ -75,7 +95,8 @@ std::optional<std::string> reason_to_decline_attention(const LoopNest& nest,
     ++(op.kind == OpKind::Contract ? contracts : sums);
     if ((placements[op.args[1]].axes & rows) != 0) return "its rows do not share their keys";
   }
-  if (contracts > 2 || sums * width.constant() > kWidestTiledHead)
+  if (contracts > 2 || sums > 2 ||
+      (sums > 1 && sums * width.constant() / 2 + 64 > fragment_registers(hardware)))
     return "its products do not fit in registers";
   return std::nullopt;
 }
@@ -84,21 +105,16 @@ std::optional<std::string> reason_to_decline_attention(const LoopNest& nest,
 std::vector<Tiling> attention_tilings(const LoopNest& nest, const Workload& workload,
                                       const Hardware& hardware) {
   std::vector<Tiling> tilings;
-  const bool has_softmax = nest.body.has(OpKind::Attend);
-  const int kind = has_softmax ? 0 : std::ranges::count(nest.body, OpKind::Weigh, &Op::kind);
-  const char* knob = getenv(cat("FA_", kind).c_str());
   for (int keys = 128; keys >= kFewestTileKeys; keys /= 2) {
     if (keys > kFewestTileKeys && is_at_most(nest.inner()[0], keys / 2)) continue;
-    if (knob && keys > (32 << (knob[0] - '0'))) continue;
     const AttentionPlan plan(nest, attention_tiling(keys, false, hardware), workload.assumptions);
     for (const bool overlaps : {true, false}) {
-      if (knob && overlaps && knob[1] == '0') continue;
       const bool is_last = keys == kFewestTileKeys && !overlaps;
-      if (is_last || (plan.fits() && fits_registers(plan, overlaps)))
+      if (is_last || (!plan.is_cramped && (hardware.has_wgmma || !overlaps) &&
+                      fits_registers(plan, overlaps, hardware)))
         tilings.push_back(attention_tiling(keys, overlaps, hardware));
     }
   }
-  if (knob) tilings[0].warps = knob[2] - '0';
   if (workload.search != Search::Wide) tilings.resize(1);
   return tilings;
 }

@@ -70,7 +70,11 @@ __device__ inline void ptx_barrier_expect(u64* barrier, u32 bytes) {
 __device__ inline void ptx_barrier_wait(u64* barrier, u32 parity) {
   asm volatile(
       "{.reg .pred over;\n"
+#if __CUDA_ARCH__ >= 900
       "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+#else
+      "again: mbarrier.test_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+#endif
       "@!over bra again;}" ::"r"(ptx_shared_address(barrier)),
       "r"(parity)
       : "memory");

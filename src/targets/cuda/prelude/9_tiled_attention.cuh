@@ -1,6 +1,6 @@
 
 //: Channel
-// The parts of attention on Hopper that do not depend on its nest: see attention/emit.h.
+// The parts of tiled attention that do not depend on its nest: see attention/emit.h.
 //
 // Slots of shared memory that the producer fills and the consumers' warps read, one in each step.
 template <u32 kSlots, u32 kBytes>
@@ -91,6 +91,57 @@ struct Verdicts {
 __device__ inline u16& swizzled_half(char* tile, u32 lines, u32 line, u32 element) {
   const u32 in_line = element % 64 * 2 ^ line % 8 * 16;
   return *reinterpret_cast<u16*>(tile + (element / 64 * lines + line) * 128 + in_line);
+}
+
+//: copy_lines
+// A warp starts copying a tile whose lines are `length` halves, of which `present` exist.
+template <u32 kLines, u32 kSlabs>
+__device__ inline void copy_lines(char* tile, const u16* from, idx stride, u32 length, idx present) {
+  const u32 first_line = threadIdx.x % 32 / 8, first = threadIdx.x % 8 * 8;
+  _Pragma("unroll 4") for (u32 line = first_line; line < kLines; line += 4) {
+    UNROLL for (u32 slab = 0; slab < kSlabs; ++slab) {
+      const u32 element = slab * 64 + first;
+      const bool exists = idx(line) < present && element < length;
+      const u32 bytes = length - element < 8 ? (length - element) * 2 : 16;
+      ptx_copy_async(&swizzled_half(tile, kLines, line, element),
+                     from + (exists ? idx(line) * stride + idx(element) : 0), exists ? bytes : 0);
+    }
+  }
+}
+
+//: contract_by_warp
+// What wgmma does for a Contract, through mma.sync: the warp's 16 rows of `left` times each line of
+// `right`. The sums lie in the same registers.
+template <int kDepth, u32 kRows, auto multiply, int kCount>
+__device__ inline void contract_by_warp(f32 (&sums)[kCount], char* left, u32 first_row, char* right) {
+  const u32 lane = threadIdx.x % 32;
+  UNROLL for (f32& sum : sums) sum = 0.0f;
+  UNROLL for (int k = 0; k < kDepth; k += 16) {
+    u32 a[4], b[4];
+    ptx_load_matrices(a, &swizzled_half(left, kRows, first_row + lane % 16, k + lane / 16 * 8), false);
+    UNROLL for (int e = 0; e < kCount; e += 8) {
+      const u32 line = 2 * e + lane / 16 * 8 + lane % 8;
+      ptx_load_matrices(b, &swizzled_half(right, 2 * kCount, line, k + lane / 8 % 2 * 8), false);
+      multiply(sums + e, sums + e + 2, a, b);
+      multiply(sums + e + 4, sums + e + 6, a, b + 2);
+    }
+  }
+}
+
+//: weigh_by_warp
+// Likewise adds the weights times the values.
+template <auto multiply, int kCount, int kWords>
+__device__ inline void weigh_by_warp(f32 (&sums)[kCount], const u32 (&weights)[kWords], char* values) {
+  const u32 lane = threadIdx.x % 32;
+  UNROLL for (int w = 0; w < kWords; w += 4) {
+    const u32 a[4] = {weights[w], weights[w + 1], weights[w + 2], weights[w + 3]};
+    UNROLL for (int e = 0; e < kCount; e += 8) {
+      u32 b[4];
+      ptx_load_matrices(b, &swizzled_half(values, 4 * kWords, 4 * w + lane % 16, 2 * e + lane / 16 * 8), true);
+      multiply(sums + e, sums + e + 2, a, b);
+      multiply(sums + e + 4, sums + e + 6, a, b + 2);
+    }
+  }
 }
 
 //: pin_all

@@ -19,7 +19,8 @@ TileVisibility add_tile_visibility(TiledNest& tiled) {
            (is_weight ? body[id].real == 0 : body[id].real <= kGreatestFill);
   };
   std::map<int, int> sides;
-  for (int axis = tiled.whole.rank(); axis < tiled.nest.rank(); ++axis) sides[axis] = tiled.tile[axis];
+  for (int axis = tiled.whole.rank(); axis < tiled.nest.rank(); ++axis)
+    sides[axis] = tiled.tile[axis];
   TileBounds bounds(body, tiled.varying(), std::move(sides));
   const OpId yes = body.integer(DType::Bool, 1);
   TileBounds::Bounds shown{yes, yes, kNoOp};

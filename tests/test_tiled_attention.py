@@ -1,4 +1,4 @@
-"""CUDA's tiled attention and its gradients: on the emulator, and on a Hopper GPU if there is one."""
+"""CUDA's tiled attention and its gradients: on the emulator, and on a GPU if there is one."""
 
 import math
 
@@ -17,7 +17,7 @@ from against_eager import (
     peak_bytes,
     relative_error,
 )
-from emulated_gpu import emulated_gpu
+from emulated_gpu import LIBRARY
 from ferrite import _core
 from ferrite._runtime import targets
 from triton_plans import flex_training_anywhere
@@ -30,12 +30,16 @@ OPTIONS = {"search": "none", "enable": ["attention_kernel"]}
 long = pytest.mark.long
 
 
-@pytest.fixture(autouse=True)
-def hopper(device):
-    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the kernels are for Hopper")
-    with emulated_gpu(), flex_training_anywhere():
-        yield
+@pytest.fixture(autouse=True, params=["hopper", pytest.param("ampere", marks=long)])
+def card(request, device):
+    """The emulator has one of each."""
+    if device == "cuda":
+        major = torch.cuda.get_device_capability()[0]
+        if major < 8 or (major == 9) != (request.param == "hopper"):
+            pytest.skip("the GPU is of another kind")
+    target = _core.cuda_target(LIBRARY, LIBRARY, int(request.param == "ampere"), LIBRARY)
+    with targets.substituted("cpu", target), flex_training_anywhere():
+        yield request.param
 
 
 def operands(queries=150, keys=300, depth=32, width=None, heads=1, group=1, **kind):
@@ -46,7 +50,7 @@ def operands(queries=150, keys=300, depth=32, width=None, heads=1, group=1, **ki
 
 def tiled_launches(report):
     launches = (x for kernel in report.kernels for x in kernel.source.split("// ---- next launch"))
-    return [x for x in launches if "ptx_contract" in x]
+    return [x for x in launches if "TileWalk" in x]
 
 
 def fused(program, *arguments, device, launches=3, **settings):
@@ -66,7 +70,7 @@ def positions(q, k):
     return i[:, None], j
 
 
-def test_flex_attention_trains_under_a_block_mask_with_empty_rows(device):
+def test_flex_attention_trains_under_a_block_mask_with_empty_rows(device, card):
     def program(q, k, v):
         settings = {"enable_gqa": True, "return_aux": AuxRequest(lse=True)}
         result, rest = flex_attention(q, k, v, score_mod, mask, **settings)
@@ -80,7 +84,7 @@ def test_flex_attention_trains_under_a_block_mask_with_empty_rows(device):
         lambda b, h, i, j: (i > j + 129) & (ids[i] == ids[j]), None, None, 300, 280, device
     )
     report = fused(program, *operands(300, 280, group=2), device=device)
-    nvrtc = _core.offline_cuda_target(targets.nvrtc_library())
+    nvrtc = _core.cuda_target(LIBRARY, targets.nvrtc_library(), int(card == "ampere"))
     assert nvrtc.build(tiled_launches(report)[0].partition("\n")[2]) > 0
 
 
@@ -154,12 +158,23 @@ def test_special_scores_and_extreme_values_are_weighted_as_in_eager(device):
 @long
 @pytest.mark.parametrize(
     ("depth", "width", "dtype", "launches"),
-    [(80, 80, F16, 3), (256, 256, BF16, 4), (192, 128, BF16, 4), (64, 96, F16, 4), (20, 7, BF16, 4)],
+    [
+        (80, 80, F16, 3),
+        (256, 256, BF16, 4),
+        (192, 128, BF16, 4),
+        (64, 96, F16, 4),
+        (20, 7, BF16, 4),
+    ],
 )
-def test_heads_of_any_size(device, depth, width, dtype, launches):
+def test_heads_of_any_size(device, card, depth, width, dtype, launches):
+    if card == "ampere" and depth > 128:
+        pytest.skip("not every such card has the shared memory")
+    launches += card == "ampere" and depth == 80
     mask = create_block_mask(lambda b, h, i, j: i + 40 >= j, None, None, 131, 201, device)
     call = operands(131, 201, depth, width, dtype=dtype)
-    fused(lambda *qkv: flex_attention(*qkv, block_mask=mask), *call, device=device, launches=launches)
+    fused(
+        lambda *qkv: flex_attention(*qkv, block_mask=mask), *call, device=device, launches=launches
+    )
 
 
 @long
@@ -169,7 +184,9 @@ def test_operands_that_the_copy_engine_cannot_read(device):
     for start in (0, 1):
         q, k, v = (x.detach() for x in memory[start:][: 3 * 140 * 32].view(3, 1, 1, 140, 32))
         exact = flex_attention(q.double(), k.double(), v.double())
-        assert relative_error(compiled(q, k, v), exact) <= 2 * relative_error(flex_attention(q, k, v), exact)
+        assert relative_error(compiled(q, k, v), exact) <= 2 * relative_error(
+            flex_attention(q, k, v), exact
+        )
 
 
 @long
@@ -252,7 +269,9 @@ def test_scores_that_something_else_needs_are_saved(device, other_use):
         return result + (weights[..., :1] if other_use == "weights" else 0) + bias[:, :1]
 
     bias = torch.randn(70, 80, dtype=BF16, requires_grad=True)
-    report = assert_as_accurate_as_eager(program, *operands(70, 80), bias, device=device, options=OPTIONS)
+    report = assert_as_accurate_as_eager(
+        program, *operands(70, 80), bias, device=device, options=OPTIONS
+    )
     assert "recomputed_scores" not in report.rewrites
 
 
@@ -264,3 +283,19 @@ def test_an_index_out_of_range_is_an_error(device):
     compiled = compile_whole(flex_attention, options=OPTIONS)
     with pytest.raises((IndexError, RuntimeError), match="out of|assert"):
         compiled(*operands(requires_grad=False), lambda s, b, h, i, j: s + table[j])
+
+
+@long
+def test_captured_tensors_get_their_gradients(device):
+    def program(q, k, v, relative, slopes):
+        def score_mod(s, b, h, i, j):
+            return s + relative[h, i - j + 140] + slopes[h] * (j - i) / 99
+
+        return flex_attention(q, k, v, score_mod, mask)
+
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 140, 140, device)
+    learned = [torch.randn(shape, requires_grad=True) for shape in ((2, 280), 2)]
+    report = assert_as_accurate_as_eager(
+        program, *operands(140, 140, heads=2), *learned, device=device, options=OPTIONS
+    )
+    assert len(tiled_launches(report)) == 3
