@@ -11,7 +11,6 @@ import ferrite
 import random_scores
 from against_eager import (
     assert_as_accurate_as_eager,
-    assert_values_match,
     compile_whole,
     observe,
     peak_bytes,
@@ -281,7 +280,7 @@ def test_an_index_out_of_range_is_an_error(device):
         pytest.skip("a failed assertion would end the use of the GPU")
     table = torch.randn(100)
     compiled = compile_whole(flex_attention, options=OPTIONS)
-    with pytest.raises((IndexError, RuntimeError), match="out of|assert"):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of|assert"):
         compiled(*operands(requires_grad=False), lambda s, b, h, i, j: s + table[j])
 
 

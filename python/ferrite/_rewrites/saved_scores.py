@@ -158,9 +158,12 @@ class _Recomputation:
         with self._graph.inserting_before(backward[0]):
             weights = self._weights(*statistics)
             self._repeats[found.softmax] = self._as_type_of(found.softmax, weights)
-            for node in backward:
-                for source in found.forward.intersection(node.all_input_nodes):
-                    node.replace_input_with(source, self._repeated(source))
+        for node in backward:
+            sources = [x for x in node.all_input_nodes if x not in found.backward]
+            with self._graph.inserting_before(node):
+                for source in sources:
+                    if source in found.forward or node.target is not _BMM:
+                        node.replace_input_with(source, self._repeated(source))
         self._restate_softmax_backward(weights)
         for node in backward:
             if node.target is _BMM and node.args[1] in found.backward:
@@ -201,7 +204,7 @@ class _Recomputation:
         is_hidden, bound = self._last_mask(scores)
         if is_hidden is None:
             return weights
-        # Says that those weights are zero in a way that needs no product, so that tiles are skipped.
+        # Those weights are zero already, but this needs no product, and so lets tiles be skipped.
         rank, sizes = _example(scores).dim(), _sizes(is_hidden)
         shared = [d for d in range(-rank, 0) if d >= -2 or -d > len(sizes) or sizes[d] == 1]
         least = self._call(aten.amin.default, greatest_score, shared, True)
@@ -211,7 +214,7 @@ class _Recomputation:
         return self._call(aten.masked_fill.Scalar, weights, is_zero, 0)
 
     def _last_mask(self, scores: Any) -> tuple[fx.Node | None, float]:
-        """Where it hides a score, and what a row's greatest must exceed for that to have no weight."""
+        """Where it hides a score, which has no weight if its row's greatest is above the number."""
         while scores.target is _CAST:
             scores = scores.args[0]
         follows = {self._repeats[x] for x in self._found.forward if x in self._repeats}
