@@ -95,7 +95,7 @@ def test_capped_scores_train_under_an_added_mask_that_hides_whole_rows(device):
     i, j = positions(q, k)
     mask = torch.where((j <= i) & (j > 4), 0, LEAST).to(BF16)
     report = fused(program, q, k, v, mask, device=device)
-    assert report.rewrites["recomputed_scores"] == 1
+    assert report.rewrites["attention_gradient"] == 4
 
 
 @long
@@ -271,7 +271,7 @@ def test_scores_that_something_else_needs_are_saved(device, other_use):
     report = assert_as_accurate_as_eager(
         program, *operands(70, 80), bias, device=device, options=OPTIONS
     )
-    assert "recomputed_scores" not in report.rewrites
+    assert "attention_gradient" not in report.rewrites
 
 
 @long
