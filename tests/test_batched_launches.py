@@ -8,6 +8,8 @@ from torch import randn
 
 from against_eager import check
 from emulated_gpu import emulated_gpu
+from ferrite import _core
+from ferrite._runtime import targets
 
 SIZES = [5, 64, 1000, 4100, 17, 256, 6, 8, 512, 96, 33, 2048, 700]
 
@@ -29,6 +31,9 @@ def test_a_clipped_update_takes_a_few_launches():
     tensors = [x for n in SIZES for x in (randn(n), randn(n), torch.tensor(float(n % 5)))]
     report = checked(update, torch.tensor(0.5), *tensors)
     assert len(report.kernels) <= 5
+    nvrtc = _core.offline_cuda_target(targets.nvrtc_library())
+    for kernel in report.kernels:
+        assert all(map(nvrtc.build, kernel.source.split("// ---- next launch ----")))
 
 
 def test_an_unaligned_member_runs_apart():
