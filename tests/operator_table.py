@@ -10,8 +10,8 @@ PAGE = """\
 
 These ATen operators run in generated kernels. So do views, and whatever PyTorch itself traces as
 them, such as `interpolate`, `instance_norm` and `cross_entropy`. Matmuls, convolutions and
-attention [mostly](architecture.md#steps-and-candidates) go to libraries; `convolution` below is a
-depthwise one of a sequence, with at most 8 taps. Any other runs through PyTorch and is listed in
+attention [mostly](architecture.md#steps-and-candidates) go to libraries.
+Any other runs through PyTorch and is listed in
 `report.fallbacks`, as is a call whose arguments a lowering does not take.
 
 `python tests/operator_table.py > docs/operators.md` writes this page.
@@ -25,28 +25,37 @@ Other operators, such as matmuls and Fourier transforms, run through PyTorch. So
 view where a complex tensor meets one of those, or is an input or a result. That copies nothing, but
 is listed as a fallback.
 
+## Windows
+
+A depthwise `convolution` with a stride of 1 is generated, forward and backward: for a sequence with
+at most 8 taps, and for an image that is not channels-last. Linear and cubic `interpolate` of fixed
+sizes goes one dimension at a time, and its gradient is a gather. `grid_sampler_2d` is generated
+unless it is bicubic or reflects; its gradient runs through PyTorch.
+
 ## Sorting
 
-`sort` and `argsort` are generated for rows of a fixed length of up to 128. `topk` is on CUDA, for up to
-32 of 4,096 elements that have at most 32 bits; it joins the kernel that computes its rows. Ties come out
-as they do from PyTorch's kernels for CUDA. The CPU's kernels order them otherwise, so there a sort is
-generated only if it is stable or its indices are unused. Naming `topk` or `sort` in the option
-`enable` lifts that.
+`sort` and `argsort` are generated for rows of a fixed length of up to 128. `topk` is on CUDA, for
+up to 32 of 4,096 elements that have at most 32 bits; it joins the kernel that computes its rows.
+Ties come out as they do from PyTorch's kernels for CUDA, and NaN is greatest whatever its sign. The
+CPU's kernels order them otherwise, so there a sort is generated only if it is stable or its indices
+are unused. Naming `topk` or `sort` in the option `enable` lifts that.
 
 ## Segments
 
 `embedding_bag` with `sum` or `mean` is generated, forward and backward, except for a sparse or
-scaled gradient, and on the CPU with `include_last_offset`. A bag's members are gathered, up to twice
-the mean length. Only the rest of a longer bag [takes atomics](numerics.md#order-of-sums).
+scaled gradient, and on the CPU with `include_last_offset`. A bag's members are gathered, up to
+twice the mean length. Only the rest of a longer bag [takes atomics](numerics.md#order-of-sums).
 
-`scatter_reduce` is generated except for `prod`, and `index_reduce` for `amax` and `amin`.
+`scatter_reduce` is generated except for `prod`, and `index_reduce` for `amax` and `amin`. A
+`scatter` or `scatter_add` with at most 4 indices for each row is a map, and fuses like one.
 
 ## Many small tensors
 
-On CUDA, 12 or more independent kernels that differ only in their tensors, and in their length if they
-are flat, share a launch. It takes a table of up to 256 sets of pointers as its argument, and needs a
-driver for CUDA 12.1. This serves foreach operators, gradient clipping, optimisers, loops over
-parameters, and a long `cat` or `stack`. Tensors that are unaligned, or of odd sizes, get a launch apart.
+On CUDA, 12 or more independent kernels that differ only in their tensors, and in their length if
+they are flat, share a launch. It takes a table of up to 256 sets of pointers as its argument, and
+needs a driver for CUDA 12.1. This serves foreach operators, gradient clipping, optimisers, loops
+over parameters, and a long `cat` or `stack`. Tensors that are unaligned, or of odd sizes, get a
+launch apart.
 
 ## Nested regions and control flow
 

@@ -26,7 +26,7 @@ def test_a_clipped_update_takes_a_few_launches():
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
         torch._foreach_add_(steps, 1)
         for weight, gradient, step in zip(weights, gradients, steps, strict=True):
-            weight -= gradient * (rate / (1 - 0.9**step)) / norm
+            weight.sub_(gradient * (rate / (1 - 0.9**step)) / norm)
 
     tensors = [x for n in SIZES for x in (randn(n), randn(n), torch.tensor(float(n % 5)))]
     report = checked(update, torch.tensor(0.5), *tensors)

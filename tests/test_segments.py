@@ -1,4 +1,4 @@
-"""Scattered maxima and minima, bags of embeddings, and sums of exponentials along a row."""
+"""Scattered maxima and minima, bags of embeddings, and scans."""
 
 import math
 
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import randint, randn, tensor
 
+import ferrite
 from against_eager import check_calls, compile_whole, leaf
 
 long = pytest.mark.long
@@ -100,3 +101,59 @@ def test_logcumsumexp(check):
 @long
 def test_the_gradient_of_logcumsumexp(check):
     check(lambda x: x.logcumsumexp(1), leaf(5, 40, dtype=torch.float64))
+
+
+def test_scans_merge_with_their_neighbours(check):
+    def program(x):
+        edges = x.softmax(-1).cumsum(-1)
+        return (edges.cummax(-1).values * x).sum(-1), edges - x
+
+    assert len(check(program, randn(5, 300)).kernels) == 1
+
+
+@long
+def test_a_long_scan_can_still_be_cut_into_chunks(check):
+    report = check(lambda x: (x / x.abs().sum()).logcumsumexp(0) + x, randn(70_000).double())
+    assert len(report.kernels) == 2
+
+
+def test_a_scatter_of_a_few_is_a_map(check):
+    def program(x, index, source):
+        return x.scatter(0, index, 7).scatter_add(0, index, source).sum(0)
+
+    index = tensor([[0, 3, 3], [4, 3, 1]])
+    assert len(check(program, randn(9, 3), index, randn(4, 5)).kernels) == 1
+
+
+SUMS_BY_ID = {
+    "index_add": lambda x, ids, source: x.index_add(1, ids, source, alpha=2),
+    "scatter_add": lambda x, ids, source: x.scatter_add(1, ids[:, None].expand_as(source), source),
+    "index_put": lambda x, ids, source: torch.ops.aten.index_put(
+        x, [None, ids.view(64, -1) - x.shape[1]], source.unflatten(1, (64, -1)), True
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("index_add", 700),
+        pytest.param("scatter_add", 5000, marks=long),
+        pytest.param("index_put", 50, marks=long),
+    ],
+)
+def test_large_sums_by_id_are_gathered(device, name, count):
+    """The ids are skewed, so that some outgrow their slots. Small integers make the sums exact."""
+    ids = (torch.rand(8192, device=device) ** 3 * count).long()
+    x, source = (randint(-3, 4, (2, n, 128), device=device).bfloat16() for n in (count, len(ids)))
+    with ferrite.explain() as report:
+        got = compile_whole(SUMS_BY_ID[name])(x, ids, source)
+    assert torch.equal(got, SUMS_BY_ID[name](x.float(), ids, source.float()).bfloat16())
+    assert len(report.kernels) > 3
+
+
+def test_two_sums_of_one_gather_share_it(check):
+    def program(table, ids):
+        return table[ids].sum(1), table[ids].square().sum(1)
+
+    assert len(check(program, randn(500, 16), randint(500, (7, 9))).kernels) == 1

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import randn
 
 from against_eager import check_calls, compile_whole, leaf, peak_bytes
+from emulated_gpu import emulated_gpu
 
 POOLS = {
     "average": lambda x: F.avg_pool2d(x, 15, 1, 7),
@@ -43,6 +44,34 @@ def test_a_short_depthwise_convolution(check, taps, padding, dilation, has_bias)
 
     report = check(program, leaf(3, 41, 6), leaf(6, 1, taps), leaf(6))
     assert report.library_calls == []
+
+
+@pytest.mark.parametrize(
+    ("window", "padding", "dilation", "channels"),
+    [
+        ((3, 3), 1, 1, 4),
+        pytest.param((5, 11), (0, 5), 1, 3, marks=pytest.mark.long),
+        pytest.param((4, 2), (5, 0), (2, 4), 1, marks=pytest.mark.long),
+    ],
+)
+def test_a_depthwise_convolution_of_planes(check, window, padding, dilation, channels):
+    def program(x, w, bias):
+        return F.conv2d(x.square(), w, bias, 1, padding, dilation, channels).tanh()
+
+    x, w = leaf(2, channels, 9, 24), (randn(channels, 1, *window) / 9).requires_grad_()
+    assert check(program, x, w, leaf(channels)).library_calls == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_neighbouring_taps_share_aligned_loads_on_cuda(dtype):
+    def program(x):
+        padded = F.pad(x, (9, 9, 1, 0), value=2)
+        taps = (padded[:, 1:, 0:32], padded[:, :-1, 8:40], padded[:, :-1, 9:41])
+        return taps[0] + taps[1] * taps[2] - padded[:, 1:, 7:39] * padded[:, 1:, 12:44]
+
+    with emulated_gpu():
+        report = check_calls(program, [[randn(3, 5, 32).to(dtype)]], device="cpu")
+    assert "lane_of_two" in report.kernels[0].source
 
 
 def test_a_short_convolution_of_any_length(device):

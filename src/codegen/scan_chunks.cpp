@@ -1,18 +1,27 @@
 #include "codegen/scan_chunks.h"
 
 #include <algorithm>
-#include <optional>
 
 namespace ferrite {
 namespace {
 
-std::optional<OpKind> operation_of(Reducer reducer) {
+OpId log_add_exp(Body& body, OpId a, OpId b) {
+  const OpId peak = body.apply(OpKind::Max, a, b);
+  // Equal infinities have no difference.
+  const OpId gap =
+      body.apply(OpKind::Select, body.apply(OpKind::Eq, a, b), body.constant(body[a].dtype, 0),
+                 body.apply(OpKind::Sub, body.apply(OpKind::Min, a, b), peak));
+  return body.apply(OpKind::Add, peak, body.apply(OpKind::Log1p, body.apply(OpKind::Exp, gap)));
+}
+
+// For a reducer whose state is one value.
+OpId merged_states(Body& body, Reducer reducer, OpId a, OpId b) {
   switch (reducer) {
-    case Reducer::Sum: return OpKind::Add;
-    case Reducer::Product: return OpKind::Mul;
-    case Reducer::Max: return OpKind::Max;
-    case Reducer::Min: return OpKind::Min;
-    default: return std::nullopt;
+    case Reducer::Product: return body.apply(OpKind::Mul, a, b);
+    case Reducer::Max: return body.apply(OpKind::Max, a, b);
+    case Reducer::Min: return body.apply(OpKind::Min, a, b);
+    case Reducer::LogAddExp: return log_add_exp(body, a, b);
+    default: return body.apply(OpKind::Add, a, b);
   }
 }
 
@@ -69,7 +78,7 @@ LoopNest scan_with_carries(const LoopNest& nest, LoopNest shape, const Spill& ca
     OpId copy = body.add(op);
     if (op.kind == OpKind::Scan) {
       const OpId carry = access(body, carries, offset, kNoOp, follows);
-      const OpId merged = body.apply(*operation_of(op.reducer()), carry, copy);
+      const OpId merged = merged_states(body, op.reducer(), carry, copy);
       copy = body.apply(OpKind::Select, follows, merged, copy);
     }
     copier.bind(id, copy);
@@ -88,7 +97,7 @@ bool can_chunk(const LoopNest& nest) {
   }
   const std::vector<Placement> placements = place(nest);
   const std::vector<OpId> writes = writes_of(body);
-  return body[scans[0]].dtype != DType::Bool && operation_of(body[scans[0]].reducer()) &&
+  return body[scans[0]].dtype != DType::Bool && state_size(body[scans[0]].reducer()) == 1 &&
          std::all_of(writes.begin(), writes.end(),
                      [&](OpId id) { return placements[id].level == Level::Element; });
 }

@@ -101,8 +101,7 @@ class Fuser {
 
   bool can_fuse(int id) const {
     const Step& step = program_.steps[id];
-    return step.is_nest() && !step.scatters && !step.nest().body.has(OpKind::Scan) &&
-           !is_attention(step.nest());
+    return step.is_nest() && !step.scatters && !is_attention(step.nest());
   }
 
   bool writes(int step, BufferId buffer) const {

@@ -3,16 +3,20 @@
 #include <algorithm>
 
 #include "codegen/access.h"
+#include "codegen/scan_chunks.h"
 #include "fuse/align.h"
 #include "fuse/heuristics.h"
 #include "fuse/kernel_size.h"
 #include "fuse/rounding.h"
 #include "ir/axes.h"
+#include "sym/bounds.h"
 
 namespace ferrite {
 namespace {
 
 constexpr size_t kMostPairsTried = 6;
+constexpr int kShortScan = 4096, kManyScans = 512;
+constexpr int kShortSerialScan = 64, kManySerialScans = 1 << 15;
 
 // Two accesses to one buffer.
 struct Meeting {
@@ -140,6 +144,27 @@ const char* reason_to_decline_placement(const LoopNest& nest) {
   return reason_to_decline_in_place(nest, placements);
 }
 
+// Whether the guest's row, if it has one, is the host's and runs the same way.
+bool keeps_scan_order(const LoopNest& host, const LoopNest& guest, const Alignment& alignment) {
+  return !guest.has_inner() ||
+         (!alignment.transposed && host.inner().size() == 1 && guest.inner().size() == 1 &&
+          alignment.axes[guest.outer_rank] == host.axes()[host.outer_rank]);
+}
+
+// A scan that cannot be cut into chunks gives a whole row to one block, or to one thread if the
+// rows lie side by side.
+bool keeps_scan_parallel(const LoopNest& nest) {
+  if (can_chunk(nest)) return true;
+  const std::vector<Placement> placements = place(nest);
+  const bool lies_along_rows = std::ranges::any_of(nest.body, [&](const Op& op) {
+    return op.accesses_memory() && walk_of(op, nest.rank() - 1, placements) == Walk::Contiguous;
+  });
+  const Expr rows = product(nest.outer()), length = product(nest.inner());
+  return lies_along_rows
+             ? is_at_most(length, kShortScan) || is_at_most(kManyScans, rows)
+             : is_at_most(length, kShortSerialScan) || is_at_most(kManySerialScans, rows);
+}
+
 Merged merge_aligned(const Program& program, const LoopNest& first, const LoopNest& second,
                      bool first_hosts, const Alignment& alignment) {
   const LoopNest& host = first_hosts ? first : second;
@@ -147,6 +172,11 @@ Merged merge_aligned(const Program& program, const LoopNest& first, const LoopNe
   if (alignment.transposed &&
       (skeleton_of(host) != Skeleton::Row || !can_become_column_sums(guest))) {
     return {.reason = "they reduce along different axes"};
+  }
+  const bool scans = first.body.has(OpKind::Scan) || second.body.has(OpKind::Scan);
+  if (scans && (!keeps_scan_order(host, guest, alignment) || first.body.has(OpKind::ColumnSum) ||
+                second.body.has(OpKind::ColumnSum))) {
+    return {.reason = "they scan and reduce along different axes"};
   }
   const Alignment identity{host.axes()};
   LoopNest merged{host.extents, host.outer_rank, {}};
@@ -156,7 +186,19 @@ Merged merge_aligned(const Program& program, const LoopNest& first, const LoopNe
   }
   if (is_too_large(merged, host)) return {.reason = "the kernel would be too large"};
   if (const char* reason = reason_to_decline_placement(merged)) return {.reason = reason};
+  if (scans && !keeps_scan_parallel(merged)) return {.reason = "the scan would have few threads"};
   return {std::move(merged)};
+}
+
+// Whether most of what one of two nests does at every point, the other does too.
+bool repeats_work(const LoopNest& first, const LoopNest& second, const LoopNest& both) {
+  const auto work_of = [](const LoopNest& nest) {
+    const std::vector<Placement> placements = place(nest);
+    return std::ranges::count(placements, Level::Element, &Placement::level);
+  };
+  const int64_t a = work_of(first), b = work_of(second);
+  return 2 * (a + b - work_of(both)) > std::min(a, b) &&
+         std::ranges::none_of(both.body, &Op::multiplies_matrices);
 }
 
 bool coincide(const Expr& host_offset, const Expr& guest_offset, const Alignment& alignment) {
@@ -189,6 +231,11 @@ Merged merge(const Program& program, const LoopNest& first, const LoopNest& seco
         if (result.nest) return result;
       }
     }
+  }
+  // No access shows how gathers or broadcasts line up, but their common work does.
+  if (first.extents == second.extents && first.outer_rank == second.outer_rank) {
+    Merged both = merge_aligned(program, first, second, true, {first.axes()});
+    if (both.nest && repeats_work(first, second, *both.nest)) return both;
   }
   return result;
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "sym/polynomial.h"
+
 namespace ferrite {
 namespace {
 
@@ -52,6 +54,24 @@ std::optional<Convolution> Convolution::of(const Node& node, const Graph& graph)
     return std::nullopt;
   made.groups = *groups;
   return made;
+}
+
+bool Convolution::filters_channels(const Graph& graph) const {
+  const TensorType &image = graph.type_of(input), &window = graph.type_of(weight);
+  return !is_transposed && is_float(image.dtype) && image.rank() == window.rank() &&
+         image.elements() != 0 && window.elements() != 0 && image.sizes[1] == groups &&
+         window.sizes[0] == groups && window.sizes[1] == 1 &&
+         std::ranges::all_of(std::span(window.sizes).subspan(2), &Expr::is_constant) &&
+         std::ranges::all_of(stride, [](const Expr& step) { return step == 1; });
+}
+
+bool Convolution::filters_planes(const Graph& graph) const {
+  constexpr int64_t kWidestWindow = 31;
+  constexpr double kNarrowestImage = 8;
+  const TensorType& image = graph.type_of(input);
+  return image.rank() == 4 && filters_channels(graph) && image.strides[3] == 1 &&
+         nominal(image.sizes[3]) >= kNarrowestImage &&
+         graph.type_of(weight).sizes[3].constant() <= kWidestWindow;
 }
 
 }  // namespace ferrite

@@ -37,6 +37,7 @@ class Builder {
   Builder(LoweringState& state, int origin);
 
   const Node& node() const { return node_; }
+  const Graph& graph() const { return state_.graph; }
   const Options& options() const { return state_.options; }
   const Device& device() const { return device_; }
 

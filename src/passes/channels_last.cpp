@@ -96,6 +96,11 @@ class Mover {
   bool wants_channels_last(const Node& node) const {
     const std::optional<Convolution> convolution = editable_convolution(node, editor_);
     if (!convolution) return false;
+    // Generated code takes these as they lie, unless an earlier convolution has moved the image.
+    if (moved_[convolution->input] == kNoValue && convolution->filters_planes(graph_) &&
+        target_info_.options.allows(node.short_name())) {
+      return false;
+    }
     const TensorType input = editor_.type(convolution->input);
     return input.rank() == 4 && (is_half(input.dtype) || input.dtype == DType::F32) &&
            input.elements() != 0 &&

@@ -1,88 +1,127 @@
-// Depthwise convolutions of a sequence with a few taps. They are bound by memory, so they gain more
-// from fusion than from a library.
+// Depthwise convolutions of a sequence with a few taps, and of an image that is not channels-last.
+// They gain more from fusion, and from staying as they lie, than from a library.
+#include "ir/convolution.h"
+
 #include "lower/reduce.h"
 #include "lower/registry.h"
 
 namespace ferrite {
 namespace {
 
-constexpr int kMostTaps = 8;
+constexpr int kMostTaps = 8;  // of a sequence
+// A larger window is summed a row at a time, in a loop.
+constexpr int kLargestUnrolledWindow = 9;
 
-class ShortConvolution {
+// A sequence is taken for an image of one row.
+class Depthwise {
  public:
-  explicit ShortConvolution(Builder& b) : x_(b.tensor("input")), weight_(b.tensor("weight")) {
-    const Expr groups = b.size("groups");
-    const bool is_short = x_.rank() == 3 && weight_.rank() == 3 && !b.flag("transposed") &&
-                          b.sizes("stride") == Shape{1} && weight_.sizes[2].is_constant() &&
-                          weight_.sizes[2].constant() <= kMostTaps;
-    if (!is_short || groups == 1 || x_.sizes[1] != groups || weight_.sizes[0] != groups ||
-        weight_.sizes[1] != 1 || !is_float(x_.dtype) || weight_.dtype != x_.dtype ||
-        x_.elements() == 0 || weight_.elements() == 0) {
-      throw Unsupported("it is no short depthwise convolution");
-    }
-    padding_ = b.sizes("padding").at(0);
-    dilation_ = b.sizes("dilation").at(0);
+  explicit Depthwise(Builder& b) : b_(b) {
+    const std::optional<Convolution> convolution = Convolution::of(b.node(), b.graph());
+    const Tensor weight = b.tensor("weight");
+    is_sequence_ = weight.rank() == 3;
+    const auto is_short = [&] {
+      return is_sequence_ && convolution->filters_channels(b.graph()) && convolution->groups != 1 &&
+             weight.sizes[2].constant() <= kMostTaps;
+    };
+    if (!convolution || (!is_short() && !convolution->filters_planes(b.graph())))
+      throw Unsupported("it is no depthwise convolution of a sequence or of planes");
+    weight_ = as_image(weight);
+    padding_ = {is_sequence_ ? 0 : convolution->padding[0], convolution->padding.back()};
+    dilation_ = {convolution->dilation[0], convolution->dilation.back()};
   }
 
-  void forward(Builder& b) const {
-    if (b.has("bias")) {
-      if (b.tensor("bias").dtype != x_.dtype) throw Unsupported("the bias has another type");
-      b.require_shape("bias", b.tensor("bias").sizes, {x_.sizes[1]});
-    }
-    b.define([&](Point& p) {
-      const Scalar sum = over_taps(p, x_, 1);
-      return b.has("bias") ? sum + p.at(b.tensor("bias"), {p[1]}) : sum;
+  void forward() const {
+    const Tensor sum = filtered(windowed("input"), as_image(b_.result_type()).sizes, 1);
+    b_.define([&](Point& p) {
+      return b_.has("bias") ? p(sum) + p.at(b_.tensor("bias"), {p[1]}) : p(sum);
     });
   }
 
-  void backward(Builder& b) const {
-    const Tensor grad = b.tensor("grad_output");
-    b.define(0, [&](Point& p) { return over_taps(p, grad, -1); });
-    const auto for_each_channel = [&](const Formula& term) {
-      return reduce(b, Reducer::Sum, x_.dtype, grad.sizes, {0, 2}, term);
-    };
-    if (b.wants(1)) {
-      std::vector<Tensor> sums;  // apart, so that fusion takes them all in one sweep
-      for (int tap = 0; tap < taps(); ++tap)
-        sums.push_back(
-            for_each_channel([&](Point& p) { return p(grad) * shifted(p, x_, shift(tap)); }));
-      b.define(1, [&](Point& p) {
-        Scalar value = p.at(sums[0], {0, p[0], 0});
-        for (int tap = 1; tap < taps(); ++tap)
-          value = where(p.nonnegative(p[2] - tap), p.at(sums[tap], {0, p[0], 0}), value);
-        return value;
-      });
+  void backward() const {
+    const Tensor grad = windowed("grad_output");
+    if (b_.wants(0)) {
+      const Tensor sum = filtered(grad, as_image(b_.result_type(0)).sizes, -1);
+      b_.define(0, [&](Point& p) { return p(sum); });
     }
-    if (!b.wants(2)) return;
-    const Tensor sum = for_each_channel([&](Point& p) { return p(grad); });
-    b.define(2, [&](Point& p) { return p.at(sum, {0, p[0], 0}); });
+    if (b_.wants(1)) define_weight_gradient(grad);
+    if (!b_.wants(2)) return;
+    const Tensor sum = reduce(b_, Reducer::Sum, grad.dtype, grad.sizes, {0, 2, 3},
+                              [&](Point& p) { return p(grad); });
+    b_.define(2, [&](Point& p) { return p.at(sum, {0, p[0], 0, 0}); });
   }
 
  private:
-  int taps() const { return static_cast<int>(weight_.sizes[2].constant()); }
-  Expr shift(int tap) const { return dilation_ * tap - padding_; }
+  int height() const { return static_cast<int>(weight_.sizes[2].constant()); }
+  int width() const { return static_cast<int>(weight_.sizes[3].constant()); }
 
-  static Scalar shifted(Point& p, const Tensor& tensor, const Expr& by) {
-    const Scalar exists = p.within(p[2] + by, tensor.sizes[2]);
-    return where(exists, p.at(tensor, p.with(2, p[2] + by), exists), 0);
+  Tensor as_image(const Tensor& x) const { return is_sequence_ ? unsqueezed(x, {2}) : x; }
+  Tensor as_image(const TensorType& type) const { return as_image(Tensor{type}); }
+
+  // An image's pixel is read by too many taps for each to compute it.
+  Tensor windowed(std::string_view name) const {
+    const Tensor x = b_.tensor(name);
+    if (is_sequence_ || (b_.layout_if_defined(x.buffer) == nullptr && x.strides[3] == 1))
+      return as_image(x);
+    Tensor stored = b_.allocate(x.dtype, x.sizes);
+    b_.loop(x.sizes, {}, [&](Point& p) { p.store(stored, p.index(), p(x)); });
+    return stored;
   }
 
-  Scalar over_taps(Point& p, const Tensor& tensor, int direction) const {
-    Scalar sum = p.constant(x_.dtype, 0);
-    for (int tap = 0; tap < taps(); ++tap)
-      sum = sum + shifted(p, tensor, shift(tap) * direction) * p.at(weight_, {p[1], 0, tap});
-    return sum;
+  // The pixel under a tap of the point's window, or with `direction` -1, whose tap it is under.
+  Scalar under_tap(Point& p, const Tensor& image, const Expr& row, int column,
+                   int direction) const {
+    const Expr y = p[2] + (dilation_[0] * row - padding_[0]) * direction;
+    const Expr x = p[3] + (dilation_[1] * column - padding_[1]) * direction;
+    const Scalar exists = p.within(y, image.sizes[2]) & p.within(x, image.sizes[3]);
+    return where(exists, p.at(image, {p[0], p[1], y, x}, exists), 0);
   }
 
-  Tensor x_, weight_;
-  Expr padding_, dilation_;
+  Tensor filtered(const Tensor& image, Shape sizes, int direction) const {
+    const auto row_of_taps = [&](Point& p) {
+      Scalar sum;
+      for (int column = 0; column < width(); ++column) {
+        const Scalar pixel = under_tap(p, image, p[4], column, direction);
+        const Scalar weight = p.at(weight_, {p[1], 0, p[4], column});
+        sum = column == 0 ? pixel * weight : fma(pixel, weight, sum);
+      }
+      return sum;
+    };
+    sizes.emplace_back(height());
+    const int unrolled = std::max(kLargestUnrolledWindow / width(), 1);
+    const Tensor sum = reduce(b_, Reducer::Sum, image.dtype, sizes, {4}, row_of_taps, unrolled);
+    return squeezed(sum, is_sequence_ ? Dims{2, 4} : Dims{4});
+  }
+
+  void define_weight_gradient(const Tensor& grad) const {
+    const Tensor x = windowed("input");
+    Shape sizes = grad.sizes;
+    sizes.emplace_back(height());
+    std::vector<Tensor> sums;  // apart, so that fusion takes them all in one sweep
+    for (int column = 0; column < width(); ++column) {
+      sums.push_back(reduce(b_, Reducer::Sum, x.dtype, sizes, {0, 2, 3}, [&](Point& p) {
+        return p.at(grad, {p[0], p[1], p[2], p[3]}) * under_tap(p, x, p[4], column, 1);
+      }));
+    }
+    b_.define(1, [&](Point& p) {
+      const Shape index{0, p[0], 0, 0, is_sequence_ ? 0 : p[2]};
+      Scalar value = p.at(sums[0], index);
+      for (int column = 1; column < width(); ++column)
+        value = where(p.nonnegative(p.index().back() - column), p.at(sums[column], index), value);
+      return value;
+    });
+  }
+
+  Builder& b_;
+  bool is_sequence_;
+  Tensor weight_;
+  Shape padding_, dilation_;
 };
 
 }  // namespace
 
 void add_convolution(Registry& r) {
-  r.add_seldom("convolution", [](Builder& b) { ShortConvolution(b).forward(b); });
-  r.add_seldom("convolution_backward", [](Builder& b) { ShortConvolution(b).backward(b); });
+  r.add_seldom("convolution", [](Builder& b) { Depthwise(b).forward(); });
+  r.add_seldom("convolution_backward", [](Builder& b) { Depthwise(b).backward(); });
 }
 
 }  // namespace ferrite

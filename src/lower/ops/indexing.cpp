@@ -3,6 +3,7 @@
 
 #include "lower/keys.h"
 #include "lower/registry.h"
+#include "lower/sums_by_id.h"
 #include "lower/views.h"
 #include "support/text.h"
 #include "sym/bounds.h"
@@ -29,6 +30,12 @@ void require_index_fits(Builder& b, const Tensor& x, std::string_view name, int 
     b.require({cat("dimension ", dim, " of `index`, which must fit in `", name, "`,"), index[dim],
                0, x.sizes[dim]});
   }
+}
+
+// A negative index counts from the end.
+Expr from_either_end(Point& p, Scalar index, const Expr& size) {
+  const Scalar given = index.to(DType::I64);
+  return p.checked(where(given < 0, given + p.value_of(size), given), size);
 }
 
 // PyTorch's advanced indexing: index tensors broadcast together, and their dimensions take the
@@ -58,16 +65,20 @@ class AdvancedIndex {
     return sizes;
   }
 
+  // The dimension, and its index, if only one is indexed.
+  std::optional<std::pair<int, Tensor>> only_index() const {
+    if (indexed_.size() > 1) return std::nullopt;
+    return std::pair(indexed_[0], indices_[0]);
+  }
+
   Shape operator()(Point& p) const {
     Shape index = p.index();
     const auto first = index.begin() + position_;
     const Shape shared(first, first + std::ssize(common_));
     index.erase(first, first + std::ssize(common_));
     for (size_t i = 0; i < indexed_.size(); ++i) {
-      const Expr& size = x_.sizes[indexed_[i]];
-      const Scalar given = p.moved_to(shared, common_)(indices_[i]).to(DType::I64);
-      const Scalar wrapped = where(given < 0, given + p.value_of(size), given);
-      index.insert(index.begin() + indexed_[i], p.checked(wrapped, size));
+      const Scalar given = p.moved_to(shared, common_)(indices_[i]);
+      index.insert(index.begin() + indexed_[i], from_either_end(p, given, x_.sizes[indexed_[i]]));
     }
     return index;
   }
@@ -154,6 +165,69 @@ void scatter_into_self(Builder& b, const Shape& sizes, const Locator& locate, co
   }
 }
 
+using SliceTerm = decltype(SumsById::term);
+
+// Adds whole slices to `self` by gathering them, if that is the faster way. `id_of` gives the
+// coordinate along `dim` that a token's slice is added at.
+bool add_by_gathering(Builder& b, int dim, const Expr& tokens,
+                      const std::function<Expr(Point&, const Expr&)>& id_of,
+                      const SliceTerm& term) {
+  const Tensor x = b.tensor("self");
+  if (!b.node().mutated.empty() || x.rank() < 2 || b.options().deterministic) return false;
+  const auto token = [&](Point& p, const Expr& position) {
+    return SumsById::Token{id_of(p, position), p.constant(DType::Bool, 1)};
+  };
+  const SumsById sums{x.sizes, dim, tokens, x.dtype, token, term};
+  Tensor added;
+  if (!sums.is_worth_gathering(b) || b.attempt([&] { added = sums.gather(b); })) return false;
+  b.define([&](Point& p) { return p(x) + p(added); });
+  return true;
+}
+
+// Graph libraries expand a vector of ids to the shape of the source.
+bool scatter_add_by_gathering(Builder& b, const Tensor& x) {
+  const Tensor index = b.tensor("index"), source = b.tensor("src");
+  const int dim = b.dim("dim", x.rank());
+  if (index.rank() != x.rank() || source.dtype != x.dtype) return false;
+  const Dims others = other_dims({dim}, x.rank());
+  const auto is_expanded = [&](int other) {
+    return index.sizes[other] == x.sizes[other] &&
+           (index.strides[other] == 0 || x.sizes[other] == 1);
+  };
+  const auto id_of = [&](Point& p, const Expr& token) {
+    return p.checked(p.at(squeezed(index, others), {token}), x.sizes[dim]);
+  };
+  const auto term = [&](Point& p, const Shape& at, Scalar mask) { return p.at(source, at, mask); };
+  return std::ranges::all_of(others, is_expanded) &&
+         add_by_gathering(b, dim, index.sizes[dim], id_of, term);
+}
+
+// With a few indices along `dim`, each element can test them all. The result is then a map, which
+// fuses and takes no atomics: the gradient of a `max` or a `gather` need never be stored.
+bool scatter_by_testing(Builder& b, const Tensor& x, const Formula& value, bool accumulates) {
+  constexpr int64_t kMostTests = 4;
+  const Tensor index = b.tensor("index");
+  const int dim = b.dim("dim", x.rank());
+  if (!b.node().mutated.empty() || index.rank() != x.rank() || b.result_type().rank() == 0 ||
+      x.elements() == 0 || squeezed(index, {dim}).sizes != squeezed(x, {dim}).sizes) {
+    return false;
+  }
+  const Expr& count = index.sizes[dim];
+  if (!count.is_constant() || count.constant() > kMostTests) return false;
+  b.define([&](Point& p) {
+    Scalar result = p(x);
+    for (int64_t i = 0; i < count.constant(); ++i) {
+      Point source = p.moved_to(p.with(dim, i));
+      const Expr place = p.checked(p.at(index, source.index()), x.sizes[dim]);
+      const Scalar given = value(source).to(x.dtype);
+      result = where(equal(p.value_of(p[dim]), p.value_of(place)),
+                     accumulates ? result + given : given, result);
+    }
+    return result;
+  });
+  return true;
+}
+
 Lowering scatter(bool accumulates) {
   return [accumulates](Builder& b) {
     const Tensor x = at_least_1d(b.tensor("self"));
@@ -162,8 +236,10 @@ Lowering scatter(bool accumulates) {
       if (!b.has("src")) return p.fitting("value", x.dtype);
       return p.at(b.tensor("src"), p.index());
     };
-    scatter_into_self(b, at_least_1d(b.tensor("index")).sizes, along_dim(b, x, true), value,
-                      accumulates);
+    if (scatter_by_testing(b, x, value, accumulates)) return;
+    const Locator locate = along_dim(b, x, true);
+    if (accumulates && scatter_add_by_gathering(b, x)) return;
+    scatter_into_self(b, at_least_1d(b.tensor("index")).sizes, locate, value, accumulates);
   };
 }
 
@@ -181,10 +257,18 @@ Lowering scatter_slices(bool accumulates) {
   return [accumulates](Builder& b) {
     const Tensor x = at_least_1d(b.tensor("self"));
     const Tensor source = source_of_slices(b);
-    const auto value = [&](Point& p) {
-      return b.has("alpha") ? p(source) * p("alpha", x.dtype) : p(source);
+    const int dim = b.dim("dim", x.rank());
+    const Locator locate = along_dim(b, x, false);
+    const auto term = [&](Point& p, const Shape& index, Scalar mask) {
+      const Scalar value = p.at(source, index, mask);
+      return b.has("alpha") ? value * p("alpha", x.dtype) : value;
     };
-    scatter_into_self(b, source.sizes, along_dim(b, x, false), value, accumulates);
+    const auto id_of = [&](Point& p, const Expr& token) {
+      return p.checked(p.at(at_least_1d(b.tensor("index")), {token}), x.sizes[dim]);
+    };
+    if (accumulates && add_by_gathering(b, dim, source.sizes[dim], id_of, term)) return;
+    const auto value = [&](Point& p) { return term(p, p.index(), {}); };
+    scatter_into_self(b, source.sizes, locate, value, accumulates);
   };
 }
 
@@ -249,12 +333,33 @@ bool put_through_mask(Builder& b, const Tensor& x, const Tensor& values) {
   return true;
 }
 
+// The gradient of x[ids].
+bool put_by_gathering(Builder& b, const AdvancedIndex& locate, const Tensor& values) {
+  const std::optional<std::pair<int, Tensor>> only = locate.only_index();
+  const Tensor x = b.tensor("self");
+  if (!only || values.sizes != locate.sizes() || values.dtype != x.dtype ||
+      values.device != x.device)
+    return false;
+  const int dim = only->first;
+  const Tensor& ids = only->second;
+  const auto id_of = [&](Point& p, const Expr& token) {
+    return from_either_end(p, p.at(ids, delinearize(token, ids.sizes)), x.sizes[dim]);
+  };
+  const auto term = [&](Point& p, Shape index, Scalar mask) {
+    const Shape position = delinearize(index[dim], ids.sizes);
+    index.insert(index.erase(index.begin() + dim), position.begin(), position.end());
+    return p.at(values, index, mask);
+  };
+  return add_by_gathering(b, dim, ids.elements(), id_of, term);
+}
+
 void index_put(Builder& b) {
   const Tensor x = b.tensor("self");
   const Tensor values = b.tensor("values");
   if (b.node().mutated.empty() && put_through_mask(b, x, values)) return;
   const AdvancedIndex locate(b, x);
   b.require_broadcast(values, locate.sizes());  // even if there is nothing to write
+  if (b.flag("accumulate") && put_by_gathering(b, locate, values)) return;
   scatter_into_self(
       b, locate.sizes(), locate, [&](Point& p) { return p(values); }, b.flag("accumulate"));
 }

@@ -22,12 +22,12 @@ void search(Builder& b, const Tensor& sequence, bool is_right) {
   }
   b.define([&](Point& p) {
     const Scalar value = p(x);
-    Scalar start = p.constant(DType::I64, 0), end = p.value_of(length);
+    Scalar start = p.constant(DType::I32, 0), end = p.value_of(length, DType::I32);
     for (auto left = static_cast<uint64_t>(length.constant()); left > 0; left /= 2) {
       const Scalar is_open = start < end;
-      const Scalar middle = apply(OpKind::ShiftRight, start + end, start.like(1));
+      const Scalar middle = (start + end) >> 1;
       Shape index = sequence.rank() > 1 ? p.index() : Shape{0};
-      index.back() = p.checked(middle, length, is_open);
+      index.back() = p.coordinate(minimum(middle, p.value_of(length - 1, DType::I32)), length);
       const Scalar met = p.at(sequence, index);
       const Scalar is_past = is_right ? met > value : met >= value;
       start = where(is_open & ~is_past, middle + 1, start);

@@ -66,7 +66,7 @@ struct Product : Fold<T, Product<T>> {
 
 //: LogAddExp
 template <class T>
-struct LogAddExp {
+struct LogAddExp : Fold<T, LogAddExp<T>> {
   using V = Pack<T>;
   static constexpr T kIdentity = lowest<T>();
   static INLINE V combine(V a, V b) {

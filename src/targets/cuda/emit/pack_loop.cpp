@@ -41,6 +41,14 @@ bool divides_by_large(const Body& body, const Op& op) {
   return is_one_and_exp(terms[0], terms[1]) || is_one_and_exp(terms[1], terms[0]);
 }
 
+// Whether a Select gives 0 where a load is masked off, which here the load itself does.
+bool zeroes_masked_load(const Body& body, const Op& select) {
+  const Op &load = body[select.args[1]], &zero = body[select.args[2]];
+  return load.kind == OpKind::Load && load.mask == select.args[0] &&
+         zero.kind == OpKind::Constant && std::bit_cast<int64_t>(zero.real) == 0 &&
+         zero.integer == 0;
+}
+
 // An i32 of few bits, plus a constant.
 struct SmallInteger {
   OpId bits = kNoOp;
@@ -98,6 +106,8 @@ void PackLoop::write(const std::vector<OpId>& roots, const std::string& writer) 
 
 void PackLoop::evaluate(OpId id, bool keeps) {
   const Op& op = body_[id];
+  if (const auto cut = points_.is_streamed ? std::nullopt : packing_.straddling(id))
+    return load_straddling(id, *cut, keeps);
   if (op.kind == OpKind::Load) return load(id, keeps);
   if (op.kind == OpKind::Store || packing_.is_wide(id)) return store(id);
   if (op.kind == OpKind::Scan) return scan(id);
@@ -155,6 +165,11 @@ std::string PackLoop::computation(OpId id) {
                    ", ", small->offset, ")");
       }
       return expression(op, [&](OpId arg) { return value(arg); });
+    case OpKind::Select:
+      // A skeleton may have fetched the load in a way of its own.
+      if (zeroes_masked_load(body_, op) && strip_.raw_.contains(op.args[1]))
+        return value(op.args[1]);
+      return expression(op, [&](OpId arg) { return value(arg); });
     case OpKind::Div:
       if (divides_by_large(body_, op)) {
         return cat("divide_by_large(", value(op.args[0]), ", ", value(op.args[1]), ")");
@@ -197,6 +212,39 @@ void PackLoop::load(OpId id, bool keeps) {
   strip_.raw_[id] = element;
   strip_.staged_loads_.push_back(raw);
   if (wide) strip_.packs_loaded_.push_back(raw);
+}
+
+// Loads it unless another tap has.
+std::string PackLoop::aligned_pack(OpId id, const Packing::AlignedPack& pack, bool keeps) {
+  const Op& op = body_[id];
+  for (const SharedPack& known : shared_packs_) {
+    if (known.buffer == op.ref && known.is_kept == keeps && known.pack == pack) return known.text;
+  }
+  const std::string raw = cat(name('r', id), "_", shared_packs_.size());
+  std::string text = raw + (keeps ? strip_.subscripts(false) : "");
+  (keeps ? before_loop_ : before_lanes_)
+      .push_back(cat("Pack<", name_of(op.stored), ", ", packing_.lanes(), "> ", raw,
+                     keeps ? strip_.bounds(false) : "", " = {};"));
+  Lines tests;
+  for (const Expr& test : pack.tests) tests.push_back(cat(index(test, false), " >= 0"));
+  before_lanes_.push_back(cat(tests.empty() ? "" : cat("if (", all_of(tests), ") "), text,
+                              " = load_pack<", packing_.lanes(), ">(&b", op.ref, "[",
+                              index(pack.offset, false), "]);"));
+  if (keeps) strip_.packs_loaded_.push_back(raw);
+  shared_packs_.push_back({op.ref, keeps, pack, text});
+  return text;
+}
+
+void PackLoop::load_straddling(OpId id, const Packing::Straddling& cut, bool keeps) {
+  Lines packs;
+  for (const Packing::AlignedPack& pack : cut.packs) packs.push_back(aligned_pack(id, pack, keeps));
+  const std::string element = cut.shift == 0
+                                  ? packs[0] + "[l]"
+                                  : cat("lane_of_two(", join(packs), ", l + ", cut.shift, ")");
+  values_[id] = widened(body_[id].stored, element);
+  if (!keeps) return;
+  strip_.define(id, values_[id]);
+  strip_.raw_[id] = element;
 }
 
 void PackLoop::load_across(OpId id) {

@@ -28,6 +28,8 @@ class PackLoop {
  private:
   void evaluate(OpId id, bool keeps);
   void load(OpId id, bool keeps);
+  void load_straddling(OpId id, const Packing::Straddling& cut, bool keeps);
+  std::string aligned_pack(OpId id, const Packing::AlignedPack& pack, bool keeps);
   void store(OpId id);
   void store_across(OpId id);
   void accumulate(OpId id);
@@ -52,6 +54,13 @@ class PackLoop {
   const Packing& packing_;
   std::string writer_;
   std::map<OpId, std::string> values_;  // of those evaluated in this loop
+  struct SharedPack {
+    int buffer;
+    bool is_kept;
+    Packing::AlignedPack pack;
+    std::string text;
+  };
+  std::vector<SharedPack> shared_packs_;
   Lines before_loop_, before_lanes_, each_lane_, after_lanes_, after_loop_;
 };
 

@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "sym/bounds.h"
 #include "sym/polynomial.h"
 
 namespace ferrite::cuda {
@@ -29,6 +30,17 @@ double wide_bytes(const LoopNest& nest, const Packing& packing) {
     total += bytes;
   }
   return total;
+}
+
+// Adds the indices whose signs a mask tests. False if it tests anything else.
+bool collect_tests(const Body& body, OpId mask, std::vector<Expr>& tests) {
+  if (mask == kNoOp) return true;
+  const Op& op = body[mask];
+  if (op.kind == OpKind::And)
+    return collect_tests(body, op.args[0], tests) && collect_tests(body, op.args[1], tests);
+  if (op.kind != OpKind::Inside || op.index[0].mentions().loaded) return false;
+  tests.push_back(op.index[0]);
+  return true;
 }
 
 }  // namespace
@@ -119,6 +131,53 @@ bool Packing::is_shifted(OpId id) const {
   return op.kind == OpKind::Load && op.mask == kNoOp && assumptions_.aligned_pointers &&
          byte_size(op.stored) < 4 && lanes_ * byte_size(op.stored) >= kWidestAccess &&
          is_contiguous(id) && !is_wide(id);
+}
+
+std::optional<Packing::Straddling> Packing::cut_from_aligned(OpId id) const {
+  const Op& op = nest_.body[id];
+  std::vector<Expr> tests;
+  if (op.index[0].mentions().loaded || stride_of(op.index[0], axis_) != Expr(1) ||
+      !collect_tests(nest_.body, op.mask, tests)) {
+    return std::nullopt;
+  }
+  const auto is_aligned_at = [&](const Expr& index, int lane) {
+    return assumptions_.divides(lanes_, substitute_axis(by_lane(index), kLaneAxis, lane));
+  };
+  Straddling cut;
+  while (cut.shift < lanes_ && !is_aligned_at(op.index[0], -cut.shift)) ++cut.shift;
+  if (cut.shift == lanes_) return std::nullopt;
+  for (int first = -cut.shift; first < lanes_; first += lanes_) {
+    AlignedPack& pack = cut.packs.emplace_back(AlignedPack{op.index[0] + first, {}});
+    for (const Expr& test : tests) {
+      const std::optional<Expr> step = stride_of(test, axis_);
+      if (step == Expr(0)) {
+        pack.tests.push_back(test);
+        continue;
+      }
+      // As in index_varies, the test's least value in the pack must be a multiple of its length.
+      const int least = step == Expr(1) ? first : first + lanes_ - 1;
+      if ((step != Expr(1) && step != Expr(-1)) || !is_aligned_at(test, least)) return std::nullopt;
+      const Expr at_least = test + *step * least;
+      if (!is_nonnegative(substitute_axis(by_lane(at_least), kLaneAxis, 0)))
+        pack.tests.push_back(at_least);
+    }
+  }
+  return cut;
+}
+
+std::optional<Packing::Straddling> Packing::straddling(OpId id) const {
+  const Op& op = nest_.body[id];
+  // With one axis, the last pack might reach past the end of the buffer.
+  if (op.kind != OpKind::Load || lanes_ == 1 || anchor_ || !assumptions_.aligned_pointers ||
+      nest_.rank() == 1) {
+    return std::nullopt;
+  }
+  const bool has_neighbour = std::ranges::any_of(nest_.body, [&](const Op& other) {
+    if (other.kind != OpKind::Load || other.ref != op.ref) return false;
+    const Expr apart = other.index[0] - op.index[0];
+    return apart.is_constant() && apart != 0 && std::abs(apart.constant()) < lanes_;
+  });
+  return has_neighbour ? cut_from_aligned(id) : std::nullopt;
 }
 
 std::optional<Packing::Interleaving> Packing::interleaving(OpId id) const {

@@ -34,6 +34,21 @@ class Packing {
   // a pack beyond it.
   bool is_shifted(OpId id) const;
 
+  // A load that starts `shift` elements into an aligned pack and ends in the next, as a window's
+  // taps do. Each of the two packs is wholly masked off or not, so neighbouring taps can share
+  // them.
+  struct AlignedPack {
+    Expr offset;
+    std::vector<Expr> tests;  // it is loaded if none is negative
+    bool operator==(const AlignedPack&) const = default;
+  };
+  struct Straddling {
+    int shift = 0;
+    std::vector<AlignedPack> packs;  // only one if there is no shift
+  };
+  // Empty unless another load of the buffer lies less than a pack away.
+  std::optional<Straddling> straddling(OpId id) const;
+
   // A load of every n-th element whose neighbours take the others, as activations are beside packed
   // weights. One aligned pack then holds them all, and this load's come at `phase` in each period.
   struct Interleaving {
@@ -47,6 +62,7 @@ class Packing {
  private:
   Expr by_lane(const Expr& index) const;
   bool index_varies(const Op& op) const;
+  std::optional<Straddling> cut_from_aligned(OpId id) const;
 
   const LoopNest& nest_;
   const Assumptions& assumptions_;

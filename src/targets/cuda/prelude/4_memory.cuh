@@ -60,6 +60,12 @@ __device__ inline Pack<T, N> load_shifted(const T* __restrict__ buffer, idx offs
   return bit_cast<Pack<T, N>>(pack);
 }
 
+//: lane_of_two
+template <class T, int N>
+__device__ inline T lane_of_two(const Pack<T, N>& first, const Pack<T, N>& second, int lane) {
+  return lane < N ? first[lane % N] : second[lane % N];
+}
+
 //: store_pack
 template <class T, int N>
 __device__ inline void store_pack(T* to, Pack<T, N> pack) {

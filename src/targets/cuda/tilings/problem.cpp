@@ -94,6 +94,7 @@ int Problem::lanes_dividing(const Expr& extent, int most) const {
 
 int Problem::words_per_pack(int lanes) const {
   int words = 0;
+  const Packing packing(nest, assumptions, axis, lanes);
   for (OpId id = 0; id < nest.body.size(); ++id) {
     const Op& op = nest.body[id];
     if (op.kind != OpKind::Load || (nest.has_inner() && placements[id].level == Level::Row))
@@ -101,6 +102,11 @@ int Problem::words_per_pack(int lanes) const {
     const bool is_shared = nest.outer_rank > 0 && (placements[id].axes & nest.outer_mask()) == 0;
     if (is_shared && skeleton == Skeleton::Row) continue;
     const int bytes = byte_size(op.stored);
+    // A window's further taps take an element each.
+    if (const auto cut = packing.straddling(id); cut && cut->shift > 0) {
+      ++words;
+      continue;
+    }
     switch (walk_of(op, axis, placements)) {
       case Walk::Contiguous: words += std::max(lanes * bytes / 4, 1); break;
       case Walk::Scattered: words += lanes * std::max(bytes / 4, 1); break;
@@ -115,7 +121,7 @@ int Problem::narrow_loads(const Packing& packing) const {
   for (OpId id = 0; id < nest.body.size(); ++id) {
     const Op& op = nest.body[id];
     if (op.kind != OpKind::Load || op.index[0].mentions().loaded) continue;
-    count += packing.varies(id) && !packing.is_wide(id) ? 1 : 0;
+    count += packing.varies(id) && !packing.is_wide(id) && !packing.straddling(id) ? 1 : 0;
   }
   return count;
 }
