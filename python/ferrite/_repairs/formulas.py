@@ -20,7 +20,7 @@ from ferrite._repairs.storages import Storages
 @repair(CALL, "multi_margin_loss", "multilabel_margin_loss", "multilabel_margin_loss_forward")
 def margin_losses(loss: fx.Node, _: Storages) -> bool:
     """The formulas count the labels after a -1, and have another gradient at the margin."""
-    call_through(loss, _with_kernel)
+    call_through(loss, with_kernel)
     return True
 
 
@@ -32,10 +32,10 @@ def resized_integers(resize: fx.Node, _: Storages) -> bool:
     mode = argument_of(resize, 3, "mode") if name_of(resize) == "interpolate" else name_of(resize)
     if example_of(resize).is_floating_point() or "nearest" in (mode or "nearest"):
         return False
-    call_through(resize, _with_kernel)
+    call_through(resize, with_kernel)
     return True
 
 
-def _with_kernel(function: Any, *args: Any, **kwargs: Any) -> Any:
+def with_kernel(function: Any, *args: Any, **kwargs: Any) -> Any:
     with _torch_private.without_python_kernels():
         return function(*args, **kwargs)
