@@ -124,21 +124,18 @@ Overriding& overriding() {
   return *state;
 }
 
-std::optional<int> overridden(std::span<const Candidate> candidates) {
-  std::unique_lock lock(overriding().mutex);
-  const std::shared_ptr<const Override> choose = overriding().choose;
-  lock.unlock();
-  if (!choose) return std::nullopt;
-  std::vector<std::string> names;
-  for (const Candidate& candidate : candidates) names.push_back(candidate.name);
-  return (*choose)(names);
-}
-
 }  // namespace
 
 void override_choices(Override choose) {
   const std::scoped_lock lock(overriding().mutex);
   overriding().choose = choose ? std::make_shared<const Override>(std::move(choose)) : nullptr;
+}
+
+std::optional<int> overridden(const std::vector<std::string>& names) {
+  std::unique_lock lock(overriding().mutex);
+  const std::shared_ptr<const Override> choose = overriding().choose;
+  lock.unlock();
+  return choose ? (*choose)(names) : std::nullopt;
 }
 
 std::string Autotuner::disk_key(const std::string& key) const {
@@ -168,7 +165,9 @@ std::optional<int> Autotuner::choose(const std::string& key, std::span<const Can
     if (found == candidates.end()) return std::nullopt;
     return static_cast<int>(found - candidates.begin());
   };
-  std::optional<int> chosen = overridden(candidates);
+  std::vector<std::string> names(candidates.size());
+  std::ranges::transform(candidates, names.begin(), &Candidate::name);
+  std::optional<int> chosen = overridden(names);
   if (chosen) return chosen;
   host.unblocked([&] {
     chosen = position_of(winners.find(disk_key(key)));

@@ -35,9 +35,12 @@ class Autotuner final : public Tuner {
   std::shared_ptr<const Target> target_;
 };
 
-// Picks among the names of a library step's candidates in place of the autotuner, or gives nothing
-// to leave it the choice. Tests use it to run each candidate. Null removes it.
+// Picks among the names of a step's candidates in place of the autotuner, or gives nothing to leave
+// it the choice. Tests use it to run each candidate. Null removes it.
 using Override = std::function<std::optional<int>(const std::vector<std::string>& names)>;
 void override_choices(Override choose);
+
+// What the override picks, if there is one.
+std::optional<int> overridden(const std::vector<std::string>& names);
 
 }  // namespace ferrite

@@ -108,7 +108,18 @@ class Tuning {
            scratch_.bytes() <= budget_.most_scratch;
   }
 
+  // Of the whole wide search, also for a kernel that is not worth one.
+  std::optional<Tiling> overriding_tiling() const {
+    if (request_.workload.search != Search::Wide) return std::nullopt;
+    const std::vector<Tiling> tilings = target_.tilings(blueprint_.nest, request_.workload);
+    std::vector<std::string> names(tilings.size());
+    std::ranges::transform(tilings, names.begin(), [](const Tiling& tiling) { return cat(tiling); });
+    const std::optional<int> chosen = overridden(names);
+    return chosen ? std::optional(tilings.at(*chosen)) : std::nullopt;
+  }
+
   std::vector<Tiling> candidates() {
+    if (const std::optional<Tiling> tiling = overriding_tiling()) return {*tiling};
     if (!is_worth_timing()) request_.workload.search = Search::None;
     std::vector<Tiling> tilings = target_.tilings(blueprint_.nest, request_.workload);
     if (tilings.size() == 1 || request_.workload.search == Search::None) return {tilings.at(0)};

@@ -18,7 +18,7 @@ class GemmWriter {
         gemm_(text_.gemm),
         shape_(text_.shape),
         epilogue_(text_),
-        line_(kLineBytes / gemm_.element_bytes) {}
+        line_(text_.line()) {}
 
   Expr write() {
     kernel_.definitions = wgmma_definition(kernel_.body, gemm_, shape_.columns);
@@ -72,7 +72,8 @@ class GemmWriter {
     out_.line("Pipeline<", shape_.stages, ", ", shape_.stage_bytes(), ", ", shape_.cluster,
               "> pipeline{shared, turns + ", kConsumers, "};");
     // The shuffle tells the compiler that a warp's threads agree.
-    out_.line("const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32), lane = threadIdx.x % 32;");
+    out_.line(
+        "const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32), lane = threadIdx.x % 32;");
     out_.line("const u32 rank = blockIdx.x % ", shape_.cluster, ";");
     out_.line("const u32 steps = ",
               kernel_.count(ceil_div(kernel_.nest.extents[kDepthAxis], line_)), ";");
@@ -115,8 +116,8 @@ class GemmWriter {
   void write_consumer() {
     const bool turns = shape_.takes_turns();
     out_.line("ptx_take_registers();");
-    out_.line("const u32 consumer = warp / ", kWarpgroupWarps, " - 1, own_rows = ",
-              turns ? "0" : times("consumer", shape_.consumer_rows), ";");
+    out_.line("const u32 consumer = warp / ", kWarpgroupWarps,
+              " - 1, own_rows = ", turns ? "0" : times("consumer", shape_.consumer_rows), ";");
     epilogue_.declare();
     if (turns) {
       out_.line("u32 turn = consumer ^ 1;");

@@ -167,10 +167,7 @@ Points GemmEpilogue::points() const {
 
 void GemmEpilogue::write() {
   const int each = kWarpRows * shape_.piece_columns / kWarp;
-  const char* knob = getenv("GEMM_UNROLL");  // KNOB
-  const bool unrolls =
-      knob ? atoi(knob)
-           : gemm_.epilogue_instructions(kernel_.body) * each * pieces_ <= kMostUnrolledEpilogue;
+  const bool unrolls = gemm_.epilogue_instructions(kernel_.body) * each * pieces_ <= kMostUnrolledEpilogue;
   out_.line("#pragma unroll ", unrolls ? pieces_ : 1);
   out_.open("for (u32 piece = 0; piece < ", pieces_, "; ++piece)");
   locate("piece");

@@ -40,7 +40,7 @@ class GemmEpilogue {
   const GemmShape& shape_;
   const SharedLayout& shared_;
   int pieces_;
-  Span rows_, columns_;  // of a piece
+  Span rows_, columns_;                  // of a piece
   std::map<OpId, std::string> hoisted_;  // the values of loads that all pieces share
 };
 

@@ -16,8 +16,8 @@ constexpr int kMostLoadSlots = 8;
 }  // namespace
 
 GemmShape GemmShape::of(const Tiling& tiling) {
-  return {tiling.tile.at(0), tiling.tile.at(1), tiling.rows_each,
-          tiling.cluster,    tiling.stages,     tiling.lanes, tiling.programs.at(0)};
+  return {tiling.tile.at(0), tiling.tile.at(1), tiling.rows_each,     tiling.cluster,
+          tiling.stages,     tiling.lanes,      tiling.programs.at(0)};
 }
 
 Tiling GemmShape::tiling() const {

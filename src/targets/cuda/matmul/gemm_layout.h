@@ -19,7 +19,7 @@ struct GemmShape {
   int cluster = 2;                // blocks one below the other, which share their B
   int stages = 4;
   int piece_columns = 64;  // that a warp's epilogue does at a time
-  int blocks = 2;  // the most in the grid: a multiple of the cluster
+  int blocks = 2;          // the most in the grid: a multiple of the cluster
 
   static GemmShape of(const Tiling& tiling);
   Tiling tiling() const;

@@ -62,9 +62,13 @@ class GemmFinder {
     return true;
   }
 
-  // Integers are widened before they are multiplied.
+  // Integers are widened before they are multiplied, and terms past a group's end are zeroed.
   OpId load_of(OpId factor) const {
     const Op& op = body_[factor];
+    if (op.kind == OpKind::Select && body_[op.args[1]].mask == op.args[0] &&
+        body_[op.args[2]].kind == OpKind::Constant && body_[op.args[2]].real == 0) {
+      return op.args[1];
+    }
     return op.kind == OpKind::Cast && op.dtype == DType::I32 ? op.args[0] : factor;
   }
 
@@ -73,19 +77,20 @@ class GemmFinder {
     const OpId mask = body_[a].mask;
     if (mask == kNoOp) return true;
     if (body_[a].kind != OpKind::Load || body_[mask].kind != OpKind::Inside) return false;
-    const Expr length = body_[mask].index[0] + axes_[kRowAxis] + 1;
+    const GemmAxis axis = body_[mask].index[0].uses_axis(kDepthAxis) ? kDepthAxis : kRowAxis;
+ const Expr length = body_[mask].index[0] + axes_[axis] + 1;
     std::vector<OpId> loaded = body_[a].inputs();
     std::erase(loaded, mask);
     if (length.as_atom() == nullptr || length.as_atom()->kind != AtomKind::Loaded ||
         loaded.size() != 1) {
       return false;
     }
-    const RowGroups& groups = gemm_.groups.emplace(loaded[0], length.as_atom()->id, mask);
+    const GemmGroups& groups = gemm_.groups.emplace(axis, loaded[0], length.as_atom()->id, mask);
     const auto is_masked = [&](OpId id) {
       return body_[id].mask != kNoOp && needed_by(body_, {body_[id].mask})[mask];
     };
     return (placements_[groups.start].axes | placements_[groups.length].axes) >> kRowAxis == 0 &&
-           std::ranges::all_of(writes_of(body_), is_masked);
+           (axis == kDepthAxis || std::ranges::all_of(writes_of(body_), is_masked));
   }
 
   bool find_operands(OpId activation) {
@@ -103,7 +108,7 @@ class GemmFinder {
     };
     const std::optional<TiledAccess> a = operand(activation, kRowAxis);
     if (!a || (!is_half(type) && !is_fp8(type) && type != DType::I8) ||
-        (gemm_.groups && !a->is_k_major())) {
+        (gemm_.is_grouped_along(kRowAxis) && !a->is_k_major())) {
       return false;
     }
     gemm_.a = *a;
@@ -133,7 +138,7 @@ class GemmFinder {
           continue;
         }
         const std::optional<TiledAccess> access = tiled(id, kColumnAxis, kRowAxis);
-        if (!access || (gemm_.groups && access->batch_stride != 0)) continue;
+        if (!access || (gemm_.is_grouped_along(kRowAxis) && access->batch_stride != 0)) continue;
         (kind == OpKind::Store ? gemm_.stores : gemm_.loads).push_back(*access);
         bytes += size;
       }
@@ -164,15 +169,15 @@ class GemmFinder {
 
   std::optional<TiledAccess> tiled(OpId id, GemmAxis along, GemmAxis across) const {
     const Op& op = body_[id];
-    const bool is_grouped = gemm_.groups && across == kRowAxis;
+    const bool is_grouped = gemm_.is_grouped_along(across);
     TiledAccess access{id, along, across, {}, {}, {}};
     const std::optional<Expr> index = by_matrix_columns(op.index[0], access);
     if (!index || op.mask != (is_grouped ? gemm_.groups->mask : kNoOp)) return std::nullopt;
     const auto line = stride_of(*index, across), batch = stride_of(*index, kBatchAxis);
-    if (!line || !batch) return std::nullopt;
+    if (!line || !batch || (is_grouped && *batch != 0)) return std::nullopt;
     Expr offset = *index - axes_[along] - *line * axes_[across] - *batch * axes_[kBatchAxis];
     if (is_grouped)
-      offset = offset - *line * Expr::loaded(gemm_.groups->start, nest_.extents[kRowAxis] + 1);
+      offset = offset - *line * Expr::loaded(gemm_.groups->start, nest_.extents[across] + 1);
     const auto is_aligned = [&](const Expr& size) {
       return assumptions_.divides(kLineAlignment / byte_size(op.stored), size);
     };

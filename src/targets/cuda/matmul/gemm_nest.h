@@ -22,8 +22,10 @@ struct TiledAccess {
   int columns_within(int most) const;
 };
 
-// The operations of a grouped matmul's nest that give a batch its own rows: see grouped_nest.h.
-struct RowGroups {
+// The operations of a grouped matmul's nest that give each batch its own stretch of the rows, or of
+// K: see grouped_nest.h.
+struct GemmGroups {
+  GemmAxis axis = kRowAxis;
   OpId start = kNoOp, length = kNoOp, mask = kNoOp;
 };
 
@@ -36,12 +38,14 @@ struct GemmNest {
   int element_bytes = 0;       // of the operands
   // The tensor cores keep too few bits of an fp8 sum, so each step's is added to one in fp32.
   bool promotes = false;
-  std::optional<RowGroups> groups;
+  std::optional<GemmGroups> groups;
   // The epilogue's accesses that pass through shared memory. It makes the others directly.
   std::vector<TiledAccess> loads, stores;
 
   // Empty if the kernel cannot run the nest under these assumptions.
   static std::optional<GemmNest> of(const LoopNest& nest, const Assumptions& assumptions);
+
+  bool is_grouped_along(GemmAxis axis) const { return groups && groups->axis == axis; }
 
   // Marks the operations that are evaluated for each result.
   std::vector<bool> epilogue(const Body& body) const;

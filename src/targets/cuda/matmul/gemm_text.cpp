@@ -14,6 +14,12 @@ GemmText::GemmText(KernelText& kernel)
   kernel.shared_bytes = shared.bytes;
 }
 
+// Rows that are loaded from the next group only reach results that are not stored.
+bool GemmText::stops_with_group(const TiledAccess& access) const {
+  return gemm.is_grouped_along(access.across) &&
+         (access.across == kDepthAxis || kernel.body[access.id].writes());
+}
+
 void GemmText::add_map(const TiledAccess& access, int length, int lines) {
   const Op& op = kernel.body[access.id];
   const auto size = [&](GemmAxis axis) {
@@ -29,9 +35,9 @@ void GemmText::add_map(const TiledAccess& access, int length, int lines) {
       {size(access.along), size(access.across), is_batched ? size(kBatchAxis) : 1},
       {access.line_stride, is_batched ? access.batch_stride : access.line_stride},
       {length, lines, 1}};
-  // A store must stop where its group does. So its map has a matrix for each row, of the `lines`
-  // rows before that one, and the box goes as far down such a matrix as it has rows to leave out.
-  if (gemm.groups && op.writes()) {
+  // The map has a matrix for each line, of the `lines` lines before that one, and the box goes as
+  // far down such a matrix as it has lines to leave out.
+  if (stops_with_group(access)) {
     map.offset = map.offset - access.line_stride * lines;
     map.sizes = {map.sizes[0], lines, map.sizes[1] + 1};
   }
@@ -40,16 +46,16 @@ void GemmText::add_map(const TiledAccess& access, int length, int lines) {
 std::string GemmText::box(const TiledAccess& access, const std::string& along,
                           const std::string& across) const {
   const auto coordinate = [&](GemmAxis axis, const std::string& place) {
-    if (axis == kRowAxis && gemm.groups) return cat("group_start + ", place);
+    if (gemm.is_grouped_along(axis)) return cat("group_start + ", place);
     if (axis != kColumnAxis || access.run == 0) return place;
     return cat("(", place, ") / ", access.run, " * ", access.pitch, " + (", place, ") % ",
                access.run);
   };
   const std::string x = coordinate(access.along, along), y = coordinate(access.across, across);
-  if (gemm.groups && kernel.body[access.id].writes()) {
+  if (stops_with_group(access)) {
     const int lines = kernel.tensor_maps.at(access.id).box[1];
     const std::string kept =
-        cat("index_max(0, index_min(idx(group_length - ", across, "), ", lines, "))");
+        cat("index_max(0, index_min(idx(group_length - (", across, ")), ", lines, "))");
     return cat("m", access.id, ", ", x, ", ", lines, " - ", kept, ", ", y, " + ", kept);
   }
   return cat("m", access.id, ", ", x, ", ", y, ", ", access.batch_stride != 0 ? "batch" : "0");

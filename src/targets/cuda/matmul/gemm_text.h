@@ -7,13 +7,16 @@ namespace ferrite::cuda {
 
 // A Hopper matmul as it is being written, and what its main loop and its epilogue both know. In
 // the text, the tile in hand starts at `batch`, `first_row` and `first_column`, and the tensor map
-// of operation n is m<n>. In a grouped matmul, rows count from `group_start`, and `group_length` of
-// them exist.
+// of operation n is m<n>. In a grouped matmul, the divided axis counts from `group_start`, and
+// `group_length` of it exists.
 struct GemmText {
   explicit GemmText(KernelText& kernel);
 
   // The columns of a tile for each product.
   int width() const { return shape.columns / static_cast<int>(gemm.dots.size()); }
+
+  // The elements in an operand's line: a step along K.
+  int line() const { return kLineBytes / gemm.element_bytes; }
 
   // Gives the kernel the access's tensor map, for boxes of `lines` lines of `length` elements.
   void add_map(const TiledAccess& access, int length, int lines);
@@ -27,6 +30,9 @@ struct GemmText {
   GemmNest gemm;
   GemmShape shape;
   SharedLayout shared;
+
+ private:
+  bool stops_with_group(const TiledAccess& access) const;
 };
 
 }  // namespace ferrite::cuda

@@ -20,21 +20,35 @@ Expr tile_count(const GemmText& text) {
   return text.kernel.nest.extents[kBatchAxis] * tiles_down(text) * tiles_across(text);
 }
 
-// Only the device knows the groups' lengths, so each walk passes through them, counting tiles.
-void advance_to_group(GemmText& text, const RowGroups& groups) {
+void load_group_bounds(GemmText& text, const std::string& group) {
   KernelText& kernel = text.kernel;
-  SourceWriter& out = text.out;
-  const std::string count = kernel.count(kernel.nest.extents[kBatchAxis]);
-  out.open("while (tile >= group_end && next_group < ", count, ")");
-  out.line("const idx i", int{kBatchAxis}, " = next_group++;");
+  const GemmGroups& groups = *text.gemm.groups;
+  text.out.line("const idx i", int{kBatchAxis}, " = ", group, ";");
   Strip strip(kernel, {.packing = Packing(kernel.nest, kernel.assumptions, 0, 1)});
   strip.run({groups.start, groups.length});
-  out.line("group_start = ", strip.value(groups.start),
-           ", group_length = ", strip.value(groups.length), ";");
+  text.out.line("group_start = ", strip.value(groups.start),
+                ", group_length = ", strip.value(groups.length), ";");
+}
+
+// Only the device knows how many rows each group has, so a walk passes through them, counting tiles.
+void advance_to_group(GemmText& text) {
+  SourceWriter& out = text.out;
+  out.open("while (tile >= group_end && next_group < ",
+           text.kernel.count(text.kernel.nest.extents[kBatchAxis]), ")");
+  load_group_bounds(text, "next_group++");
   out.line("down = (group_length + ", cluster_rows(text) - 1, ") / ", cluster_rows(text), ";");
   out.line("group_end += down * across;");
   out.close();
   out.line("if (tile >= group_end) break;");
+}
+
+// An empty group takes a step too, of zeros.
+void declare_group_steps(GemmText& text) {
+  text.out.open();
+  load_group_bounds(text, "batch");
+  text.out.close();
+  text.out.line("const u32 steps = group_length > 0 ? (group_length - 1) / ", text.line(),
+                " + 1 : 1;");
 }
 
 }  // namespace
@@ -46,22 +60,24 @@ Expr block_count(const GemmText& text) {
 void open_tile_loop(GemmText& text, const std::string& phase, int period) {
   KernelText& kernel = text.kernel;
   SourceWriter& out = text.out;
-  const std::optional<RowGroups>& groups = text.gemm.groups;
+  const bool counts_tiles = text.gemm.is_grouped_along(kRowAxis);
   const int cluster = text.shape.cluster, clusters = text.shape.blocks / cluster;
   out.line("const u32 across = ", kernel.count(tiles_across(text)), ";");
-  out.line(groups ? "u32 next_group = 0, group_end = 0, group_start = 0, group_length = 0, down = 0;"
-                  : cat("const u32 down = ", kernel.count(tiles_down(text)), ";"));
+  if (text.gemm.groups) out.line("u32 group_start = 0, group_length = 0;");
+  out.line(counts_tiles ? "u32 next_group = 0, group_end = 0, down = 0;"
+                        : cat("const u32 down = ", kernel.count(tiles_down(text)), ";"));
   out.line("#pragma unroll 1");
   out.open("for (u32 tile = ",
            sum_of({cat("blockIdx.x / ", cluster), phase.empty() ? "" : times(phase, clusters)}),
-           "; ", groups ? "" : cat("tile < ", kernel.count(tile_count(text))),
+           "; ", counts_tiles ? "" : cat("tile < ", kernel.count(tile_count(text))),
            "; tile += ", period * clusters, ")");
-  if (groups) advance_to_group(text, *groups);
+  if (counts_tiles) advance_to_group(text);
   out.line("const TilePlace place = place_tile<", kBandRows / cluster_rows(text), ">(",
-           groups ? "tile + down * across - group_end" : "tile", ", down, across);");
-  out.line("const u32 batch = ", groups ? "next_group - 1" : "place.batch", ";");
+           counts_tiles ? "tile + down * across - group_end" : "tile", ", down, across);");
+  out.line("const u32 batch = ", counts_tiles ? "next_group - 1" : "place.batch", ";");
   out.line("const u32 first_row = (place.row * ", cluster, " + rank) * ", text.shape.rows,
            ", first_column = place.column * ", text.width(), ";");
+  if (text.gemm.is_grouped_along(kDepthAxis)) declare_group_steps(text);
 }
 
 }  // namespace ferrite::cuda

@@ -2,8 +2,8 @@
 
 #include "targets/cuda/matmul/gemm_text.h"
 
-// The tile scheduler. Tiles are numbered through the whole nest, and dealt out among the clusters in
-// turn. Each block of a cluster takes some of the tile's rows.
+// The tile scheduler. Tiles are numbered through the whole nest, and dealt out among the clusters
+// in turn. Each block of a cluster takes some of the tile's rows.
 namespace ferrite::cuda {
 
 Expr block_count(const GemmText& text);

@@ -34,6 +34,9 @@ class GemmCost {
       : products_(std::ssize(gemm.dots)) {
     for (const Expr& extent : nest.extents)
       sizes_.push_back(std::max<int64_t>(evaluate(extent, workload.symbols), 1));
+    // Groups are taken to be alike, but for a last tile that is half full.
+    if (gemm.groups)
+      sizes_[gemm.groups->axis] = ceil_quotient(sizes_[gemm.groups->axis], sizes_[kBatchAxis]);
     steps_ = ceil_quotient(sizes_[kDepthAxis] * gemm.element_bytes, kLineBytes);
     for (const Op& op : nest.body) {
       const bool is_tile = op.accesses_memory() && op.index[0].uses_axis(kRowAxis) &&
@@ -41,15 +44,14 @@ class GemmCost {
       if (is_tile) cycles_per_result_ += kCyclesPerByte * byte_size(op.stored);
     }
     cycles_per_result_ += kCyclesPerInstruction * gemm.epilogue_instructions(nest.body);
-    // Groups are taken to be alike, but for a last tile that is half full.
-    is_grouped_ = gemm.groups.has_value();
-    if (is_grouped_) sizes_[kRowAxis] = ceil_quotient(sizes_[kRowAxis], sizes_[kBatchAxis]);
+ is_grouped_ = gemm.is_grouped_along(kRowAxis);
   }
 
   double of(const GemmShape& shape, double slowness) const {
     const int64_t width = shape.columns / products_;
     const double down = static_cast<double>(sizes_[kRowAxis]) / (shape.rows * shape.cluster);
-    const double tiles = (is_grouped_ ? std::max(down + 0.5, 1.0) : std::ceil(down)) * shape.cluster *
+    const double tiles =
+        (is_grouped_ ? std::max(down + 0.5, 1.0) : std::ceil(down)) * shape.cluster *
         static_cast<double>(sizes_[kBatchAxis] * ceil_quotient(sizes_[kColumnAxis], width));
     const double waves = std::ceil(tiles / shape.blocks);
     const double main_loop =
@@ -76,7 +78,9 @@ class GemmCost {
 std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const GemmNest& gemm) {
   const int width = shape.columns / static_cast<int>(gemm.dots.size());
   if (!gemm.b[0].is_k_major() && width * gemm.element_bytes % kLineBytes != 0) return {};
-  if (sum_registers(gemm, shape) > kMostHeldRegisters || (gemm.promotes && shape.takes_turns())) return {};
+  // Consumers that take turns must know how many steps the other takes.
+  const bool may_take_turns = !gemm.promotes && !gemm.is_grouped_along(kDepthAxis);
+  if (sum_registers(gemm, shape) > kMostHeldRegisters || (shape.takes_turns() && !may_take_turns)) return {};
   for (shape.stages = kMostStages; shape.stages >= kFewestStages; --shape.stages) {
     for (const int columns : {64, 32}) {
       shape.piece_columns = columns;
@@ -97,7 +101,8 @@ bool has_work_to_fuse(const LoopNest& nest, const GemmNest& gemm) {
   const std::vector<OpId> writes = writes_of(body);
   if (writes.size() > 1 || gemm.stores.empty()) return true;
   const Op& dot = body[gemm.dots[0]];
-  if (!is_fp8(dot.stored) && body[writes[0]].stored != (is_half(dot.stored) ? dot.stored : dot.dtype))
+  if (!is_fp8(dot.stored) &&
+      body[writes[0]].stored != (is_half(dot.stored) ? dot.stored : dot.dtype))
     return true;
   OpId value = body[writes[0]].args[0];
   const auto peel = [&](OpKind kind, bool may_vary_by_row) {
@@ -129,14 +134,6 @@ std::vector<Tiling> gemm_tilings(const LoopNest& nest, const Workload& workload,
     tiling.summed_rows = nest.body.has(OpKind::SumOverRows) ? kWarpRows : 0;
     return tiling;
   };
-  if (const char* knob = getenv("GEMM_SHAPE")) {  // KNOB
-    GemmShape s;  // KNOB
-    sscanf(knob, "%d,%d,%d,%d,%d,%d", &s.rows, &s.columns, &s.consumer_rows, &s.cluster, &s.stages, &s.piece_columns);  // KNOB
-    s.blocks = cores;  // KNOB
-    const auto f = s.stages == 0 ? filled_out(s, nest, *gemm) : s;  // KNOB
-    if (!f) throw std::runtime_error("no such shape");  // KNOB
-    return {tiling_of(*f)};  // KNOB
-  }  // KNOB
   std::vector<std::pair<double, Tiling>> ranked;
   for (const auto& [rows, columns, consumer_rows, slowness] : kTileForms) {
     for (const int cluster : {2, 1}) {
@@ -144,7 +141,8 @@ std::vector<Tiling> gemm_tilings(const LoopNest& nest, const Workload& workload,
       const auto shape = filled_out(
           {rows, columns, consumer_rows, cluster, 0, 0, cores / cluster * cluster}, nest, *gemm);
       if (shape)
-        ranked.emplace_back(cost.of(*shape, slowness * (cluster > 1 ? 1 : 1.06)), tiling_of(*shape));
+        ranked.emplace_back(cost.of(*shape, slowness * (cluster > 1 ? 1 : 1.06)),
+                            tiling_of(*shape));
     }
   }
   std::ranges::stable_sort(ranked, {}, &std::pair<double, Tiling>::first);

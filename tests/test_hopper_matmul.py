@@ -1,0 +1,217 @@
+"""Generated matmuls for Hopper: on the emulator, and on such a GPU if there is one."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+import ferrite
+import tiled_matmuls
+from against_eager import (
+    assert_as_accurate_as_eager,
+    assert_values_match,
+    check_calls,
+    compile_whole,
+    relative_error,
+)
+from emulated_gpu import emulated_gpu
+from ferrite import _core
+from ferrite._runtime import targets
+from internals import choosing
+from tiled_matmuls import (
+    EPILOGUES,
+    FORCED,
+    assert_generated_accurately,
+    generated_sources,
+    generating,
+    grouped_product,
+)
+
+BF16, E4M3, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.fixture(autouse=True)
+def needs_hopper(request):
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    if parameters.get("device") == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the kernels are for Hopper")
+
+
+def halves(*shape, dtype=BF16):
+    return randn(shape).to(dtype)
+
+
+def assert_one_matmul(report, kernels=1):
+    assert (len(generated_sources(report)), len(report.kernels)) == (1, kernels)
+    assert report.library_calls == []
+
+
+def with_epilogue(name):
+    return lambda a, b, other, r, v: EPILOGUES[name](a @ b, lambda: a @ other, r, v)
+
+
+def operands(m=136, n=128, k=72):
+    return halves(m, k), halves(n, k).t(), halves(n, k).t(), halves(m, n), halves(n)
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_an_epilogue_joins_the_matmul(name, device):
+    assert_one_matmul(assert_generated_accurately(with_epilogue(name), operands(), device))
+
+
+@pytest.mark.parametrize(
+    "place", [x if x % 4 == 0 else pytest.param(x, marks=pytest.mark.long) for x in range(14)]
+)
+def test_each_tile_over_ragged_edges(place, device):
+    scale = 1 if device == "cpu" else 9
+    report = assert_generated_accurately(
+        with_epilogue("residual"),
+        operands(530 * scale + place, 264 * scale, 136),
+        device,
+        lambda names: names[place % len(names)],
+    )
+    assert_one_matmul(report)
+
+
+@pytest.mark.parametrize("layout", ["nn", "tn", "tt"])
+def test_batches_of_transposed_operands(layout, device):
+    a, b = halves(2, 136, 136, dtype=torch.float16), halves(2, 136, 136, dtype=torch.float16)
+    arguments = [x.mT if order == "t" else x for x, order in zip((a, b), layout, strict=True)]
+    assert_one_matmul(assert_generated_accurately(lambda a, b: a @ b + 1, arguments, device))
+
+
+@pytest.mark.parametrize(
+    "seed", [x if x < 6 else pytest.param(x, marks=pytest.mark.long) for x in range(60)]
+)
+def test_random_shapes_layouts_and_tiles(seed, device):
+    assert tiled_matmuls.check(seed, device).operator_count
+
+
+def test_a_gated_block_trains_with_no_pass_of_its_own(device):
+    def block(x, gate, up, down):
+        return x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    shapes = (80, 72), (128, 72), (128, 72), (72, 128)
+    arguments = [(halves(*shape) / 4).requires_grad_() for shape in shapes]
+    with generating(device):
+        report = assert_as_accurate_as_eager(block, *arguments, device=device, options=FORCED)
+    assert len(generated_sources(report)) == len(report.kernels)
+    assert report.library_calls == []
+
+
+def test_infinities_and_nans_reach_only_their_own_sums(device):
+    a, b = halves(70, 72).abs(), halves(72, 72)
+    a[69, 71], b[71, 7], b[0, 71] = math.nan, math.inf, -math.inf
+    with generating(device):
+        report = check_calls(lambda a, b: -(a @ b), [[a, b]], device=device, options=FORCED)
+    assert_one_matmul(report)
+
+
+def test_any_number_of_rows_takes_one_kernel(device):
+    weight = (halves(72, 64) / 8).to(device)
+    torch._dynamo.mark_static(weight)
+    calls = [[halves(rows, 64)] for rows in (200, 131, 3)]
+    for (x,) in calls:
+        torch._dynamo.mark_static(x, 1)
+    with generating(device), ferrite.explain() as report:
+        compiled = compile_whole(lambda x: F.linear(x, weight).relu(), options=FORCED)
+        for (x,) in calls:
+            moved = x.to(device)
+            torch._dynamo.mark_dynamic(moved, 0)
+            assert_values_match(compiled(moved), F.linear(moved, weight).relu())
+    assert len(report.kernels) == 1
+    assert generated_sources(report)
+
+
+@pytest.mark.parametrize("name", ["residual", "norm"])
+def test_an_unaligned_operand_takes_the_library(name, device):
+    program = with_epilogue(name)
+    a, *others = (x.to(device) for x in operands())
+    shifted = torch.empty(a.numel() + 1, dtype=BF16, device=device)[1:].view_as(a).copy_(a)
+    with generating(device), ferrite.explain() as report:
+        compiled = compile_whole(program, options=FORCED)
+        results = [compiled(x, *others) for x in (a, shifted)]
+    assert_one_matmul(report)
+    for got in results:
+        for ours, eager in zip(*map(as_tuple, (got, program(a, *others))), strict=True):
+            assert relative_error(ours, eager) < torch.finfo(BF16).eps
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def test_eager_roundings_are_kept_on_request(device):
+    a, b, r = (x.to(device) for x in (halves(72, 64).round(), halves(64, 72).round(), halves(72)))
+    options = FORCED | {"upcast_to_fp32": False}
+    with generating(device), ferrite.explain() as report:
+        got = compile_whole(lambda a, b, r: (a * 37 @ b) * r + r, options=options)(a, b, r)
+    assert len(generated_sources(report)) == 1
+    assert torch.equal(got, (a * 37 @ b) * r + r)
+
+
+@pytest.mark.parametrize(("kind", "is_fast"), [(E4M3, False), (E4M3, True), (E5M2, False)])
+def test_fp8_with_a_scale_for_each_row(kind, is_fast, device):
+    def program(a, b, of_a, of_b):
+        y = torch._scaled_mm(a, b.t(), of_a, of_b, out_dtype=BF16, use_fast_accum=is_fast)
+        return y.relu(), y.to(E4M3)
+
+    arguments = halves(80, 272).to(kind), halves(144, 272).to(E4M3), randn(80, 1), randn(1, 144)
+    a, b, of_a, of_b = arguments = [x.to(device) for x in arguments]
+    with generating(device), ferrite.explain() as report:
+        got, codes = compile_whole(program, options=FORCED)(*arguments)
+    assert_one_matmul(report)
+    exact = a.double() @ b.double().t() * of_a * of_b
+    assert relative_error(got, exact.relu()) <= 2 * relative_error(exact.to(BF16), exact)
+    assert relative_error(codes, exact) <= 2 * relative_error(exact.to(E4M3), exact)
+
+
+def test_int8_sums_are_exact(device):
+    a, b = (torch.randint(-128, 128, (n, 272), dtype=torch.int8) for n in (80, 144))
+    with generating(device):
+        report = check_calls(
+            lambda a, b: torch._int_mm(a, b.t()) - 1, [[a, b]], device=device, options=FORCED
+        )
+    assert_one_matmul(report)
+
+
+ENDS = torch.tensor([0, 70, 71, 71, 216], dtype=torch.int32)
+
+
+def test_experts_gate_their_own_rows(device):
+    def experts(x, weights, ends):
+        return EPILOGUES["halves"](grouped_product(x, weights.mT, ends), None, None, None)
+
+    arguments = halves(216, 72), halves(5, 256, 72), ENDS
+    assert_one_matmul(assert_generated_accurately(experts, arguments, device))
+
+
+def test_rows_past_the_last_group_can_be_masked_out(device):
+    def experts(x, weights, ends, is_padding):
+        both = torch._grouped_mm(x, weights.mT, ends).masked_fill(is_padding, 3)
+        return both, EPILOGUES["halves"](both, None, None, None)
+
+    arguments = halves(360, 72) / 8, halves(5, 256, 72), ENDS, torch.arange(360)[:, None] >= 216
+    with generating(device):
+        report = check_calls(experts, [arguments], device=device, options=FORCED)
+    assert_one_matmul(report)
+
+
+def test_a_groups_sum_takes_none_of_its_neighbours_terms(device):
+    grad, x = halves(216, 72), halves(216, 128)
+    grad[70, 5] = x[70, 9] = math.nan
+    with generating(device):
+        report = check_calls(grouped_product, [[grad.t(), x, ENDS]], device=device, options=FORCED)
+    assert_one_matmul(report)
+
+
+def test_each_kind_builds_for_an_h100():
+    nvrtc = _core.offline_cuda_target(targets.nvrtc_library())
+    programs = [(with_epilogue(name), operands()) for name in ("rotated", "bias_gradient")]
+    programs.append((grouped_product, [halves(216, 72).t(), halves(216, 128), ENDS]))
+    for program, arguments in programs:
+        torch.compiler.reset()
+        (source,) = generated_sources(assert_generated_accurately(program, arguments, "cpu"))
+        assert nvrtc.build(source) > 0
