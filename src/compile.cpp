@@ -93,8 +93,7 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
           .generates_matmuls =
               [&](const Device& device) {
                 const auto target = find_target(targets, device);
-                return target && target->generates_matmuls() &&
-                       (target->multiplies_by_default() || options.enabled.contains("matmul_kernel"));
+                return target && target->generates_matmuls(options);
               },
           .eligibility_of =
               [&](const Device& device, const LoopNest& nest) {
@@ -219,7 +218,7 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
                  [&] { return generate_attention(program, graph, target_info); });
   rewrites.apply("attention_gradient",
                  [&] { return generate_attention_gradients(program, graph, target_info); });
-  const MemoryBudget budget = budget_of(program, graph.inputs);
+  MemoryBudget budget = budget_of(program, graph.inputs);
   inline_maps(program, budget);
   arrange_attention(program, target_info);
   rewrites.apply("few_row_matmul", [&] { return generate_few_row_matmuls(program, target_info); });
@@ -229,6 +228,7 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   rewrites.apply("attention_epilogue",
                  [&] { return attach_attention_epilogues(program, target_info); });
   rewrites.apply("matmul_kernel", [&] { return generate_matmuls(program, target_info); });
+  budget.costs.resize(program.buffers.size());  // those that it adds are too small to count
   rewrites.apply("matmul_epilogue", [&] { return attach_epilogues(program, options); });
   detach_unfusable(program);
   rewrites.apply("batched_launch", [&] { return batch_launches(program, target_info, budget); });

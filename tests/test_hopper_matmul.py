@@ -52,7 +52,7 @@ def with_epilogue(name):
     return lambda a, b, other, r, v: EPILOGUES[name](a @ b, lambda: a @ other, r, v)
 
 
-def operands(m=136, n=128, k=72):
+def operands(m=72, n=256, k=72):
     return halves(m, k), halves(n, k).t(), halves(n, k).t(), halves(m, n), halves(n)
 
 
@@ -207,10 +207,62 @@ def test_a_groups_sum_takes_none_of_its_neighbours_terms(device):
     assert_one_matmul(report)
 
 
+def lora(x, weight, bias, down, up):
+    return F.gelu(F.linear(x, weight, bias) + 0.3 * F.linear(F.linear(x, down), up))
+
+
+def lora_operands():
+    return [halves(*x) / 4 for x in ((72, 136), (80, 136), (80,), (16, 136), (80, 16))]
+
+
+def test_a_low_rank_branch_shares_the_sums(device):
+    report = assert_generated_accurately(lora, lora_operands(), device)
+    (source,) = generated_sources(report)
+    assert "addend_steps" in source
+    assert len(report.library_calls) == 1  # the branch's first half
+
+
+def test_products_that_are_not_only_added_keep_their_own_sums(device):
+    def program(a, b, c, d):
+        first, second = a @ b, c @ d
+        return (first + second) * second
+
+    arguments = halves(72, 72), halves(72, 80), halves(72, 16), halves(16, 80)
+    sources = generated_sources(assert_generated_accurately(program, arguments, device))
+    assert len(sources) == 2
+    assert not any("addend_steps" in x for x in sources)
+
+
+def routed(x, order, is_dropped, weights, ends):
+    tokens = x[order].masked_fill(is_dropped, 0)
+    return EPILOGUES["halves"](grouped_product(tokens, weights.mT, ends), None, None, None)
+
+
+def routed_operands():
+    x, order = halves(50, 72), torch.randint(-50, 49, (216,))
+    x[49], is_dropped = math.nan, (order == -1)[:, None]
+    return x, order, is_dropped, halves(5, 256, 72), ENDS
+
+
+def test_tokens_are_gathered_as_they_are_loaded(device):
+    assert_one_matmul(assert_generated_accurately(routed, routed_operands(), device))
+
+
+def test_a_gathered_row_must_exist():
+    x, weight, order = halves(50, 64), halves(72, 64), torch.arange(80) % 51
+    with generating("cpu"), ferrite.explain() as report:
+        compiled = compile_whole(lambda x, order: F.linear(x[order], weight), options=FORCED)
+        assert_values_match(compiled(x, order % 50), F.linear(x[order % 50], weight))
+        assert_one_matmul(report)
+        with pytest.raises(RuntimeError, match="index out of range"):
+            compiled(x, order)
+
+
 def test_each_kind_builds_for_an_h100():
     nvrtc = _core.offline_cuda_target(targets.nvrtc_library())
     programs = [(with_epilogue(name), operands()) for name in ("rotated", "bias_gradient")]
     programs.append((grouped_product, [halves(216, 72).t(), halves(216, 128), ENDS]))
+    programs += [(lora, lora_operands()), (routed, routed_operands())]
     for program, arguments in programs:
         torch.compiler.reset()
         (source,) = generated_sources(assert_generated_accurately(program, arguments, "cpu"))

@@ -88,13 +88,18 @@ def random_dense(pick, dtype, scale):
     m, k = pick([65, 128, 200, 257, 520]) * scale, pick([8, 64, 72, 200])
     n = pick([192, 320] if name in ("rotated", "halves") else [66, 72, 128, 200, 264]) * scale
 
+    form, rank = pick(["plain", "plain", "plain", "gathered", "summed"]), pick([8, k])
+
     def program(a, b, other, r, v):
-        return EPILOGUES[name](a @ b, lambda: a @ other, r, v)
+        if form == "gathered":
+            a = a[..., torch.arange(m, device=a.device).square() % m - 1, :]
+        y = a @ b - 3 * (a[..., -rank:] @ other[..., :rank, :]) if form == "summed" else a @ b
+        return EPILOGUES[name](y, lambda: a @ other, r, v)
 
     b = matrix(pick, *batch, k, n, dtype=dtype)
     other = torch.empty_strided(b.shape, b.stride(), dtype=dtype).normal_()
     rest = torch.randn(*batch, m, n).to(dtype), torch.randn(n).to(dtype)
-    return program, [matrix(pick, *batch, m, k, dtype=dtype), b, other, *rest], name
+    return program, [matrix(pick, *batch, m, k, dtype=dtype), b, other, *rest], f"{form} {name}"
 
 
 def grouped_product(a, b, ends):
@@ -116,12 +121,14 @@ def random_grouped(pick, dtype, scale):
         a, b = torch.randn(m, k).to(dtype).t(), torch.randn(m, n).to(dtype)
         return grouped_product, [a, b, ends], name
 
-    def program(a, b, ends, r, v):
-        return EPILOGUES[name](grouped_product(a, b, ends), None, r, v)
+    gathers = pick([False, True])
+
+    def program(a, order, b, ends, r, v):
+        return EPILOGUES[name](grouped_product(a[order] if gathers else a, b, ends), None, r, v)
 
     b = pick([torch.randn(len(ends), k, n), torch.randn(len(ends), n, k).mT])
     a, b, r, v = (x.to(dtype) for x in (torch.randn(m, k), b, torch.randn(m, n), torch.randn(n)))
-    return program, [a, b, ends, r, v], f"grouped {name}"
+    return program, [a, torch.randint(m, (m,)), b, ends, r, v], f"grouped {name}"
 
 
 def assert_generated_accurately(program, arguments, device, pick_tile=lambda x: x[0], **settings):

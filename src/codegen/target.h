@@ -8,6 +8,7 @@
 #include "runtime/backend.h"
 #include "runtime/eligibility.h"
 #include "support/device.h"
+#include "support/options.h"
 
 namespace ferrite {
 
@@ -31,10 +32,12 @@ class Target : public Backend {
 
   // Whether its kernels compute on whole tiles, and so can hold matmuls and attention of any size.
   virtual bool is_tiled() const { return false; }
-  // Whether it can hold the matmuls, at least.
-  virtual bool generates_matmuls() const { return is_tiled(); }
   // Whether it is given those without the option `enable`.
   virtual bool multiplies_by_default() const { return false; }
+  // Whether it is given matmuls of any size, under these options.
+  virtual bool generates_matmuls(const Options& options) const {
+    return is_tiled() && (multiplies_by_default() || options.enabled.contains("matmul_kernel"));
+  }
   // When such a matmul's nest may run in place of the library and the epilogue's own kernel. If
   // `is_forced`, by that option, it need not promise a gain.
   virtual Eligibility eligibility_of(const LoopNest& /*nest*/, bool /*is_forced*/) const {

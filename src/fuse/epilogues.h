@@ -24,6 +24,8 @@ class EpilogueMerger {
   // the stores that only that one needed. Empty unless each write is made once a row.
   std::optional<LoopNest> finished(const LoopNest& both, std::span<const int> positions) const;
 
+  int users_of(BufferId buffer) const { return users_[buffer]; }
+
  private:
   int reader_of(int position, const std::vector<BufferId>& results) const;
 

@@ -5,6 +5,7 @@
 #include "fuse/epilogues.h"
 #include "fuse/grouped_nest.h"
 #include "fuse/live_memory.h"
+#include "fuse/matmul_gather.h"
 #include "fuse/matmul_nest.h"
 #include "fuse/matmul_readers.h"
 #include "fuse/scaled_nest.h"
@@ -20,6 +21,12 @@ bool have_common_buffer(const std::vector<BufferId>& a, const std::vector<Buffer
   return std::ranges::find_first_of(a, b) != a.end();
 }
 
+// Whether the step may change what an earlier one reads.
+bool stops_moves(const Step& step) {
+  return step.mutates || (!step.is_nest() && step.typed() == nullptr &&
+                          step.call()->kind != CallKind::Bookkeeping);
+}
+
 class TiledMatmulGenerator {
  public:
   TiledMatmulGenerator(Program& program, const TargetInfo& target_info)
@@ -30,18 +37,22 @@ class TiledMatmulGenerator {
         made_(program.steps.size()) {}
 
   int run() {
-    int made = 0;
-    for (int position = 0; position < steps_.size(); ++position) {
-      check_interrupt();
-      const auto before = std::ssize(steps_);
-      made += generate_with(position) ? 1 : 0;
-      position -= static_cast<int>(before - std::ssize(steps_));
+    const auto count_matmuls = [&] {
+      return std::ranges::count_if(steps_, [](const Step& step) {
+        return std::holds_alternative<Typed<Matmul>>(step.work);
+      });
+    };
+    const auto matmuls = count_matmuls();
+    for (const auto generate :
+         {&TiledMatmulGenerator::generate_with, &TiledMatmulGenerator::generate_with_gather,
+          &TiledMatmulGenerator::generate_alone}) {
+      for (int position = 0; position < steps_.size(); ++position) {
+        check_interrupt();
+        const auto before = std::ssize(steps_);
+        if ((this->*generate)(position)) position -= static_cast<int>(before - std::ssize(steps_));
+      }
     }
-    for (int position = 0; position < steps_.size(); ++position) {
-      check_interrupt();
-      made += generate_alone(position) ? 1 : 0;
-    }
-    return made;
+    return static_cast<int>(matmuls - count_matmuls());
   }
 
  private:
@@ -90,9 +101,7 @@ class TiledMatmulGenerator {
     for (int position = reader - 1; position >= std::max(reader - kFarthestEpilogue, 0);
          --position) {
       const Step& earlier = steps_[position];
-      const bool is_known = earlier.is_nest() || earlier.typed() != nullptr ||
-                            earlier.call()->kind == CallKind::Bookkeeping;
-      if (earlier.mutates || !is_known) break;
+      if (stops_moves(earlier)) break;
       const Footprint own = footprint_of(program_, earlier);
       if (earlier.device == step.device && have_common_buffer(own.writes, reads) &&
           !have_common_buffer(own.writes, touched)) {
@@ -109,27 +118,72 @@ class TiledMatmulGenerator {
     const std::vector<Host> hosts = hosts_for(reader);
     if (hosts.empty()) return false;
     const LoopNest guest = steps_[reader].nest();
-    // Two products of one size go side by side. A target takes that if they share an operand.
-    if (hosts.size() > 1 && hosts[0].nest.extents == hosts[1].nest.extents && !hosts[0].grouped &&
-        !hosts[1].grouped) {
-      OpenNest both{hosts[1].nest};
-      Copier(hosts[0].nest.body, both.nest.axes()).copy_all(both.nest.body);
-      if (try_reader(both, guest, {hosts[1].position, hosts[0].position, reader})) return true;
+    // A target takes two products side by side if they share an operand, or are only added.
+    if (hosts.size() > 1 && !hosts[0].grouped && !hosts[1].grouped) {
+      const auto [first, second] = std::minmax(hosts[0].position, hosts[1].position);
+      const std::optional<LoopNest> both = with_second_product(hosts[0].nest, hosts[1].nest);
+      if (both && try_reader({*both}, guest, {first, second, reader})) return true;
     }
     return std::ranges::any_of(
         hosts, [&](const Host& host) { return try_reader(host, guest, {host.position, reader}); });
   }
 
+  std::optional<LoopNest> whole_nest_at(int position) {
+    const Step& step = steps_[position];
+    if (!step.unfused.empty() && !step.sequel) return step.nest();
+    const Typed<Matmul>* const matmul = matmul_at(position);
+    if (matmul == nullptr) return std::nullopt;
+    return matmul->operation.kind == Matmul::Kind::Grouped
+               ? grouped_nest(program_, matmul->operation)
+               : nest_of(*matmul);
+  }
+
+  bool generate_with_gather(int position) {
+    const std::optional<LoopNest> nest = whole_nest_at(position);
+    if (!nest) return false;
+    const std::vector<BufferId> reads = footprint_of(program_, steps_[position]).reads;
+    for (int source = position - 1; source >= std::max(position - kFarthestEpilogue, 0); --source) {
+      const Step& map = steps_[source];
+      if (stops_moves(map)) break;
+      const std::vector<BufferId> made = footprint_of(program_, map).writes;
+      if (map.is_nest() && !map.scatters && map.device == steps_[position].device &&
+          have_common_buffer(made, reads) && is_only_for(made[0], position) &&
+          try_gather(*nest, source, position)) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  // Whether nothing but the step, or its parts, reads the buffer.
+  bool is_only_for(BufferId buffer, int position) const {
+    const auto reads = [&](const Step& part) {
+      return std::ranges::binary_search(footprint_of(program_, part).reads, buffer);
+    };
+    const auto readers = std::ranges::count_if(steps_[position].unfused, reads);
+    return epilogues_.users_of(buffer) == 1 + std::max<int64_t>(readers, 1) &&
+           !program_.buffers[buffer].kept;
+  }
+
+  bool try_gather(const LoopNest& nest, int source, int position) {
+    const auto checked = static_cast<BufferId>(program_.buffers.size());
+    const Step& map = steps_[source];
+    const std::optional<GatheringMatmul> both = with_gathered_rows(nest, map.nest(), checked);
+    if (!both) return false;
+    const Buffer buffer{.type = TensorType{DType::I64, map.device, {map.nest().extents[0]}, {1}},
+                        .storage = checked};
+    program_.buffers.push_back(buffer);
+    return try_replacing({source, position}, both->nest, both->checks);
+  }
+
   // With nothing to fuse, the library is too likely to win to repay a build, unless it is grouped.
   bool generate_alone(int position) {
     const Typed<Matmul>* const matmul = matmul_at(position);
-    if (matmul == nullptr) return false;
-    std::optional<LoopNest> nest;
-    if (matmul->operation.kind == Matmul::Kind::Grouped) {
-      nest = grouped_nest(program_, matmul->operation);
-    } else if (target_info_.options.enabled.contains("matmul_kernel")) {
-      nest = nest_of(*matmul);
+    if (matmul == nullptr || (matmul->operation.kind != Matmul::Kind::Grouped &&
+                              !target_info_.options.enabled.contains("matmul_kernel"))) {
+      return false;
     }
+    const std::optional<LoopNest> nest = whole_nest_at(position);
     return nest && try_replacing({position}, *nest);
   }
 

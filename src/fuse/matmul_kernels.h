@@ -10,7 +10,7 @@ namespace ferrite {
 // candidate.
 //
 // Runs after fusion, so that a nest's epilogue is the very kernel that would follow the library.
-// Returns how many nests it made.
+// It may add small buffers. Returns how many matmuls it took.
 int generate_matmuls(Program& program, const TargetInfo& target_info);
 
 }  // namespace ferrite

@@ -1,8 +1,12 @@
 #include "fuse/matmul_nest.h"
 
+#include <algorithm>
+
 #include "fuse/rounding.h"
+#include "ir/contraction.h"
 #include "ir/layout.h"
 #include "lower/views.h"
+#include "sym/bounds.h"
 
 namespace ferrite {
 namespace {
@@ -87,6 +91,34 @@ LoopNest matmul_nest(const Program& program, const MatmulOperands& x, const Expr
   if (x.bias) sum = body.apply(OpKind::Add, sum, access(OpKind::Load, *x.bias, in_result, kNoOp));
   access(OpKind::Store, x.result, in_result, sum);
   return nest;
+}
+
+std::optional<LoopNest> with_second_product(const LoopNest& first, const LoopNest& second) {
+  const Expr& depth = second.extents.back();
+  const std::optional<Contraction> shorter = Contraction::of(second);
+  if (!shorter || !std::ranges::equal(first.outer(), second.outer()) ||
+      !is_at_most(depth, first.extents.back())) {
+    return std::nullopt;
+  }
+  LoopNest both = first;
+  Body& body = both.body;
+  const Expr rest = depth - 1 - both.axes()[both.rank() - 1];
+  Copier copier(second.body, both.axes());
+  for (OpId id = 0; id < second.body.size(); ++id) {
+    Op op = copier.translate(id);
+    const auto is_among = [&](const auto& ids) { return std::ranges::count(ids, id) > 0; };
+    if (depth == first.extents.back() ||
+        !(is_among(shorter->activations) || is_among(shorter->weights))) {
+      copier.bind(id, body.add(std::move(op)));
+      continue;
+    }
+    if (op.kind != OpKind::Load) return std::nullopt;
+    const OpId inside = body.add({.kind = OpKind::Inside, .dtype = DType::Bool, .index = {rest}});
+    const OpId zero = body.constant(op.dtype, 0);
+    op.mask = inside;
+    copier.bind(id, body.apply(OpKind::Select, inside, body.add(std::move(op)), zero));
+  }
+  return both;
 }
 
 }  // namespace ferrite

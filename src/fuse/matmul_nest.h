@@ -22,4 +22,8 @@ struct MatmulOperands {
 LoopNest matmul_nest(const Program& program, const MatmulOperands& x, const Expr& rows,
                      const LoopNest* prologue = nullptr);
 
+// One nest for two matmuls with results of one shape. Where the second's K is shorter, its terms
+// past that are zeros. Empty unless it is known to be no longer.
+std::optional<LoopNest> with_second_product(const LoopNest& first, const LoopNest& second);
+
 }  // namespace ferrite

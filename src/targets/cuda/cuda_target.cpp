@@ -38,8 +38,10 @@ class CudaTarget final : public Target {
 
   const Chip& chip() const override { return hardware_.chip; }
 
-  bool generates_matmuls() const override { return hardware_.has_wgmma; }
-  bool multiplies_by_default() const override { return false; }
+  // Only a timing can promise that a kernel beats the library.
+  bool generates_matmuls(const Options& options) const override {
+    return hardware_.has_wgmma && (options.may_time() || options.enabled.contains("matmul_kernel"));
+  }
   Eligibility eligibility_of(const LoopNest& nest, bool is_forced) const override {
     return gemm_eligibility(nest, hardware_, is_forced);
   }

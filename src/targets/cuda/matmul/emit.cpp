@@ -1,6 +1,7 @@
 #include "targets/cuda/matmul/emit.h"
 
 #include "targets/cuda/matmul/epilogue.h"
+#include "targets/cuda/matmul/row_gather.h"
 #include "targets/cuda/matmul/tile_walk.h"
 #include "targets/cuda/matmul/wgmma.h"
 
@@ -22,9 +23,8 @@ class GemmWriter {
 
   Expr write() {
     kernel_.definitions = wgmma_definition(kernel_.body, gemm_, shape_.columns);
-    text_.add_map(gemm_.a, line_, box_lines(gemm_.a, shape_.rows, 1));
-    for (const TiledAccess& b : gemm_.b)
-      text_.add_map(b, line_, box_lines(b, text_.width(), shape_.cluster));
+    add_maps(gemm_.operands);
+ if (gemm_.addend) add_maps(gemm_.addend->operands);
     write_setup();
     out_.open("if (warp < ", kWarpgroupWarps, ")");
     write_producer();
@@ -47,6 +47,13 @@ class GemmWriter {
     return operand.is_k_major() ? operand.columns_within(extent / sharers) : line_ / sharers;
   }
 
+  void add_maps(const GemmOperands& operands) {
+    const auto& [a, all_b, depth] = operands;
+    if (!gemm_.gather) text_.add_map(a, line_, box_lines(a, shape_.rows, 1), depth);
+    for (const TiledAccess& b : all_b)
+      text_.add_map(b, line_, box_lines(b, text_.width(), shape_.cluster), depth);
+  }
+
   void write_copies(const TiledAccess& operand, int start, int extent, const std::string& first,
                     int sharers) {
     const bool is_k_major = operand.is_k_major();
@@ -64,6 +71,10 @@ class GemmWriter {
     }
   }
 
+  void declare_steps(const char* name, const GemmOperands& operands) {
+    out_.line("const u32 ", name, " = ", kernel_.count(ceil_div(operands.depth, line_)), ";");
+  }
+
   void write_setup() {
     const int warps = shape_.takes_turns() ? kWarpgroupWarps : kConsumerWarps;
     out_.line("char* const shared = ptx_dynamic_shared();");
@@ -75,11 +86,11 @@ class GemmWriter {
     out_.line(
         "const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32), lane = threadIdx.x % 32;");
     out_.line("const u32 rank = blockIdx.x % ", shape_.cluster, ";");
-    out_.line("const u32 steps = ",
-              kernel_.count(ceil_div(kernel_.nest.extents[kDepthAxis], line_)), ";");
+    declare_steps("steps", gemm_.operands);
+    if (gemm_.addend) declare_steps("addend_steps", gemm_.addend->operands);
     out_.open("if (threadIdx.x == 0)");
     for (const auto& [id, map] : kernel_.tensor_maps) out_.line("ptx_prefetch_map(m", id, ");");
-    out_.line("pipeline.init(", warps, ");");
+    out_.line("pipeline.init(", warps, gemm_.gather ? cat(", ", kWarpgroupWarps * kWarp) : "", ");");
     for (int consumer = 0; consumer < kConsumers && shape_.takes_turns(); ++consumer)
       out_.line("ptx_barrier_init(turns + ", consumer, ", ", kWarpgroupWarps, ");");
     epilogue_.init_barriers();
@@ -90,69 +101,78 @@ class GemmWriter {
     kernel_.await_earlier_kernels();
   }
 
-  void open_step_loop() {
+  void open_step_loop(const char* steps) {
     out_.line("#pragma unroll 1");
-    out_.open("for (u32 step = 0; step < steps; ++step, pipeline.ring.advance())");
+    out_.open("for (u32 step = 0; step < ", steps, "; ++step, pipeline.ring.advance())");
   }
 
   void write_producer() {
     out_.line("ptx_give_registers();");
-    out_.open("if (warp == 0 && ptx_elect())");
+    out_.open(gemm_.gather ? "" : "if (warp == 0 && ptx_elect())");
     open_tile_loop(text_, "", 1);
-    open_step_loop();
+    if (gemm_.gather) locate_gathered_rows(text_);
+    if (gemm_.addend) fill_stages("addend_steps", gemm_.addend->operands);
+    fill_stages("steps", gemm_.operands);
+    out_.close();
+    out_.close();
+  }
+
+  void fill_stages(const char* steps, const GemmOperands& operands) {
+    open_step_loop(steps);
     out_.line("const u32 depth = step * ", line_, ";");
-    out_.line("pipeline.acquire();");
-    write_copies(gemm_.a, 0, shape_.rows, "first_row", 1);
+    out_.line("pipeline.await_free();");
+    if (gemm_.gather) copy_gathered_lines(text_);
+    out_.open(gemm_.gather ? "if (warp == 0 && ptx_elect())" : "");
+    const int lines = shape_.columns + (gemm_.gather ? 0 : shape_.rows);
+    out_.line("ptx_barrier_expect(pipeline.full(), ", lines * kLineBytes, ");");
+    if (!gemm_.gather) write_copies(operands.a, 0, shape_.rows, "first_row", 1);
     int start = shape_.rows;
-    for (const TiledAccess& b : gemm_.b) {
+    for (const TiledAccess& b : operands.b) {
       write_copies(b, start, text_.width(), "first_column", shape_.cluster);
       start += text_.width();
     }
-    out_.close();
     out_.close();
     out_.close();
   }
 
   void write_consumer() {
     const bool turns = shape_.takes_turns();
+    const char* const all_steps = gemm_.addend ? "(addend_steps + steps)" : "steps";
     out_.line("ptx_take_registers();");
     out_.line("const u32 consumer = warp / ", kWarpgroupWarps,
               " - 1, own_rows = ", turns ? "0" : times("consumer", shape_.consumer_rows), ";");
     epilogue_.declare();
     if (turns) {
       out_.line("u32 turn = consumer ^ 1;");
-      out_.line("pipeline.ring.skip(consumer * steps);");
+      out_.line("pipeline.ring.skip(consumer * ", all_steps, ");");
     }
     open_tile_loop(text_, turns ? "consumer" : "", turns ? kConsumers : 1);
     epilogue_.start_loads();
     out_.line(name_of(kernel_.body[gemm_.dots[0]].dtype), " sums[", shape_.row_blocks(), "][",
               shape_.columns / 2, gemm_.promotes ? "] = {};" : "];");
     if (turns) out_.line("ptx_barrier_wait(turns + consumer, turn);");
-    gemm_.promotes ? write_promoting_loop() : write_main_loop();
+    gemm_.promotes ? write_promoting_loop() : write_main_loops();
     if (turns) {
       out_.line("if (lane == 0) ptx_barrier_arrive(turns + (consumer ^ 1));");
       out_.line("turn ^= 1;");
-      out_.line("pipeline.ring.skip(steps);");
+      out_.line("pipeline.ring.skip(", all_steps, ");");
     }
-    if (!gemm_.promotes) {
-      out_.line("ptx_wgmma_wait(0);");
-      out_.line("pin_sums(sums);");
-      out_.line("pipeline.release(previous);");
-    }
+    if (!gemm_.promotes) finish_products();
     epilogue_.write();
     out_.close();
     epilogue_.finish();
   }
 
-  void open_consumer_step() {
+  void open_consumer_step(const char* steps) {
     const auto describe = [&](const TiledAccess& operand, const std::string& start) {
       return cat("describe_operand(pipeline.stage() + ", start, " * ", kLineBytes, ", ",
                  operand.is_k_major() ? kDescriptorUnit : line_ * kLineBytes, ")");
     };
-    open_step_loop();
-    out_.line("const u64 a = ", describe(gemm_.a, "own_rows"), ";");
-    out_.line("const u64 b = ", describe(gemm_.b[0], cat(shape_.rows)), ";");
+    open_step_loop(steps);
+    out_.line("const u64 a = ", describe(gemm_.operands.a, "own_rows"), ";");
+    out_.line("const u64 b = ", describe(gemm_.operands.b[0], cat(shape_.rows)), ";");
     out_.line("pipeline.await_full();");
+    if (gemm_.gather) out_.line("ptx_publish_shared();");
   }
 
   // Issues a step's products for `count` blocks of rows, into the rows of the array `sums`.
@@ -166,17 +186,33 @@ class GemmWriter {
     for (int block = 0; block < count; ++block) {
       out_.line("ptx_wgmma(", sums, "[", block, "], a + ",
                 (first + block) * kWgmmaRows * kLineBytes / kDescriptorUnit, " + k * ",
-                advance(gemm_.a), ", b + k * ", advance(gemm_.b[0]), ", ", accumulates, ");");
+                advance(gemm_.operands.a), ", b + k * ", advance(gemm_.operands.b[0]), ", ", accumulates, ");");
     }
     out_.close();
     out_.line("ptx_wgmma_commit();");
   }
 
-  // One step's products stay in flight while the next step's are issued.
-  void write_main_loop() {
+  void finish_products() {
+    out_.line("ptx_wgmma_wait(0);");
+    out_.line("pin_sums(sums);");
+    out_.line("pipeline.release(previous);");
+  }
+
+  // The addend comes first, so that it can be scaled alone.
+  void write_main_loops() {
     out_.line("u32 previous = 0;");
-    open_consumer_step();
-    multiply("sums", 0, shape_.row_blocks(), "step | k");
+    if (!gemm_.addend) return write_main_loop("steps", "step | k");
+    write_main_loop("addend_steps", "step | k");
+    finish_products();
+    if (gemm_.addend->factor != 1)
+      out_.line("scale_sums(sums, ", literal({.real = gemm_.addend->factor}), ");");
+    write_main_loop("steps", "1");
+  }
+
+  // One step's products stay in flight while the next step's are issued.
+  void write_main_loop(const char* steps, const char* accumulates) {
+    open_consumer_step(steps);
+    multiply("sums", 0, shape_.row_blocks(), accumulates);
     out_.line("ptx_wgmma_wait(1);");
     out_.line("if (step > 0) pipeline.release(previous);");
     out_.line("previous = pipeline.ring.slot;");
@@ -186,7 +222,7 @@ class GemmWriter {
   // The other consumer's products fill the time in which this one adds.
   void write_promoting_loop() {
     out_.line("f32 part[1][", shape_.columns / 2, "];");
-    open_consumer_step();
+    open_consumer_step("steps");
     for (int block = 0; block < shape_.row_blocks(); ++block) {
       multiply("part", block, 1, "k");
       out_.line("ptx_wgmma_wait(0);");

@@ -167,7 +167,8 @@ Points GemmEpilogue::points() const {
 
 void GemmEpilogue::write() {
   const int each = kWarpRows * shape_.piece_columns / kWarp;
-  const bool unrolls = gemm_.epilogue_instructions(kernel_.body) * each * pieces_ <= kMostUnrolledEpilogue;
+  const bool unrolls =
+      gemm_.epilogue_instructions(kernel_.body) * each * pieces_ <= kMostUnrolledEpilogue;
   out_.line("#pragma unroll ", unrolls ? pieces_ : 1);
   out_.open("for (u32 piece = 0; piece < ", pieces_, "; ++piece)");
   locate("piece");
@@ -186,10 +187,8 @@ void GemmEpilogue::evaluate() {
   for (const TiledAccess& load : gemm_.loads)
     strip.define(load.id, widened(body[load.id].stored, cat("r", load.id, "[u][l]")));
   for (const auto& [id, value] : hoisted_) strip.define(id, value);
-  if (gemm_.groups) {
-    strip.define(gemm_.groups->start, "group_start");
-    strip.define(gemm_.groups->length, "group_length");
-  }
+  if (gemm_.addend) strip.define(gemm_.addend->dot, "0.0f");  // the first sum holds it
+  text_.define_group(strip);
   std::vector<OpId> roots, row_sums;
   for (const OpId id : writes_of(body)) {
     const OpId value = body[id].args[0];

@@ -4,8 +4,10 @@
 #include <numeric>
 
 #include "ir/contraction.h"
+#include "sym/bounds.h"
 #include "sym/interval.h"
 #include "sym/polynomial.h"
+#include "targets/cuda/matmul/linear_use.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -39,9 +41,18 @@ class GemmFinder {
 
   std::optional<GemmNest> find(const Contraction& contraction) {
     gemm_.dots = contraction.dots;
-    if (contraction.activations.size() != 1 || gemm_.dots.size() > kMostProducts ||
-        !has_plain_epilogue() || !find_groups(load_of(contraction.activations[0])) ||
-        !find_operands(contraction.activations[0])) {
+    const Op& first = body_[gemm_.dots[0]];
+    type_ = first.stored;
+    gemm_.element_bytes = byte_size(type_);
+    gemm_.promotes = is_fp8(type_) && !first.relaxed;
+    const auto is_like_first = [&](OpId dot) {
+      return body_[dot].stored == type_ && body_[dot].relaxed == first.relaxed &&
+             terms_of(body_, dot).size() == 1;
+    };
+    if ((!is_narrow_float(type_) && type_ != DType::I8) || gemm_.dots.size() > kMostProducts ||
+        !std::ranges::all_of(gemm_.dots, is_like_first) ||
+        (contraction.activations.size() > 1 && !find_addend()) || !find_main_operands() ||
+        !has_plain_epilogue()) {
       return std::nullopt;
     }
     find_staged_accesses();
@@ -52,78 +63,134 @@ class GemmFinder {
   // Whether all but the Dots' own terms is done once for each result. A failed check would call a
   // function, which the tensor cores' pipeline does not allow.
   bool has_plain_epilogue() const {
+    if (std::ranges::any_of(body_, &Op::is_check)) return false;
     const std::vector<bool> epilogue = gemm_.epilogue(body_);
     for (OpId id = 0; id < body_.size(); ++id) {
       if (epilogue[id] && (placements_[id].level != Level::Row ||
-                           body_[id].kind == OpKind::Reduce || body_[id].is_check())) {
+                           body_[id].kind == OpKind::Reduce)) {
         return false;
       }
     }
     return true;
   }
 
-  // Integers are widened before they are multiplied, and terms past a group's end are zeroed.
+  OpId factor_of(OpId dot, int side) const { return body_[body_[dot].args[0]].args[side]; }
+
+  bool is_zero(OpId id) const {
+    const Op& op = body_[id];
+    return op.kind == OpKind::Round ? is_zero(op.args[0])
+                                    : op.kind == OpKind::Constant && op.real == 0;
+  }
+
+  // Integers are widened before they are multiplied, and terms that are masked off are zeroed.
   OpId load_of(OpId factor) const {
     const Op& op = body_[factor];
-    if (op.kind == OpKind::Select && body_[op.args[1]].mask == op.args[0] &&
-        body_[op.args[2]].kind == OpKind::Constant && body_[op.args[2]].real == 0) {
+    if (op.kind == OpKind::Select && body_[op.args[1]].mask == op.args[0] && is_zero(op.args[2]))
       return op.args[1];
-    }
     return op.kind == OpKind::Cast && op.dtype == DType::I32 ? op.args[0] : factor;
   }
 
-  // False if A has a mask that is not a group's.
-  bool find_groups(OpId a) {
-    const OpId mask = body_[a].mask;
-    if (mask == kNoOp) return true;
-    if (body_[a].kind != OpKind::Load || body_[mask].kind != OpKind::Inside) return false;
-    const GemmAxis axis = body_[mask].index[0].uses_axis(kDepthAxis) ? kDepthAxis : kRowAxis;
- const Expr length = body_[mask].index[0] + axes_[axis] + 1;
-    std::vector<OpId> loaded = body_[a].inputs();
-    std::erase(loaded, mask);
-    if (length.as_atom() == nullptr || length.as_atom()->kind != AtomKind::Loaded ||
-        loaded.size() != 1) {
+  bool loads_operand(OpId id) const {
+    const Op& op = body_[id];
+    return op.kind == OpKind::Load && (is_fp8(type_) ? is_fp8(op.stored) : op.stored == type_);
+  }
+
+  // How much of the axis the mask lets through, from its start. Empty if it does something else.
+  std::optional<Expr> length_under(OpId mask, GemmAxis axis) const {
+    if (mask == kNoOp) return nest_.extents[axis];
+    if (body_[mask].kind != OpKind::Inside) return std::nullopt;
+    const Expr length = body_[mask].index[0] + axes_[axis] + 1;
+    return length.mentions().axes == 0 ? std::optional(length) : std::nullopt;
+  }
+
+  bool find_groups(OpId mask) {
+    const GemmAxis axis = length_under(mask, kDepthAxis) ? kDepthAxis : kRowAxis;
+    const Expr extent = length_under(mask, axis).value_or(0);
+    const AtomNode* const length = extent.as_atom();
+    if (length == nullptr || length->kind != AtomKind::Loaded ||
+        body_[length->id].kind != OpKind::Sub) {
       return false;
     }
-    const GemmGroups& groups = gemm_.groups.emplace(axis, loaded[0], length.as_atom()->id, mask);
+    gemm_.groups = {axis, body_[length->id].args[1], length->id, mask};
     const auto is_masked = [&](OpId id) {
       return body_[id].mask != kNoOp && needed_by(body_, {body_[id].mask})[mask];
     };
-    return (placements_[groups.start].axes | placements_[groups.length].axes) >> kRowAxis == 0 &&
+    return placements_[length->id].axes >> kRowAxis == 0 &&
            (axis == kDepthAxis || std::ranges::all_of(writes_of(body_), is_masked));
   }
 
-  bool find_operands(OpId activation) {
-    const Op& first = body_[gemm_.dots[0]];
-    const DType type = first.stored;
-    gemm_.element_bytes = byte_size(type);
-    gemm_.promotes = is_fp8(type) && !first.relaxed;
-    const auto operand = [&](OpId factor, GemmAxis side) -> std::optional<TiledAccess> {
-      const Op& load = body_[load_of(factor)];
-      if (load.kind != OpKind::Load || (is_fp8(type) ? !is_fp8(load.stored) : load.stored != type))
+  // The tensor cores can transpose only 16-bit operands.
+  std::optional<TiledAccess> operand(OpId factor, GemmAxis side, OpId mask) const {
+    const OpId load = load_of(factor);
+    if (!loads_operand(load)) return std::nullopt;
+    const auto k_major = tiled(load, kDepthAxis, side, mask);
+    return k_major || !is_half(type_) ? k_major : tiled(load, side, kDepthAxis, mask);
+  }
+
+  // `mask` is one that shortens K.
+  std::optional<GemmOperands> operands_of(const std::optional<TiledAccess>& a,
+                                          const std::vector<OpId>& dots, OpId mask) const {
+    const std::optional<Expr> depth = length_under(mask, kDepthAxis);
+    if (!a || !depth || !depth->is_size() || !is_positive(*depth)) return std::nullopt;
+    GemmOperands operands{*a, {}, *depth};
+    for (const OpId dot : dots) {
+      const std::optional<TiledAccess> b = operand(factor_of(dot, 1), kColumnAxis, mask);
+      if (!b || (!b->is_k_major() && b->columns_within(2 * kShortestRun) < 2 * kShortestRun) ||
+          (!operands.b.empty() && !lie_alike(*b, operands.b[0]))) {
         return std::nullopt;
-      // The tensor cores can transpose only 16-bit operands.
-      const auto k_major = tiled(load_of(factor), kDepthAxis, side);
-      return k_major || !is_half(type) ? k_major : tiled(load_of(factor), side, kDepthAxis);
-    };
-    const std::optional<TiledAccess> a = operand(activation, kRowAxis);
-    if (!a || (!is_half(type) && !is_fp8(type) && type != DType::I8) ||
-        (gemm_.is_grouped_along(kRowAxis) && !a->is_k_major())) {
-      return false;
-    }
-    gemm_.a = *a;
-    for (const OpId dot : gemm_.dots) {
-      const std::vector<OpId> terms = terms_of(body_, dot);
-      const auto b = operand(body_[terms[0]].args[1], kColumnAxis);
-      if (terms.size() != 1 || !b || body_[dot].relaxed != first.relaxed) return false;
-      const TiledAccess& model = gemm_.b.empty() ? *b : gemm_.b[0];
-      if (b->along != model.along || body_[b->id].stored != body_[model.id].stored ||
-          (!b->is_k_major() && b->columns_within(2 * kShortestRun) < 2 * kShortestRun)) {
-        return false;
       }
-      gemm_.b.push_back(*b);
+      operands.b.push_back(*b);
     }
-    return true;
+    return operands;
+  }
+
+  bool lie_alike(const TiledAccess& x, const TiledAccess& y) const {
+    return x.along == y.along && body_[x.id].stored == body_[y.id].stored;
+  }
+
+  bool find_addend() {
+    const auto mask_of = [&](OpId dot) { return body_[load_of(factor_of(dot, 0))].mask; };
+    for (const int place : {1, 0}) {
+      const OpId dot = gemm_.dots[place], main = gemm_.dots[1 - place], mask = mask_of(dot);
+      const std::optional<double> factor = factor_of_second(body_, main, dot);
+      const auto operands = operands_of(operand(factor_of(dot, 0), kRowAxis, mask), {dot}, mask);
+      if (!factor || !operands || !is_half(type_) || mask_of(main) != kNoOp) continue;
+      gemm_.addend = {dot, *operands, *factor};
+      gemm_.dots = {main};
+      return true;
+    }
+    return false;
+  }
+
+  bool is_gathered(OpId id) const {
+    const Op& load = body_[id];
+    if (!loads_operand(id) || !is_half(type_) || gemm_.is_grouped_along(kDepthAxis)) return false;
+    const Expr start = load.index[0] - axes_[kDepthAxis];
+    const auto is_by_row = [&](OpId input) { return placements_[input].axes >> kColumnAxis == 0; };
+    const int alignment = kLineAlignment / gemm_.element_bytes;
+    return start.mentions().loaded && start.mentions().axes >> kColumnAxis == 0 &&
+           is_nonnegative(start) && std::ranges::all_of(load.inputs(), is_by_row) &&
+           assumptions_.divides(alignment, start) &&
+           assumptions_.divides(alignment, nest_.extents[kDepthAxis]);
+  }
+
+  bool find_main_operands() {
+    const OpId factor = factor_of(gemm_.dots[0], 0);
+    const auto [condition, chosen, otherwise] = body_[factor].args;
+    const bool zeroes_rows = body_[factor].kind == OpKind::Select && is_zero(chosen) &&
+                             placements_[condition].axes >> kColumnAxis == 0;
+    const OpId load = zeroes_rows ? otherwise : load_of(factor);
+    if (body_[load].mask != kNoOp && !find_groups(body_[load].mask)) return false;
+    std::optional<TiledAccess> a = operand(factor, kRowAxis, kNoOp);
+    if (!a && is_gathered(load)) {
+      a = {load, kDepthAxis, kRowAxis, {}, {}, {}};
+      gemm_.gather = {zeroes_rows ? condition : kNoOp};
+    }
+    const std::optional<GemmOperands> operands = operands_of(a, gemm_.dots, kNoOp);
+    if (!operands || (gemm_.is_grouped_along(kRowAxis) && !operands->a.is_k_major())) return false;
+    gemm_.operands = *operands;
+    return !gemm_.addend || (!gemm_.gather && lie_alike(gemm_.addend->operands.a, operands->a) &&
+                             lie_alike(gemm_.addend->operands.b[0], operands->b[0]));
   }
 
   // Stores come first, since a direct one fills only part of a sector.
@@ -167,12 +234,12 @@ class GemmFinder {
     return at(0) + step * column;
   }
 
-  std::optional<TiledAccess> tiled(OpId id, GemmAxis along, GemmAxis across) const {
+  std::optional<TiledAccess> tiled(OpId id, GemmAxis along, GemmAxis across, OpId mask = kNoOp) const {
     const Op& op = body_[id];
     const bool is_grouped = gemm_.is_grouped_along(across);
     TiledAccess access{id, along, across, {}, {}, {}};
     const std::optional<Expr> index = by_matrix_columns(op.index[0], access);
-    if (!index || op.mask != (is_grouped ? gemm_.groups->mask : kNoOp)) return std::nullopt;
+    if (!index || op.mask != (is_grouped ? gemm_.groups->mask : mask)) return std::nullopt;
     const auto line = stride_of(*index, across), batch = stride_of(*index, kBatchAxis);
     if (!line || !batch || (is_grouped && *batch != 0)) return std::nullopt;
     Expr offset = *index - axes_[along] - *line * axes_[across] - *batch * axes_[kBatchAxis];
@@ -196,6 +263,7 @@ class GemmFinder {
   const Assumptions& assumptions_;
   std::vector<Placement> placements_;
   std::vector<Expr> axes_;
+  DType type_ = DType::BF16;  // of the operands
   GemmNest gemm_;
 };
 
@@ -214,7 +282,7 @@ std::optional<GemmNest> GemmNest::of(const LoopNest& nest, const Assumptions& as
 
 std::vector<bool> GemmNest::epilogue(const Body& body) const {
   const auto is_given = [&](OpId id) {
-    return std::ranges::count(dots, id) > 0 ||
+    return std::ranges::count(dots, id) > 0 || (addend && id == addend->dot) ||
            (groups && (id == groups->start || id == groups->length));
   };
   std::vector<bool> marked = needed_by(body, writes_of(body), is_given);

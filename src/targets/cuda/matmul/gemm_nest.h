@@ -29,12 +29,32 @@ struct GemmGroups {
   OpId start = kNoOp, length = kNoOp, mask = kNoOp;
 };
 
-// A nest as the Hopper kernel sees it: products of one matrix A with one or more matrices B, and
-// an epilogue of their sums.
-struct GemmNest {
-  std::vector<OpId> dots;
+// One matrix A, and one or more matrices B that lie the same way.
+struct GemmOperands {
   TiledAccess a;
-  std::vector<TiledAccess> b;  // by dot; all lie the same way
+  std::vector<TiledAccess> b;
+  Expr depth;  // K
+};
+
+// A further product that the epilogue only adds to the first, as it does a LoRA branch. The two
+// share their sums. Its operands lie as the first's do, and are masked where its K is shorter.
+struct GemmAddend {
+  OpId dot = kNoOp;
+  GemmOperands operands;
+  double factor = 1;
+};
+
+// Each row of A is contiguous, but starts at a place that is loaded.
+struct GemmGather {
+  OpId is_zero = kNoOp;  // whether the row is replaced by zeros; absent for never
+};
+
+// A nest as the Hopper kernel sees it: products that share A, and an epilogue of their sums.
+struct GemmNest {
+  std::vector<OpId> dots;  // one for each B
+  GemmOperands operands;
+  std::optional<GemmAddend> addend;
+  std::optional<GemmGather> gather;
   int element_bytes = 0;       // of the operands
   // The tensor cores keep too few bits of an fp8 sum, so each step's is added to one in fp32.
   bool promotes = false;

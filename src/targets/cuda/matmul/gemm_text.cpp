@@ -20,10 +20,10 @@ bool GemmText::stops_with_group(const TiledAccess& access) const {
          (access.across == kDepthAxis || kernel.body[access.id].writes());
 }
 
-void GemmText::add_map(const TiledAccess& access, int length, int lines) {
+void GemmText::add_map(const TiledAccess& access, int length, int lines, const Expr& depth) {
   const Op& op = kernel.body[access.id];
   const auto size = [&](GemmAxis axis) {
-    const Expr& extent = kernel.nest.extents[axis];
+    const Expr& extent = axis == kDepthAxis ? depth : kernel.nest.extents[axis];
     if (axis != kColumnAxis || access.run == 0) return extent;
     return (floor_div(extent, access.run) - 1) * access.pitch + access.run;
   };
@@ -41,6 +41,12 @@ void GemmText::add_map(const TiledAccess& access, int length, int lines) {
     map.offset = map.offset - access.line_stride * lines;
     map.sizes = {map.sizes[0], lines, map.sizes[1] + 1};
   }
+}
+
+void GemmText::define_group(Strip& strip) const {
+  if (!gemm.groups) return;
+  strip.define(gemm.groups->start, "group_start");
+  strip.define(gemm.groups->length, "group_length");
 }
 
 std::string GemmText::box(const TiledAccess& access, const std::string& along,

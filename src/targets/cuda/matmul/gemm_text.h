@@ -18,8 +18,12 @@ struct GemmText {
   // The elements in an operand's line: a step along K.
   int line() const { return kLineBytes / gemm.element_bytes; }
 
-  // Gives the kernel the access's tensor map, for boxes of `lines` lines of `length` elements.
-  void add_map(const TiledAccess& access, int length, int lines);
+  // Gives the kernel the access's tensor map, for boxes of `lines` lines of `length` elements. An
+  // operand ends at `depth` along K.
+  void add_map(const TiledAccess& access, int length, int lines, const Expr& depth = 0);
+
+ // Tells the strip the bounds of the group in hand, if there are groups.
+ void define_group(Strip& strip) const;
 
   // The arguments that name the box at these places of the access's two axes.
   std::string box(const TiledAccess& access, const std::string& along,

@@ -30,7 +30,8 @@ void load_group_bounds(GemmText& text, const std::string& group) {
                 ", group_length = ", strip.value(groups.length), ";");
 }
 
-// Only the device knows how many rows each group has, so a walk passes through them, counting tiles.
+// Only the device knows how many rows each group has, so a walk passes through them, counting
+// tiles.
 void advance_to_group(GemmText& text) {
   SourceWriter& out = text.out;
   out.open("while (tile >= group_end && next_group < ",

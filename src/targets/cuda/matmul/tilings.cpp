@@ -6,6 +6,7 @@
 #include "codegen/access.h"
 #include "support/integer.h"
 #include "targets/cuda/matmul/gemm_layout.h"
+#include "targets/cuda/matmul/row_gather.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -38,13 +39,17 @@ class GemmCost {
     if (gemm.groups)
       sizes_[gemm.groups->axis] = ceil_quotient(sizes_[gemm.groups->axis], sizes_[kBatchAxis]);
     steps_ = ceil_quotient(sizes_[kDepthAxis] * gemm.element_bytes, kLineBytes);
-    for (const Op& op : nest.body) {
+    if (gemm.addend) {
+ const int64_t depth = evaluate(gemm.addend->operands.depth, workload.symbols);
+ steps_ += ceil_quotient(depth * gemm.element_bytes, kLineBytes);
+ }
+ for (const Op& op : nest.body) {
       const bool is_tile = op.accesses_memory() && op.index[0].uses_axis(kRowAxis) &&
                            op.index[0].uses_axis(kColumnAxis);
       if (is_tile) cycles_per_result_ += kCyclesPerByte * byte_size(op.stored);
     }
     cycles_per_result_ += kCyclesPerInstruction * gemm.epilogue_instructions(nest.body);
- is_grouped_ = gemm.is_grouped_along(kRowAxis);
+    is_grouped_ = gemm.is_grouped_along(kRowAxis);
   }
 
   double of(const GemmShape& shape, double slowness) const {
@@ -77,10 +82,12 @@ class GemmCost {
 // The shape with the most stages and the widest pieces that shared memory holds.
 std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const GemmNest& gemm) {
   const int width = shape.columns / static_cast<int>(gemm.dots.size());
-  if (!gemm.b[0].is_k_major() && width * gemm.element_bytes % kLineBytes != 0) return {};
+  if (!gemm.operands.b[0].is_k_major() && width * gemm.element_bytes % kLineBytes != 0) return {};
+  if (gemm.gather && shape.rows > kMostGatheredRows) return {};
   // Consumers that take turns must know how many steps the other takes.
   const bool may_take_turns = !gemm.promotes && !gemm.is_grouped_along(kDepthAxis);
-  if (sum_registers(gemm, shape) > kMostHeldRegisters || (shape.takes_turns() && !may_take_turns)) return {};
+  if (sum_registers(gemm, shape) > kMostHeldRegisters || (shape.takes_turns() && !may_take_turns))
+    return {};
   for (shape.stages = kMostStages; shape.stages >= kFewestStages; --shape.stages) {
     for (const int columns : {64, 32}) {
       shape.piece_columns = columns;
@@ -99,7 +106,7 @@ std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const
 bool has_work_to_fuse(const LoopNest& nest, const GemmNest& gemm) {
   const Body& body = nest.body;
   const std::vector<OpId> writes = writes_of(body);
-  if (writes.size() > 1 || gemm.stores.empty()) return true;
+  if (writes.size() > 1 || gemm.stores.empty() || gemm.gather) return true;
   const Op& dot = body[gemm.dots[0]];
   if (!is_fp8(dot.stored) &&
       body[writes[0]].stored != (is_half(dot.stored) ? dot.stored : dot.dtype))

@@ -12,7 +12,7 @@ std::string wgmma_definition(const Body& body, const GemmNest& gemm, int columns
     places.push_back(cat("%", i));
     sums.push_back(cat(is_float(type) ? "\"+f\"" : "\"+r\"", "(d[", i, "])"));
   }
-  const TiledAccess &a = gemm.a, &b = gemm.b[0];
+  const TiledAccess &a = gemm.operands.a, &b = gemm.operands.b[0];
   const std::string types =
       is_float(type) ? cat("f32.", name_of(body[a.id].stored), ".", name_of(body[b.id].stored))
                      : "s32.s8.s8";

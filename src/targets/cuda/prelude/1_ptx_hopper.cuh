@@ -107,6 +107,22 @@ __device__ inline void ptx_multicast_box(char* to, const TensorMap& map, int x, 
       : "memory");
 }
 
+//: ptx_copy_sixteen
+// Starts a copy of 16 bytes to shared memory, or of zeros.
+__device__ inline void ptx_copy_sixteen(char* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(ptx_shared_address(to)),
+               "l"(from), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+//: ptx_arrive_after_copies
+// Once all of those that this thread has started are done.
+__device__ inline void ptx_arrive_after_copies(u64* barrier) {
+  asm volatile(
+      "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ptx_shared_address(barrier))
+      : "memory");
+}
+
 //: ptx_prefetch_box
 __device__ inline void ptx_prefetch_box(const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),

@@ -39,17 +39,17 @@ struct Pipeline {
   u64* barriers;  // for each stage whether it is full, then for each whether it is free
   Ring<kStages> ring = {};
 
-  __device__ void init(u32 reading_warps) const {
+  // Beside the copy engine, `copying_threads` may each fill part of a stage.
+  __device__ void init(u32 reading_warps, u32 copying_threads = 0) const {
     for (u32 slot = 0; slot < kStages; ++slot) {
-      ptx_barrier_init(barriers + slot, 1);
+      ptx_barrier_init(barriers + slot, 1 + copying_threads);
       ptx_barrier_init(barriers + kStages + slot, reading_warps * kCluster);
     }
   }
   __device__ char* stage() const { return stages + ring.slot * kStageBytes; }
   __device__ u64* full() const { return barriers + ring.slot; }
-  __device__ void acquire() const {
+  __device__ void await_free() const {
     ptx_barrier_wait(barriers + kStages + ring.slot, ring.parity ^ 1);
-    ptx_barrier_expect(full(), kStageBytes);
   }
   __device__ void await_full() const { ptx_barrier_wait(full(), ring.parity); }
   __device__ void release(u32 slot) const {
@@ -73,6 +73,31 @@ template <class T, int kBlocks, int kSums>
 __device__ inline void pin_sums(T (&sums)[kBlocks][kSums]) {
   UNROLL for (auto& block : sums) {
     UNROLL for (T& sum : block) ptx_pin(sum);
+  }
+}
+
+//: scale_sums
+template <int kBlocks, int kSums>
+__device__ inline void scale_sums(f32 (&sums)[kBlocks][kSums], f32 factor) {
+  UNROLL for (auto& block : sums) {
+    UNROLL for (f32& sum : block) sum *= factor;
+  }
+  pin_sums(sums);
+}
+
+//: gather_lines
+// A warpgroup copies 128 bytes of each row of a tile, from element `first` on, swizzled as the copy
+// engine would. This thread's rows lie 16 apart. Those with a negative start give zeros, as does
+// all from element `end` on.
+template <class T, int kRows>
+__device__ inline void gather_lines(char* to, const T* from, const idx (&starts)[kRows], u32 first,
+                                    u32 end) {
+  const u32 line = threadIdx.x / 8, part = threadIdx.x % 8;
+  const u32 element = first + part * (16 / sizeof(T));
+  UNROLL for (int u = 0; u < kRows; ++u) {
+    const bool exists = starts[u] >= 0 && element < end;
+    ptx_copy_sixteen(to + (line + 16 * u) * 128 + (part ^ line % 8) * 16,
+                     from + (exists ? u32(starts[u]) + element : 0), exists);
   }
 }
 
