@@ -81,8 +81,8 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
           .tiles_attention =
               [&](const Device& device, const AttentionProblem& problem) {
                 const auto target = find_target(targets, device);
-                return target &&
-                       target->tiles_attention(problem, options.enabled.contains("attention_kernel"));
+                return target && target->tiles_attention(
+                                     problem, options.enabled.contains("attention_kernel"));
               },
           .streams_factors =
               [&](const Device& device, const LoopNest& nest) {
@@ -98,9 +98,10 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
           .eligibility_of =
               [&](const Device& device, const LoopNest& nest) {
                 const auto target = find_target(targets, device);
-                Eligibility found = target->eligibility_of(nest, options.enabled.contains("matmul_kernel"));
+                Eligibility found =
+                    target->eligibility_of(nest, options.enabled.contains("matmul_kernel"));
                 found.is_timed = options.may_time() &&
-                       (options.search == Search::Wide || target->is_on_its_chip());
+                                 (options.search == Search::Wide || target->is_on_its_chip());
                 return found;
               },
           .takes =

@@ -46,6 +46,7 @@ class JitKernel final : public Kernel {
            (find_provisional(slot) != nullptr && !blueprint_.target->can_time(stream));
   }
 
+  bool rivals_library() const { return needs_guards_; }
   bool tunes_ahead() const { return blueprint_.options.tune_ahead; }
 
   struct Need {
@@ -206,8 +207,15 @@ std::set<const Kernel*> busiest_kernels(std::span<const Upcoming> launches) {
     bytes[kernel] += static_cast<double>(static_cast<JitKernel*>(kernel)->traffic(symbols));
   }
   std::ranges::stable_sort(kernels, std::greater{}, [&](const Kernel* x) { return bytes[x]; });
-  kernels.resize(std::min(kernels.size(), kMostQuickSearches));
-  return {kernels.begin(), kernels.end()};
+  // A large matmul's bytes say little of its time beside another kernel's, so each kind has its
+  // own.
+  std::set<const Kernel*> busiest;
+  std::array<size_t, 2> taken{};
+  for (const Kernel* kernel : kernels) {
+    const bool is_matmul = static_cast<const JitKernel*>(kernel)->rivals_library();
+    if (taken.at(is_matmul ? 1 : 0)++ < kMostQuickSearches) busiest.insert(kernel);
+  }
+  return busiest;
 }
 
 std::vector<JitKernel::Need> needs_of(std::span<const Upcoming> launches, void* stream) {

@@ -113,7 +113,8 @@ class Tuning {
     if (request_.workload.search != Search::Wide) return std::nullopt;
     const std::vector<Tiling> tilings = target_.tilings(blueprint_.nest, request_.workload);
     std::vector<std::string> names(tilings.size());
-    std::ranges::transform(tilings, names.begin(), [](const Tiling& tiling) { return cat(tiling); });
+    std::ranges::transform(tilings, names.begin(),
+                           [](const Tiling& tiling) { return cat(tiling); });
     const std::optional<int> chosen = overridden(names);
     return chosen ? std::optional(tilings.at(*chosen)) : std::nullopt;
   }

@@ -17,6 +17,8 @@ constexpr double kMinorRatio = 4;
 constexpr int64_t kWindowWidth = 7;
 constexpr int64_t kWindowElements = 25;
 
+constexpr int64_t kSmallestMatmulTile = 256;  // results
+
 // A nest's memory operations, weighed at nominal sizes.
 class Accesses {
  public:
@@ -171,7 +173,12 @@ std::vector<Expr> index_magnitudes(const LoopNest& nest) {
   };
   // A matmul's multiplications are never counted, only its results and its terms.
   if (std::ranges::none_of(nest.body, &Op::multiplies_matrices)) bound(product(nest.extents));
-  bound(product(nest.outer()));
+  // Groups share out one set of rows, so only their tiles are counted, and not their points.
+  const auto is_in_group = [](const Op& op) {
+    return op.writes() && op.index[0].mentions().loaded;
+  };
+  const bool has_groups = Contraction::of(nest) && std::ranges::any_of(nest.body, is_in_group);
+  bound(floor_div(product(nest.outer()), has_groups ? kSmallestMatmulTile : 1));
   bound(product(nest.inner()));
   for (const Op& op : nest.body) {
     for (const Expr& index : op.index) {

@@ -58,24 +58,30 @@ std::optional<Tensor> bias_epilogue_of(const Program& program, const Typed<Matmu
   return std::nullopt;
 }
 
+bool try_attaching_bias(const Program& program, const Options& options, Step& step,
+                        const Step& next) {
+  auto* const matmul = std::get_if<Typed<Matmul>>(&step.work);
+  if (matmul == nullptr || matmul->epilogue || !next.is_nest() || next.mutates) return false;
+  const Tensor& product = program.values[matmul->operation.result];
+  // A fused product is not rounded to its own type.
+  if (is_half(product.dtype) && !options.upcast_to_fp32) return false;
+  matmul->epilogue = next.nest();
+  const std::vector<BufferId> results = footprint_of(program, next).writes;
+  if (bias_epilogue_of(program, *matmul) && is_dense(program.type_of(results[0])) &&
+      program.type_of(results[0]).elements() == product.elements()) {
+    step.origins = united(step.origins, next.origins);
+    return true;
+  }
+  matmul->epilogue.reset();
+  return false;
+}
+
 int attach_epilogues(Program& program, const Options& options) {
   const std::vector<int> readers = reader_counts(program);
   const auto try_attaching = [&](Step& step, const Step& next) {
-    auto* const matmul = std::get_if<Typed<Matmul>>(&step.work);
-    if (matmul == nullptr || matmul->epilogue || !next.is_nest() || next.mutates) return false;
-    const Tensor& product = program.values[matmul->operation.result];
-    // A fused product is not rounded to its own type.
-    if (readers[product.buffer] != 1 || (is_half(product.dtype) && !options.upcast_to_fp32))
-      return false;
-    matmul->epilogue = next.nest();
-    const std::vector<BufferId> results = footprint_of(program, next).writes;
-    if (bias_epilogue_of(program, *matmul) && is_dense(program.type_of(results[0])) &&
-        program.type_of(results[0]).elements() == product.elements()) {
-      step.origins = united(step.origins, next.origins);
-      return true;
-    }
-    matmul->epilogue.reset();
-    return false;
+    const auto* const matmul = std::get_if<Typed<Matmul>>(&step.work);
+    return matmul != nullptr && readers[program.values[matmul->operation.result].buffer] == 1 &&
+           try_attaching_bias(program, options, step, next);
   };
   std::vector<Step> steps;
   for (Step& step : program.steps) {
@@ -147,7 +153,8 @@ int attach_attention_epilogues(Program& program, const TargetInfo& target_info) 
   for (int position = 0; position < steps.size(); ++position) {
     Step& step = steps[position];
     if (!step.is_nest() || !is_attention(step.nest()) ||
-        !(target_info.is_tiled(step.device) || target_info.streams_factors(step.device, step.nest()))) {
+        !(target_info.is_tiled(step.device) ||
+          target_info.streams_factors(step.device, step.nest()))) {
       continue;
     }
     if (!merger) merger.emplace(program);

@@ -11,6 +11,10 @@ inline constexpr int kFarthestEpilogue = 8;  // steps, past which buffers would 
 // Returns how many it moved.
 int attach_epilogues(Program& program, const Options& options);
 
+// Likewise for one pair of steps, of which `next` must be the only reader of `step`'s result.
+bool try_attaching_bias(const Program& program, const Options& options, Step& step,
+                        const Step& next);
+
 // Gives nests that fusion leaves alone the map that reads their results.
 class EpilogueMerger {
  public:
@@ -20,8 +24,8 @@ class EpilogueMerger {
   // `position`, where the merged nest can run.
   std::optional<std::pair<int, LoopNest>> merged(int position, const LoopNest& host) const;
 
-  // `both` does the work of the steps at `positions`, of which the last reads the others. This drops
-  // the stores that only that one needed. Empty unless each write is made once a row.
+  // `both` does the work of the steps at `positions`, of which the last reads the others. This
+  // drops the stores that only that one needed. Empty unless each write is made once a row.
   std::optional<LoopNest> finished(const LoopNest& both, std::span<const int> positions) const;
 
   int users_of(BufferId buffer) const { return users_[buffer]; }

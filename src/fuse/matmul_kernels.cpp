@@ -23,8 +23,8 @@ bool have_common_buffer(const std::vector<BufferId>& a, const std::vector<Buffer
 
 // Whether the step may change what an earlier one reads.
 bool stops_moves(const Step& step) {
-  return step.mutates || (!step.is_nest() && step.typed() == nullptr &&
-                          step.call()->kind != CallKind::Bookkeeping);
+  return step.mutates ||
+         (!step.is_nest() && step.typed() == nullptr && step.call()->kind != CallKind::Bookkeeping);
 }
 
 class TiledMatmulGenerator {
@@ -176,10 +176,11 @@ class TiledMatmulGenerator {
     return try_replacing({source, position}, both->nest, both->checks);
   }
 
-  // With nothing to fuse, the library is too likely to win to repay a build, unless it is grouped.
+  // With nothing to fuse, a tiled target's vendor is too likely to win, unless it is grouped.
   bool generate_alone(int position) {
     const Typed<Matmul>* const matmul = matmul_at(position);
-    if (matmul == nullptr || (matmul->operation.kind != Matmul::Kind::Grouped &&
+    if (matmul == nullptr || (target_info_.is_tiled(steps_[position].device) &&
+                              matmul->operation.kind != Matmul::Kind::Grouped &&
                               !target_info_.options.enabled.contains("matmul_kernel"))) {
       return false;
     }
@@ -235,12 +236,25 @@ class TiledMatmulGenerator {
       if (part.unfused.empty()) fused.unfused.push_back(part);
       fused.unfused.insert(fused.unfused.end(), part.unfused.begin(), part.unfused.end());
     }
+    attach_bias_of_parts(fused);
     steps_[positions.back()] = std::move(fused);
     for (size_t i = positions.size() - 1; i-- > 0;) {
       steps_.erase(steps_.begin() + positions[i]);
       made_.erase(made_.begin() + positions[i]);
     }
     return true;
+  }
+
+  // The kernel's rival keeps the library's own way of adding a bias.
+  void attach_bias_of_parts(Step& fused) const {
+    std::vector<Step>& parts = fused.unfused;
+    const Options& options = target_info_.options;
+    if (parts.size() == 2 && options.allows("matmul_epilogue") &&
+        !have_common_buffer(footprint_of(program_, parts[0]).writes,
+                            footprint_of(program_, fused).writes) &&
+        try_attaching_bias(program_, options, parts[0], parts[1])) {
+      parts.pop_back();
+    }
   }
 
   Program& program_;

@@ -8,7 +8,7 @@
 #include "targets/cuda/driver/backend.h"
 #include "targets/cuda/driver/function.h"
 #include "targets/cuda/emit/emit.h"
-#include "targets/cuda/matmul/tilings.h"
+#include "targets/cuda/matmul/eligibility.h"
 #include "targets/cuda/nvrtc.h"
 #include "targets/cuda/tilings/tilings.h"
 

@@ -24,7 +24,7 @@ class GemmWriter {
   Expr write() {
     kernel_.definitions = wgmma_definition(kernel_.body, gemm_, shape_.columns);
     add_maps(gemm_.operands);
- if (gemm_.addend) add_maps(gemm_.addend->operands);
+    if (gemm_.addend) add_maps(gemm_.addend->operands);
     write_setup();
     out_.open("if (warp < ", kWarpgroupWarps, ")");
     write_producer();
@@ -90,7 +90,8 @@ class GemmWriter {
     if (gemm_.addend) declare_steps("addend_steps", gemm_.addend->operands);
     out_.open("if (threadIdx.x == 0)");
     for (const auto& [id, map] : kernel_.tensor_maps) out_.line("ptx_prefetch_map(m", id, ");");
-    out_.line("pipeline.init(", warps, gemm_.gather ? cat(", ", kWarpgroupWarps * kWarp) : "", ");");
+    out_.line("pipeline.init(", warps, gemm_.gather ? cat(", ", kWarpgroupWarps * kWarp) : "",
+              ");");
     for (int consumer = 0; consumer < kConsumers && shape_.takes_turns(); ++consumer)
       out_.line("ptx_barrier_init(turns + ", consumer, ", ", kWarpgroupWarps, ");");
     epilogue_.init_barriers();
@@ -172,7 +173,7 @@ class GemmWriter {
     out_.line("const u64 a = ", describe(gemm_.operands.a, "own_rows"), ";");
     out_.line("const u64 b = ", describe(gemm_.operands.b[0], cat(shape_.rows)), ";");
     out_.line("pipeline.await_full();");
-    if (gemm_.gather) out_.line("ptx_publish_shared();");
+    if (gemm_.gather && !getenv("GEMM_NOFENCE") /* KNOB */) out_.line("ptx_publish_shared();");
   }
 
   // Issues a step's products for `count` blocks of rows, into the rows of the array `sums`.
@@ -186,7 +187,8 @@ class GemmWriter {
     for (int block = 0; block < count; ++block) {
       out_.line("ptx_wgmma(", sums, "[", block, "], a + ",
                 (first + block) * kWgmmaRows * kLineBytes / kDescriptorUnit, " + k * ",
-                advance(gemm_.operands.a), ", b + k * ", advance(gemm_.operands.b[0]), ", ", accumulates, ");");
+                advance(gemm_.operands.a), ", b + k * ", advance(gemm_.operands.b[0]), ", ",
+                accumulates, ");");
     }
     out_.close();
     out_.line("ptx_wgmma_commit();");

@@ -66,8 +66,8 @@ class GemmFinder {
     if (std::ranges::any_of(body_, &Op::is_check)) return false;
     const std::vector<bool> epilogue = gemm_.epilogue(body_);
     for (OpId id = 0; id < body_.size(); ++id) {
-      if (epilogue[id] && (placements_[id].level != Level::Row ||
-                           body_[id].kind == OpKind::Reduce)) {
+      if (epilogue[id] &&
+          (placements_[id].level != Level::Row || body_[id].kind == OpKind::Reduce)) {
         return false;
       }
     }
@@ -234,7 +234,8 @@ class GemmFinder {
     return at(0) + step * column;
   }
 
-  std::optional<TiledAccess> tiled(OpId id, GemmAxis along, GemmAxis across, OpId mask = kNoOp) const {
+  std::optional<TiledAccess> tiled(OpId id, GemmAxis along, GemmAxis across,
+                                   OpId mask = kNoOp) const {
     const Op& op = body_[id];
     const bool is_grouped = gemm_.is_grouped_along(across);
     TiledAccess access{id, along, across, {}, {}, {}};

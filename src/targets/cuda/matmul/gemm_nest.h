@@ -55,7 +55,7 @@ struct GemmNest {
   GemmOperands operands;
   std::optional<GemmAddend> addend;
   std::optional<GemmGather> gather;
-  int element_bytes = 0;       // of the operands
+  int element_bytes = 0;  // of the operands
   // The tensor cores keep too few bits of an fp8 sum, so each step's is added to one in fp32.
   bool promotes = false;
   std::optional<GemmGroups> groups;

@@ -22,8 +22,8 @@ struct GemmText {
   // operand ends at `depth` along K.
   void add_map(const TiledAccess& access, int length, int lines, const Expr& depth = 0);
 
- // Tells the strip the bounds of the group in hand, if there are groups.
- void define_group(Strip& strip) const;
+  // Tells the strip the bounds of the group in hand, if there are groups.
+  void define_group(Strip& strip) const;
 
   // The arguments that name the box at these places of the access's two axes.
   std::string box(const TiledAccess& access, const std::string& along,

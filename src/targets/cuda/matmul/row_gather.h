@@ -6,7 +6,8 @@
 // bytes at a time. Eight threads share a line.
 namespace ferrite::cuda {
 
-inline constexpr int kMostGatheredRows = 128;  // in a tile: a thread holds the place of each of its own
+inline constexpr int kMostGatheredRows =
+    128;  // in a tile: a thread holds the place of each of its own
 
 // Finds where this thread's rows of the tile in hand lie.
 void locate_gathered_rows(GemmText& text);

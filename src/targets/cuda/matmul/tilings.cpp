@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
-#include "codegen/access.h"
 #include "support/integer.h"
 #include "targets/cuda/matmul/gemm_layout.h"
 #include "targets/cuda/matmul/row_gather.h"
@@ -11,11 +11,9 @@
 namespace ferrite::cuda {
 namespace {
 
-constexpr size_t kQuickGemms = 3;  // each takes about a second to build
+constexpr size_t kQuickGemms = 3;            // each takes up to a second to build
+constexpr double kMostQuickSlowness = 1.12;  // of an estimate, beside the best
 constexpr int kMostStages = 8, kFewestStages = 3;
-
-// Fewer results than this are read back too quickly for fusion to repay a build.
-constexpr int64_t kFewestResults = 1 << 20;
 
 struct TileForm {
   int rows, columns, consumer_rows;
@@ -23,10 +21,11 @@ struct TileForm {
 };
 
 constexpr std::array kTileForms{
-    TileForm{128, 256, 64, 1.0},   TileForm{128, 192, 64, 1.03}, TileForm{128, 128, 128, 1.08},
-    TileForm{256, 128, 128, 1.02}, TileForm{128, 128, 64, 1.1},  TileForm{64, 256, 64, 1.15},
+    TileForm{128, 256, 64, 1.0},   TileForm{128, 192, 64, 1.025}, TileForm{128, 128, 128, 1.045},
+    TileForm{256, 128, 128, 1.02}, TileForm{128, 128, 64, 1.1},   TileForm{64, 256, 64, 1.065},
     TileForm{64, 128, 64, 1.4},
 };
+constexpr double kSlownessWithoutCluster = 1.02;
 
 // Estimates in a multiprocessor's cycles.
 class GemmCost {
@@ -40,10 +39,10 @@ class GemmCost {
       sizes_[gemm.groups->axis] = ceil_quotient(sizes_[gemm.groups->axis], sizes_[kBatchAxis]);
     steps_ = ceil_quotient(sizes_[kDepthAxis] * gemm.element_bytes, kLineBytes);
     if (gemm.addend) {
- const int64_t depth = evaluate(gemm.addend->operands.depth, workload.symbols);
- steps_ += ceil_quotient(depth * gemm.element_bytes, kLineBytes);
- }
- for (const Op& op : nest.body) {
+      const int64_t depth = evaluate(gemm.addend->operands.depth, workload.symbols);
+      steps_ += ceil_quotient(depth * gemm.element_bytes, kLineBytes);
+    }
+    for (const Op& op : nest.body) {
       const bool is_tile = op.accesses_memory() && op.index[0].uses_axis(kRowAxis) &&
                            op.index[0].uses_axis(kColumnAxis);
       if (is_tile) cycles_per_result_ += kCyclesPerByte * byte_size(op.stored);
@@ -90,6 +89,8 @@ std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const
     return {};
   for (shape.stages = kMostStages; shape.stages >= kFewestStages; --shape.stages) {
     for (const int columns : {64, 32}) {
+      if (getenv("GEMM_STAGES") && shape.stages > atoi(getenv("GEMM_STAGES"))) continue;  // KNOB
+      if (getenv("GEMM_PIECE") && columns != atoi(getenv("GEMM_PIECE"))) continue;        // KNOB
       shape.piece_columns = columns;
       const auto shared = SharedLayout::of(nest.body, gemm, shape);
       if (width % columns == 0 && shared &&
@@ -99,33 +100,6 @@ std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const
     }
   }
   return std::nullopt;
-}
-
-// The libraries scale a product and add a bias for nothing, so a kernel that does no more than that
-// gains nothing.
-bool has_work_to_fuse(const LoopNest& nest, const GemmNest& gemm) {
-  const Body& body = nest.body;
-  const std::vector<OpId> writes = writes_of(body);
-  if (writes.size() > 1 || gemm.stores.empty() || gemm.gather) return true;
-  const Op& dot = body[gemm.dots[0]];
-  if (!is_fp8(dot.stored) &&
-      body[writes[0]].stored != (is_half(dot.stored) ? dot.stored : dot.dtype))
-    return true;
-  OpId value = body[writes[0]].args[0];
-  const auto peel = [&](OpKind kind, bool may_vary_by_row) {
-    if (body[value].kind != kind) return;
-    for (const int side : {0, 1}) {
-      const Op& other = body[body[value].args[1 - side]];
-      if (other.kind != OpKind::Load) continue;
-      const Expr& index = other.index[0];
-      if (index.uses_axis(kRowAxis) && (!may_vary_by_row || index.uses_axis(kColumnAxis))) continue;
-      value = body[value].args[side];
-      return;
-    }
-  };
-  peel(OpKind::Add, false);
-  for (int scale = 0; scale < 2 && is_fp8(dot.stored); ++scale) peel(OpKind::Mul, true);
-  return value != gemm.dots[0];
 }
 
 }  // namespace
@@ -141,31 +115,27 @@ std::vector<Tiling> gemm_tilings(const LoopNest& nest, const Workload& workload,
     tiling.summed_rows = nest.body.has(OpKind::SumOverRows) ? kWarpRows : 0;
     return tiling;
   };
-  std::vector<std::pair<double, Tiling>> ranked;
+  std::vector<std::pair<double, GemmShape>> ranked;
   for (const auto& [rows, columns, consumer_rows, slowness] : kTileForms) {
     for (const int cluster : {2, 1}) {
       if (cluster > 1 && (!workload.allows_clusters || cores < cluster)) continue;
       const auto shape = filled_out(
           {rows, columns, consumer_rows, cluster, 0, 0, cores / cluster * cluster}, nest, *gemm);
-      if (shape)
-        ranked.emplace_back(cost.of(*shape, slowness * (cluster > 1 ? 1 : 1.06)),
-                            tiling_of(*shape));
+      const double penalty = cluster > 1 ? 1 : kSlownessWithoutCluster;
+      if (shape) ranked.emplace_back(cost.of(*shape, slowness * penalty), *shape);
     }
   }
-  std::ranges::stable_sort(ranked, {}, &std::pair<double, Tiling>::first);
+  std::ranges::stable_sort(ranked, {}, &std::pair<double, GemmShape>::first);
+  // A quick search learns more from another tile than from the same one with or without a cluster.
+  std::set<std::array<int, 3>> tried;
   std::vector<Tiling> tilings;
-  for (const auto& [cycles, tiling] : ranked) {
-    if (workload.search == Search::Wide || tilings.size() < kQuickGemms) tilings.push_back(tiling);
+  for (const auto& [cycles, shape] : ranked) {
+    const bool is_new = tried.insert({shape.rows, shape.columns, shape.consumer_rows}).second;
+    const bool is_promising =
+        is_new && tried.size() <= kQuickGemms && cycles <= ranked[0].first * kMostQuickSlowness;
+    if (workload.search == Search::Wide || is_promising) tilings.push_back(tiling_of(shape));
   }
   return tilings;
-}
-
-Eligibility gemm_eligibility(const LoopNest& nest, const Hardware& hardware, bool is_forced) {
-  const int lanes = natural_lanes(nest, hardware.chip);
-  const auto gemm = GemmNest::of(nest, {true, true, lanes, alignment_sizes(nest, lanes)});
-  if (!gemm || (!is_forced && !has_work_to_fuse(nest, *gemm))) return Eligibility::never();
-  return {.surplus = product(nest.outer()) - (is_forced ? 1 : kFewestResults),
-          .needs_guards = true};
 }
 
 }  // namespace ferrite::cuda

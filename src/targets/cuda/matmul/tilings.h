@@ -1,6 +1,5 @@
 #pragma once
 
-#include "runtime/eligibility.h"
 #include "targets/cuda/tilings/tilings.h"
 
 namespace ferrite::cuda {
@@ -8,8 +7,5 @@ namespace ferrite::cuda {
 // Ways to run the nest as a Hopper matmul, the most promising first. None if it cannot be one.
 std::vector<Tiling> gemm_tilings(const LoopNest& nest, const Workload& workload,
                                  const Hardware& hardware);
-
-// As Target::eligibility_of.
-Eligibility gemm_eligibility(const LoopNest& nest, const Hardware& hardware, bool is_forced);
 
 }  // namespace ferrite::cuda

@@ -62,9 +62,15 @@ void add_rows(const Problem& problem, Tilings& tilings) {
 
 void add_tiles(const Problem& problem, int down, Tilings& tilings) {
   const LoopNest& nest = problem.nest;
-  const int lanes = problem.lanes_dividing(nest.extents.back(), problem.lanes);
   int tallest = problem.lanes_dividing(nest.extents[down], problem.lanes);
   if (tallest == 1) tallest = 4;  // no wide loads either way, so the last tile may be ragged
+  // A transposed store holds all its values until the tile is done, and a core must keep room for
+  // a second block, whose loads overlap the first's arithmetic.
+  const auto held = std::ranges::count_if(nest.body, [&](const Op& op) {
+    return op.writes() && walk_of(op, down, problem.placements) == Walk::Contiguous;
+  });
+  int lanes = problem.lanes_dividing(nest.extents.back(), problem.lanes);
+  if (held * lanes * tallest > kTileWords && lanes > 4) lanes /= 2;
   const int fitting =
       static_cast<int>(power_of_two_at_most(problem.packs_in(2 * kTileWords, lanes)));
   const auto add = [&](int unroll, int width, int threads) {
