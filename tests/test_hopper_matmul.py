@@ -143,6 +143,28 @@ def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
+@pytest.mark.parametrize(
+    ("rows", "options", "is_timed"),
+    [(1024, {}, True), (256, {}, False), (1024, {"deterministic": True}, False)],
+)
+def test_by_default_a_large_one_is_timed_against_the_library(rows, options, is_timed, device):
+    arguments = halves(rows, 8), halves(8, 1024)
+    with emulated_gpu(), choosing(["unfused"]) as chosen:
+        report = check_calls(
+            lambda a, b: (a @ b).relu(), [arguments], device=device, options=options
+        )
+    assert chosen == ["unfused"] * is_timed
+    assert report.rewrites.get("matmul_kernel", 0) == is_timed
+
+
+def test_the_library_can_run_in_place_of_a_kernel_with_a_bias(device):
+    a, b, _, _, bias = operands()
+    with emulated_gpu(), choosing(["unfused"]) as chosen:
+        options = FORCED | {"search": "quick"}
+        check_calls(lambda a, b, c: a @ b + c, [[a, b, bias]], device=device, options=options)
+    assert chosen == ["unfused"]
+
+
 def test_eager_roundings_are_kept_on_request(device):
     a, b, r = (x.to(device) for x in (halves(72, 64).round(), halves(64, 72).round(), halves(72)))
     options = FORCED | {"upcast_to_fp32": False}

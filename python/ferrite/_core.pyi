@@ -239,6 +239,7 @@ class Options:
         disabled: Sequence[str],
         freeze: bool,
         enabled: Sequence[str],
+        saturates_e4m3: bool,
     ) -> None: ...
 
 class Choice:

@@ -56,6 +56,9 @@ Eligibility gemm_eligibility(const LoopNest& nest, const Hardware& hardware, boo
   if (!gemm ||
       (!is_forced && !has_work_to_fuse(nest, *gemm) && !may_beat_library_alone(nest, *gemm)))
     return Eligibility::never();
+  // These forms have yet to run on a GPU.
+  if (!is_forced && (gemm->gather || gemm->addend || gemm->is_grouped_along(kDepthAxis)))
+    return Eligibility::never();
   const Expr results = product(nest.outer().subspan(gemm->is_grouped_along(kRowAxis) ? 1 : 0));
   return {.surplus = results * std::ssize(gemm->dots) - (is_forced ? 1 : kFewestResults),
           .needs_guards = true};
