@@ -190,6 +190,43 @@ def test_fp8_with_a_scale_for_each_row(kind, is_fast, device):
     assert relative_error(codes, exact) <= 2 * relative_error(exact.to(E4M3), exact)
 
 
+def test_fp32_is_rounded_to_tf32_only_where_pytorch_would(device):
+    def program(x, weight, r):
+        return F.linear(x, weight) * r
+
+    x, weight, r = (randn(72, size).to(device) for size in (100, 100, 72))
+    reports = {}
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        try:
+            with generating(device), ferrite.explain() as reports[precision]:
+                got = compile_whole(program, options=FORCED)(x, weight, r)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+        # Dropping the bits, and not rounding them, would give twice the error of fp16's.
+        rounded = program(x.half().float(), weight.half().float(), r)
+        most = 1.1 * relative_error(rounded, program(x, weight, r)) if precision == "high" else 1e-6
+        assert relative_error(got, program(x, weight, r)) < most
+    assert_one_matmul(reports["high"])
+    assert generated_sources(reports["highest"]) == []
+
+
+@pytest.mark.parametrize("columns", [76, 74])
+def test_dropout_draws_what_its_own_kernel_would(columns, device):
+    def program(x, weight):
+        return F.dropout(F.linear(x, weight), 0.4)
+
+    arguments = [halves(n, 64).round().to(device) for n in (70, columns)]
+    results = []
+    for options in (FORCED, {"disable": ["matmul_kernel"], "search": "none"}):
+        torch.manual_seed(1)
+        with generating(device), ferrite.explain() as report:
+            results.append(compile_whole(program, options=options)(*arguments))
+        assert len(report.kernels) == 1
+        assert len(generated_sources(report)) == (options is FORCED)
+    assert torch.equal(*results)
+
+
 def test_int8_sums_are_exact(device):
     a, b = (torch.randint(-128, 128, (n, 272), dtype=torch.int8) for n in (80, 144))
     with generating(device):

@@ -77,8 +77,11 @@ class TiledMatmulGenerator {
         !target_info_.options.upcast_to_fp32;
     if (matmul.kind == Matmul::Kind::Scaled) return scaled_nest(program_, step);
     if (matmul.kind == Matmul::Kind::Grouped) return one_group_nest(program_, matmul);
-    const std::optional<MatmulOperands> x = MatmulOperands::of(program_, matmul);
-    return x ? std::optional(matmul_nest(program_, *x, x->rows())) : std::nullopt;
+    std::optional<MatmulOperands> x = MatmulOperands::of(program_, matmul);
+    if (!x) return std::nullopt;
+    // One that stands for a convolution follows another flag.
+    x->allows_tf32 = target_info_.options.allows_tf32 && !step.node.convolves;
+    return matmul_nest(program_, *x, x->rows());
   }
 
   std::optional<OpenNest> open_nest_at(int position) {

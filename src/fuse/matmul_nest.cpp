@@ -53,7 +53,8 @@ std::optional<MatmulOperands> MatmulOperands::of(const Program& program, const M
 }
 
 MatmulOperands MatmulOperands::transposed() const {
-  return {weight, activation, swapped(result), bias ? std::optional(swapped(*bias)) : std::nullopt};
+  return {weight, activation, swapped(result), bias ? std::optional(swapped(*bias)) : std::nullopt,
+          allows_tf32};
 }
 
 LoopNest matmul_nest(const Program& program, const MatmulOperands& x, const Expr& rows,
@@ -87,7 +88,8 @@ LoopNest matmul_nest(const Program& program, const MatmulOperands& x, const Expr
                        .dtype = computed(type),
                        .args = {body.apply(OpKind::Mul, activation, weight), kNoOp, kNoOp},
                        .ref = static_cast<int>(Reducer::Dot),
-                       .stored = type});
+                       .stored = type,
+                       .relaxed = x.allows_tf32 && type == DType::F32});
   if (x.bias) sum = body.apply(OpKind::Add, sum, access(OpKind::Load, *x.bias, in_result, kNoOp));
   access(OpKind::Store, x.result, in_result, sum);
   return nest;

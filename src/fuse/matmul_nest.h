@@ -8,6 +8,7 @@ namespace ferrite {
 struct MatmulOperands {
   Tensor activation, weight, result;
   std::optional<Tensor> bias{};
+  bool allows_tf32 = false;
 
   // Empty unless a nest can compute it.
   static std::optional<MatmulOperands> of(const Program& program, const Matmul& matmul);

@@ -95,7 +95,8 @@ enum class OpKind : uint8_t {
 enum class Reducer : uint8_t {
   Sum,
   // A matmul's Sum: see contraction.h. Its products need not be rounded, and their factors may be,
-  // to the operation's `stored`. A relaxed one of fp8 may sum in the tensor cores' own precision.
+  // to the operation's `stored`. A relaxed one of fp8 may sum in the tensor cores' own precision,
+  // and one of f32 may round its factors to TF32.
   Dot,
   Product,
   Max,  // propagates NaN; "any" on bool

@@ -10,7 +10,7 @@ namespace archive {
 template <>
 inline constexpr int kMembers<Parameter> = 2;
 template <>
-inline constexpr int kMembers<TensorMap> = 6;
+inline constexpr int kMembers<TensorMap> = 7;
 template <>
 inline constexpr int kMembers<KernelSource> = 10;
 template <>

@@ -27,6 +27,7 @@ struct TensorMap {
   Expr offset{};
   std::vector<Expr> sizes{}, strides{};
   std::vector<int> box{};
+  bool rounds_to_tf32 = false;  // as it loads
 };
 
 // A kernel's text and how to launch it. Its arguments are eight bytes each: the buffers'

@@ -23,7 +23,9 @@ struct BoxMap {
   std::array<uint64_t, 3> sizes, strides;  // strides in bytes
   std::array<uint32_t, 3> box;
   uint32_t swizzle_bytes;
+  bool rounds_to_tf32;
 };
+constexpr uint32_t kTf32Bits = 0xffffe000;
 
 struct PhaseBarrier {
   int32_t bytes_due;
@@ -99,6 +101,9 @@ void load_box(unsigned rank, char* to, Box box, void* barrier) {
   for_each_element(map, box, to, [&](char* shared, const char* global) {
     static constexpr std::array<char, 8> kZeros{};
     std::memcpy(shared + apart, global != nullptr ? global : kZeros.data(), map.strides[0]);
+    if (auto* const word = reinterpret_cast<uint32_t*>(shared + apart);
+        map.rounds_to_tf32 && !std::isnan(std::bit_cast<float>(*word)))
+      *word = (*word + ~kTf32Bits / 2 + 1) & kTf32Bits;
     bytes += static_cast<int>(map.strides[0]);
   });
   update_barrier(rank, barrier, 0, -bytes);
@@ -115,9 +120,11 @@ void store_box(const char* from, Box box) {
 // A float of `bits` bits, of which `fraction` follow the point. Those of all ones are taken as NaN.
 double decoded(uint32_t word, int bits, int fraction) {
   const uint32_t all = (1U << (bits - 1)) - 1, size = word & all;
-  const int exponent = static_cast<int>(size >> fraction), bias = static_cast<int>(all >> fraction) / 2;
+  const int exponent = static_cast<int>(size >> fraction),
+            bias = static_cast<int>(all >> fraction) / 2;
   const uint32_t digits = (size & ((1U << fraction) - 1)) | (exponent > 0 ? 1U << fraction : 0);
-  const double value = size == all ? NAN : std::ldexp(digits, std::max(exponent, 1) - bias - fraction);
+  const double value =
+      size == all ? NAN : std::ldexp(digits, std::max(exponent, 1) - bias - fraction);
   return word > all ? -value : value;
 }
 
@@ -126,7 +133,7 @@ struct WgmmaOperand {
   uint64_t descriptor;
   bool is_transposed;
 
-  int bytes() const { return type.ends_with("16") ? 2 : 1; }
+  int bytes() const { return type == "tf32" ? 4 : type.ends_with("16") ? 2 : 1; }
 
   std::array<double, 32> line(uint64_t row) const {
     require(descriptor >> 62 == 1, "a descriptor without the 128-byte swizzle");
@@ -139,7 +146,8 @@ struct WgmmaOperand {
                                   : row / 8 * stride + row % 8 * 128 + k * bytes();
       uint32_t word = 0;
       std::memcpy(&word, shared_at(swizzled(start + offset, 128)), bytes());
-      values[k] = type == "bf16"   ? std::bit_cast<float>(word << 16)
+      values[k] = type == "tf32"   ? std::bit_cast<float>(word & kTf32Bits)
+                  : type == "bf16" ? std::bit_cast<float>(word << 16)
                   : type == "f16"  ? decoded(word, 16, 10)
                   : type == "e4m3" ? decoded(word, 8, 3)
                   : type == "e5m2" ? decoded(word, 8, 2)
@@ -218,13 +226,16 @@ extern "C" int cuTensorMapEncodeTiled(emulator::BoxMap* map, int type, unsigned 
                                       const uint32_t* box, const uint32_t* /*steps*/,
                                       int /*interleave*/, int swizzle, int /*promotion*/,
                                       int /*fill*/) {
-  constexpr int kRefused = 1;
+  constexpr int kRefused = 1, kTf32 = 11;
+  const bool is_tf32 = type == kTf32;
+  if (is_tf32) type = 2;
   if (rank != 3 || type > 2 || swizzle < 1 || swizzle > 3) return kRefused;
   *map = {address,
           {sizes[0], sizes[1], sizes[2]},
           {1U << type, strides[0], strides[1]},
           {box[0], box[1], box[2]},
-          16U << swizzle};
+          16U << swizzle,
+          is_tf32};
   const bool is_aligned = (reinterpret_cast<uint64_t>(address) | strides[0] | strides[1]) % 16 == 0;
   const bool has_box = box[0] << type == map->swizzle_bytes && box[1] - 1 < 256 && box[2] == 1;
   return is_aligned && has_box && std::ranges::count(map->sizes, 0) == 0 ? 0 : kRefused;

@@ -11,6 +11,7 @@ namespace {
 constexpr size_t kRememberedMaps = 512;
 constexpr unsigned kMapRank = 3;
 constexpr int kPromoteTo128Bytes = 2;  // a CUtensorMapL2promotion
+constexpr int kTf32Elements = 11;      // a CUtensorMapDataType
 
 // All that a descriptor depends on.
 struct MapArguments {
@@ -19,6 +20,7 @@ struct MapArguments {
   std::array<uint64_t, kMapRank - 1> strides{};  // in bytes
   std::array<unsigned, kMapRank> box{};
   unsigned element_bytes = 0;
+  bool rounds_to_tf32 = false;
 
   bool operator==(const MapArguments&) const = default;
 };
@@ -34,6 +36,7 @@ Driver::EncodedMap encode(const Driver& driver, const TensorMap& map, int64_t bu
                           std::span<const int64_t> symbols) {
   MapArguments x;
   x.element_bytes = map.element_bytes;
+  x.rounds_to_tf32 = map.rounds_to_tf32;
   x.address = buffer_address + evaluate(map.offset, symbols) * map.element_bytes;
   for (unsigned dim = 0; dim < kMapRank; ++dim) {
     x.sizes[dim] = evaluate(map.sizes.at(dim), symbols);
@@ -44,8 +47,8 @@ Driver::EncodedMap encode(const Driver& driver, const TensorMap& map, int64_t bu
   RememberedMap& entry = remembered[mix(x.address, x.sizes[1] + x.box[1]) % kRememberedMaps];
   if (entry.arguments == x) return entry.encoded;
 
-  // Types are the unsigned ones of 1, 2 and 4 bytes, and swizzles those of 32, 64 and 128.
-  const int type = std::countr_zero(x.element_bytes);
+  // Other types are the unsigned ones of 1, 2 and 4 bytes, and swizzles those of 32, 64 and 128.
+  const int type = x.rounds_to_tf32 ? kTf32Elements : std::countr_zero(x.element_bytes);
   const int swizzle = std::countr_zero(x.box[0] * x.element_bytes / 16);
   const std::array<unsigned, kMapRank> steps{1, 1, 1};
   Driver::EncodedMap encoded{};

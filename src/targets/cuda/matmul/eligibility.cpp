@@ -19,7 +19,7 @@ bool has_work_to_fuse(const LoopNest& nest, const GemmNest& gemm) {
   if (writes.size() > 1 || gemm.stores.empty() || gemm.gather) return true;
   const Op& dot = body[gemm.dots[0]];
   if (!is_fp8(dot.stored) &&
-      body[writes[0]].stored != (is_half(dot.stored) ? dot.stored : dot.dtype))
+      body[writes[0]].stored != (is_float(dot.stored) ? dot.stored : dot.dtype))
     return true;
   OpId value = body[writes[0]].args[0];
   const auto peel = [&](OpKind kind, bool may_vary_by_row) {
@@ -57,7 +57,8 @@ Eligibility gemm_eligibility(const LoopNest& nest, const Hardware& hardware, boo
       (!is_forced && !has_work_to_fuse(nest, *gemm) && !may_beat_library_alone(nest, *gemm)))
     return Eligibility::never();
   // These forms have yet to run on a GPU.
-  if (!is_forced && (gemm->gather || gemm->addend || gemm->is_grouped_along(kDepthAxis)))
+  if (!is_forced && (gemm->element_bytes == 4 || gemm->gather || gemm->addend ||
+                     gemm->is_grouped_along(kDepthAxis)))
     return Eligibility::never();
   const Expr results = product(nest.outer().subspan(gemm->is_grouped_along(kRowAxis) ? 1 : 0));
   return {.surplus = results * std::ssize(gemm->dots) - (is_forced ? 1 : kFewestResults),

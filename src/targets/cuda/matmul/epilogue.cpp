@@ -8,6 +8,7 @@ namespace ferrite::cuda {
 namespace {
 
 constexpr int kPair = 2;
+constexpr int kDrawsTogether = 4;
 // Instructions in all of a thread's pieces, beyond which a loop builds sooner and runs as fast.
 constexpr int kMostUnrolledEpilogue = 2048;
 
@@ -181,6 +182,24 @@ void GemmEpilogue::write() {
   out_.close();
 }
 
+// Philox gives four draws at once, and a thread has only two neighbouring columns. So each of two
+// members draws for one of their two rows, and they swap halves.
+void GemmEpilogue::draw_together(Strip& strip, OpId id) {
+  const Op& op = kernel_.body[id];
+  const Points points = strip.points();
+  strip.run({op.args[0]});
+  const std::string number =
+      kernel_.indices.print(op.index[0], [](const AtomNode& axis) { return cat("i", axis.id); });
+  out_.line("f32 draws", id, "[", points.packs, "][2];");
+  out_.open("UNROLL for (int u = 0; u < ", points.packs, "; u += 2)");
+  kernel_.write(rows_.coordinates(kernel_, "idx(quad + member % 2 * 8)"));
+  kernel_.write(columns_.coordinates(kernel_, "idx(u / 2 * 8 + member / 2 * 4)", kDrawsTogether));
+  out_.line("share_draws(draws", id, "[u], draws", id, "[u + 1], draw_pack<4>(",
+            strip.value(op.args[0]), ", ", number, ", ", op.integer, "u));");
+  out_.close();
+  strip.define(id, cat("draws", id, "[u][l]"));
+}
+
 void GemmEpilogue::evaluate() {
   const Body& body = kernel_.body;
   Strip strip(kernel_, points());
@@ -191,6 +210,14 @@ void GemmEpilogue::evaluate() {
   for (const auto& [id, value] : hoisted_) strip.define(id, value);
   if (gemm_.addend) strip.define(gemm_.addend->dot, "0.0f");  // the first sum holds it
   text_.define_group(strip);
+  const Packing fours(kernel_.nest, kernel_.assumptions, kColumnAxis, kDrawsTogether);
+  for (OpId id = 0; id < body.size(); ++id) {
+    if (body[id].kind == OpKind::Random && kernel_.placements[body[id].args[0]].axes == 0 &&
+        !body[id].index[0].mentions().loaded && fours.is_aligned(id, kDrawsTogether) &&
+        kernel_.assumptions.divides(kDrawsTogether, kernel_.nest.extents[kColumnAxis])) {
+      draw_together(strip, id);
+    }
+  }
   std::vector<OpId> roots, row_sums;
   for (const OpId id : writes_of(body)) {
     const OpId value = body[id].args[0];

@@ -25,6 +25,7 @@ class GemmEpilogue {
   void load_piece(const std::string& slot);
   void hoist_loads();
   void prefetch_vectors();
+  void draw_together(Strip& strip, OpId id);
   void evaluate();
   void sum_rows(const Strip& strip, OpId store);
   void store_piece(const Strip& strip);

@@ -49,8 +49,9 @@ class GemmFinder {
       return body_[dot].stored == type_ && body_[dot].relaxed == first.relaxed &&
              terms_of(body_, dot).size() == 1;
     };
-    if ((!is_narrow_float(type_) && type_ != DType::I8) || gemm_.dots.size() > kMostProducts ||
-        !std::ranges::all_of(gemm_.dots, is_like_first) ||
+    const bool is_tf32 = type_ == DType::F32 && first.relaxed;
+    if ((!is_narrow_float(type_) && type_ != DType::I8 && !is_tf32) ||
+        gemm_.dots.size() > kMostProducts || !std::ranges::all_of(gemm_.dots, is_like_first) ||
         (contraction.activations.size() > 1 && !find_addend()) || !find_main_operands() ||
         !has_plain_epilogue()) {
       return std::nullopt;
@@ -298,8 +299,9 @@ int GemmNest::epilogue_instructions(const Body& body) const {
   for (OpId id = 0; id < body.size(); ++id) {
     const Op& op = body[id];
     if (!marked[id] || op.kind == OpKind::Constant) continue;
-    const bool is_function = is_expensive(op.kind) || op.kind == OpKind::Div ||
-                             op.kind == OpKind::Sqrt || op.kind == OpKind::Rsqrt;
+    const bool is_function = is_expensive(op.kind) || op.kind == OpKind::Random ||
+                             op.kind == OpKind::Div || op.kind == OpKind::Sqrt ||
+                             op.kind == OpKind::Rsqrt;
     const bool is_approximate =
         op.relaxed && (op.kind == OpKind::Div || op.kind == OpKind::Exp ||
                        op.kind == OpKind::Tanh || op.kind == OpKind::NormalCdf);

@@ -34,7 +34,9 @@ void GemmText::add_map(const TiledAccess& access, int length, int lines, const E
       access.offset,
       {size(access.along), size(access.across), is_batched ? size(kBatchAxis) : 1},
       {access.line_stride, is_batched ? access.batch_stride : access.line_stride},
-      {length, lines, 1}};
+      {length, lines, 1},
+      // The tensor cores would only drop the low bits.
+      op.stored == DType::F32 && access.along == kDepthAxis};
   // The map has a matrix for each line, of the `lines` lines before that one, and the box goes as
   // far down such a matrix as it has lines to leave out.
   if (stops_with_group(access)) {

@@ -13,9 +13,11 @@ std::string wgmma_definition(const Body& body, const GemmNest& gemm, int columns
     sums.push_back(cat(is_float(type) ? "\"+f\"" : "\"+r\"", "(d[", i, "])"));
   }
   const TiledAccess &a = gemm.operands.a, &b = gemm.operands.b[0];
+  const auto operand_type = [&](const TiledAccess& operand) {
+    return body[operand.id].stored == DType::F32 ? "tf32" : name_of(body[operand.id].stored);
+  };
   const std::string types =
-      is_float(type) ? cat("f32.", name_of(body[a.id].stored), ".", name_of(body[b.id].stored))
-                     : "s32.s8.s8";
+      is_float(type) ? cat("f32.", operand_type(a), ".", operand_type(b)) : "s32.s8.s8";
   // Floats have a sign for each operand, and 16-bit ones then say whether each is transposed.
   std::string flags = is_float(type) ? ", 1, 1" : "";
   if (gemm.element_bytes == 2)

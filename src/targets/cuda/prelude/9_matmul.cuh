@@ -148,3 +148,16 @@ __device__ inline void sum_over_quads(f32 (&values)[kCount]) {
     }
   }
 }
+
+//: share_draws
+// An even member has drawn for four columns of the upper row, and the odd one after it for those
+// of the lower. Each is left with its own two columns of both.
+__device__ inline void share_draws(f32 (&upper)[2], f32 (&lower)[2], Pack<f32, 4> four) {
+  const bool is_odd = threadIdx.x % 2;
+  UNROLL for (int l = 0; l < 2; ++l) {
+    const f32 given = is_odd ? four[l] : four[2 + l];
+    const f32 taken = bit_cast<f32>(__shfl_xor_sync(~0u, bit_cast<u32>(given), 1));
+    upper[l] = is_odd ? taken : four[l];
+    lower[l] = is_odd ? four[2 + l] : taken;
+  }
+}
