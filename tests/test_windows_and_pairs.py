@@ -74,6 +74,23 @@ def test_neighbouring_taps_share_aligned_loads_on_cuda(dtype):
     assert "lane_of_two" in report.kernels[0].source
 
 
+@pytest.mark.parametrize(
+    ("program", "shapes"),
+    [
+        (lambda w, colour: (w.exp()[..., None] * colour).sum(1), [(600, 38), (600, 38, 3)]),
+        pytest.param(
+            lambda a, b: (a[:, None] - b).abs().min(-1),
+            [(64, 40), (64, 40)],
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_rows_with_work_in_common_are_jammed_on_cuda(program, shapes):
+    with emulated_gpu():
+        report = check_calls(program, [[randn(shape) for shape in shapes]], device="cpu")
+    assert any("jam" in kernel.source for kernel in report.kernels)
+
+
 def test_a_short_convolution_of_any_length(device):
     weight = randn(5, 1, 4, device=device)
     calls = [[leaf(2, 5, length)] for length in (9, 2, 70)]

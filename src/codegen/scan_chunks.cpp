@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "codegen/access.h"
+#include "ir/axes.h"
+
 namespace ferrite {
 namespace {
 
@@ -87,6 +90,22 @@ LoopNest scan_with_carries(const LoopNest& nest, LoopNest shape, const Spill& ca
 }
 
 }  // namespace
+
+bool lies_across_rows(const LoopNest& nest) {
+  const std::vector<Placement> placements = place(nest);
+  double lead = 0;
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    if (!op.accesses_memory() || placements[id].level != Level::Element) continue;
+    const double bytes = nominal_bytes(nest, op, placements[id]);
+    if (walk_of(op, nest.rank() - 1, placements) == Walk::Contiguous) {
+      lead -= bytes;
+    } else if (walk_of(op, nest.outer_rank - 1, placements) == Walk::Contiguous) {
+      lead += bytes;
+    }
+  }
+  return lead > 0;
+}
 
 bool can_chunk(const LoopNest& nest) {
   const Body& body = nest.body;

@@ -4,6 +4,9 @@
 
 namespace ferrite {
 
+// Whether most of a scan's bytes lie side by side with those of the next row, and not of their own.
+bool lies_across_rows(const LoopNest& nest);
+
 // The launches of a scan whose rows are cut in chunks, in order.
 struct ChunkedScan {
   LoopNest totals;   // of every chunk but the last

@@ -155,14 +155,10 @@ bool keeps_scan_order(const LoopNest& host, const LoopNest& guest, const Alignme
 // rows lie side by side.
 bool keeps_scan_parallel(const LoopNest& nest) {
   if (can_chunk(nest)) return true;
-  const std::vector<Placement> placements = place(nest);
-  const bool lies_along_rows = std::ranges::any_of(nest.body, [&](const Op& op) {
-    return op.accesses_memory() && walk_of(op, nest.rank() - 1, placements) == Walk::Contiguous;
-  });
   const Expr rows = product(nest.outer()), length = product(nest.inner());
-  return lies_along_rows
-             ? is_at_most(length, kShortScan) || is_at_most(kManyScans, rows)
-             : is_at_most(length, kShortSerialScan) || is_at_most(kManySerialScans, rows);
+  return lies_across_rows(nest)
+             ? is_at_most(length, kShortSerialScan) || is_at_most(kManySerialScans, rows)
+             : is_at_most(length, kShortScan) || is_at_most(kManyScans, rows);
 }
 
 Merged merge_aligned(const Program& program, const LoopNest& first, const LoopNest& second,

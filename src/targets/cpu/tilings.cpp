@@ -5,6 +5,7 @@
 
 #include "codegen/access.h"
 #include "codegen/operand_packing.h"
+#include "codegen/scan_chunks.h"
 #include "codegen/split.h"
 #include "ir/contraction.h"
 #include "ir/footprint.h"
@@ -46,7 +47,9 @@ class Chooser {
   std::vector<Tiling> choose() {
     if (!nest_.has_inner()) {
       offer_maps();
-    } else if (skeleton_of(nest_) == Skeleton::Column && !is_over_all_pairs()) {
+    } else if (nest_.body.has(OpKind::Scan)
+                   ? lies_across_rows(nest_)
+                   : skeleton_of(nest_) == Skeleton::Column && !is_over_all_pairs()) {
       offer_columns();
     } else {
       offer_rows();

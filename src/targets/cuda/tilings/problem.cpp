@@ -58,7 +58,36 @@ bool moves_mostly_words(const Problem& problem) {
   return bytes >= 2.9 * elements;
 }
 
+// An operand of a reduction over pairs is small, but a scattered load of it is made at every point.
+Skeleton skeleton_for(const LoopNest& nest) {
+  const Skeleton usual = skeleton_of(nest);
+  if (usual != Skeleton::Column || !is_over_pairs(nest)) return usual;
+  const std::vector<Placement> placements = place(nest);
+  const auto scattered_along = [&](Skeleton skeleton) {
+    int count = 0;
+    for (OpId id = 0; id < nest.body.size(); ++id) {
+      if (nest.body[id].kind != OpKind::Load || placements[id].level != Level::Element) continue;
+      count +=
+          walk_of(nest.body[id], pack_axis(nest, skeleton), placements) == Walk::Scattered ? 1 : 0;
+    }
+    return count;
+  };
+  return scattered_along(Skeleton::Row) < scattered_along(usual) ? Skeleton::Row : usual;
+}
+
 }  // namespace
+
+bool is_over_pairs(const LoopNest& nest) {
+  constexpr double kLeastReuse = 16;
+  if (!nest.has_inner() || std::ranges::any_of(nest.body, &Op::multiplies_matrices)) return false;
+  const std::vector<Placement> placements = place(nest);
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const double elements = nominal(points_of(nest, placements[id].axes));
+    if (nest.body[id].accesses_memory() && kLeastReuse * elements > nominal(product(nest.extents)))
+      return false;
+  }
+  return true;
+}
 
 Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware& hardware)
     : nest(nest),
@@ -66,7 +95,7 @@ Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware&
       assumptions(workload.assumptions),
       chip(hardware.chip),
       most_cluster(workload.allows_clusters ? largest_cluster(hardware) : 1),
-      skeleton(skeleton_of(nest)),
+      skeleton(skeleton_for(nest)),
       axis(pack_axis(nest, skeleton)),
       placements(place(nest)),
       rows(value(product(nest.outer()))),

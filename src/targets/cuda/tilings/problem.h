@@ -69,9 +69,15 @@ Tilings row_tilings(const Problem& problem);
 Tilings column_tilings(const Problem& problem);
 Tilings scan_tilings(const Problem& problem);
 Tilings loop_tilings(const Problem& problem);  // whichever of those the nest takes
+// Unrolled and jammed, where neighbouring rows of a reduction have work in common; else none.
+Tilings shared_row_tilings(const Problem& problem, const Hardware& hardware);
 Tilings few_row_tilings(const Problem& problem, const Contraction& contraction,
                         const Hardware& hardware);
 Tilings few_query_tilings(const Problem& problem);
+
+// Whether a reduction has many times more points than any operand has elements, as over all pairs
+// of two sets. Its cost is then in the caches' traffic and in arithmetic.
+bool is_over_pairs(const LoopNest& nest);
 
 // Threads for a row: a power of two within a warp, else whole warps.
 int row_threads(int64_t wanted);

@@ -16,14 +16,8 @@ constexpr int kMostUnchunkedSteps = 12;
 // Rows that are neighbours in memory take a thread each.
 bool scans_across(const Problem& problem) {
   const LoopNest& nest = problem.nest;
-  const auto is_contiguous = [&](int axis) {
-    return std::any_of(nest.body.begin(), nest.body.end(), [&](const Op& op) {
-      return op.accesses_memory() && op.index[0].uses_axis(problem.axis) &&
-             walk_of(op, axis, problem.placements) == Walk::Contiguous;
-    });
-  };
   const bool fills = problem.rows >= kWarp * (can_chunk(nest) ? 1 : problem.chip.cores);
-  return fills && !is_contiguous(problem.axis) && is_contiguous(nest.outer_rank - 1);
+  return fills && lies_across_rows(nest);
 }
 
 Tiling whole_rows(const Problem& problem) {

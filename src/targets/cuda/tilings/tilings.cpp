@@ -21,7 +21,13 @@ Tilings candidates(const Problem& problem, const Hardware& hardware) {
   if (Tilings gemms = gemm_tilings(problem.nest, problem.workload, hardware); !gemms.empty())
     return gemms;
   const std::optional<Contraction> contraction = Contraction::of(problem.nest);
-  return contraction ? few_row_tilings(problem, *contraction, hardware) : loop_tilings(problem);
+  if (contraction) return few_row_tilings(problem, *contraction, hardware);
+  Tilings plain = loop_tilings(problem);
+  Tilings shared = shared_row_tilings(problem, hardware);
+  // A thread that loops over rows already holds what they share.
+  if (shared.empty() || plain[0].rows_each > 1) return plain;
+  shared.insert(shared.begin() + 1, plain[0]);
+  return shared;
 }
 
 }  // namespace
