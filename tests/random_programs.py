@@ -24,6 +24,7 @@ import random_scores
 import random_state
 import random_training
 import random_view_chains
+import tiled_matmuls
 from against_eager import (
     assert_outcomes_match,
     assert_values_match,
@@ -43,6 +44,7 @@ SCENARIOS = {
     "masks": random_masks.check,
     "scores": random_scores.check,
     "decoding": random_decoding.check,
+    "matmuls": tiled_matmuls.check,
     "invalid_shapes": random_invalid_shapes.check,
     "view_chains": random_view_chains.check,
 }

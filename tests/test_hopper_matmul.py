@@ -266,6 +266,17 @@ def test_a_groups_sum_takes_none_of_its_neighbours_terms(device):
     assert_one_matmul(report)
 
 
+def test_the_accuracy_check_passes_over_rows_past_the_last_group(device):
+    def program(x, weights, ends):
+        return torch._grouped_mm(x, weights, ends).cos().to(E5M2)
+
+    x, weights = halves(300, 72).to(device), halves(5, 72, 128).to(device)
+    compiled = compile_whole(program, options=FORCED | {"check_accuracy": True})
+    with generating(device), ferrite.explain() as report:
+        compiled(x, weights, ENDS.to(device))
+    assert_one_matmul(report)
+
+
 def lora(x, weight, bias, down, up):
     return F.gelu(F.linear(x, weight, bias) + 0.3 * F.linear(F.linear(x, down), up))
 

@@ -11,6 +11,8 @@ from ferrite._debug.reading import Reading, results_of
 from ferrite._frontend.values import NO_VALUE
 from ferrite._runtime import framework
 
+_GROUPED_MM = "aten._grouped_mm.default"
+_WITHOUT_FLOAT64 = (_GROUPED_MM, "aten._scaled_mm.default")
 _DROPOUT = "aten.native_dropout.default"
 # How many units in the last place a sum's order, or a fast `exp`, may be worth.
 _ULPS = 16
@@ -35,7 +37,18 @@ def rebuilt(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def is_uninitialized(node: _core.Node) -> bool:
-    return node.op.startswith(("aten.empty", "aten.new_empty"))
+    """Whether some of its result may hold anything."""
+    return node.op.startswith(("aten.empty", "aten.new_empty", _GROUPED_MM))
+
+
+def _uninitialized_part(node: _core.Node, arguments: list[Any], result: Tensor) -> Tensor:
+    """Of a grouped matmul, that is the rows or columns past its last group."""
+    if node.op != _GROUPED_MM:
+        return result
+    a, _, ends = arguments[:3]
+    if result.dim() == 3:
+        return result[:0]
+    return result[ends[-1] :] if a.dim() == 2 else result[:, ends[-1] :]
 
 
 def _is_real(thing: Any) -> bool:
@@ -79,7 +92,9 @@ class Eager:
         if node.random:
             raise UnpredictableError(node.op)
         results = self._reading.call(node, self._adapted(node, arguments))
-        return [results[0].fill_(self.filler)] if is_uninitialized(node) else results
+        if is_uninitialized(node):
+            _uninitialized_part(node, arguments, results[0]).fill_(self.filler)
+        return results
 
     def _value(self, value: int) -> Tensor:
         if value not in self._values:
@@ -135,9 +150,13 @@ class Exact(Eager):
                 return torch.float64
             return False if name == "half_to_float" else argument
 
+        if node.op in _WITHOUT_FLOAT64:
+            return arguments
         return [widened(*pair) for pair in zip(node.names, arguments, strict=True)]
 
     def _operand(self, node: _core.Node, value: int, thing: Any) -> Any:
+        if node.op in _WITHOUT_FLOAT64:
+            return rebuilt(thing, self._dtype(value))
         if not self._seed or not _is_real(thing):
             return thing
         is_given = self._reading.graph.root_of(value) in self._given
@@ -145,7 +164,7 @@ class Exact(Eager):
         if is_given and not self._dtype(results_of(node)[0]).is_floating_point:
             return thing
         dtype = self._dtype(value)
-        reach = _ULPS * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        reach = _ULPS * min(torch.finfo(x).eps for x in (dtype, torch.float32))
         if not is_given:
             reach = max(reach, torch.finfo(dtype).eps)
         if thing.device not in self._generators:

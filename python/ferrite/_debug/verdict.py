@@ -10,6 +10,8 @@ _TOLERANCES = {
     torch.float32: 2e-5,
     torch.float16: 2 * torch.finfo(torch.float16).eps,
     torch.bfloat16: 2 * torch.finfo(torch.bfloat16).eps,
+    torch.float8_e4m3fn: torch.finfo(torch.float8_e4m3fn).eps,
+    torch.float8_e5m2: torch.finfo(torch.float8_e5m2).eps,
 }
 # Larger numbers are masks, such as -1e9, which must not set the scale for their neighbours.
 _LARGEST_TYPICAL = 1e6
@@ -17,12 +19,15 @@ _SEEDS = [sign * seed for seed in range(1, 7) for sign in (1, -1)]
 
 
 def _differs(got: Tensor, want: Tensor, slack: Tensor | int = 0) -> Tensor:
+    dtype = got.dtype
+    if got.is_floating_point():
+        got, want = got.double(), want.double()  # fp8 has next to no operators
     unequal = (got != want) & ~(got.isnan() & want.isnan())
     allowed = slack
     if got.is_floating_point():
-        sizes = want.double().abs().nan_to_num(0, posinf=0)
+        sizes = want.abs().nan_to_num(0, posinf=0)
         typical = sizes[sizes < _LARGEST_TYPICAL].square().mean().sqrt().nan_to_num(0)
-        allowed = slack + _TOLERANCES[got.dtype] * (sizes + typical)
+        allowed = slack + _TOLERANCES[dtype] * (sizes + typical)
     # Large integers may differ although their doubles do not.
     return unequal & ~((got.double() - want.double()).abs() < allowed)
 
