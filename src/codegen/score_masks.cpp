@@ -145,14 +145,4 @@ ScoreMasks add_score_masks(Body& body, const std::vector<OpId>& sums, bool trust
   return MaskFinder(body, trusts_loads).find(sums);
 }
 
-std::vector<bool> following_products(const Body& body) {
-  std::vector<bool> follows(body.size());
-  for (OpId id = 0; id < body.size(); ++id) {
-    follows[id] =
-        body[id].kind == OpKind::Contract ||
-        std::ranges::any_of(body[id].inputs(), [&](OpId input) { return follows[input]; });
-  }
-  return follows;
-}
-
 }  // namespace ferrite

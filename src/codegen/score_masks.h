@@ -18,7 +18,4 @@ struct ScoreMasks {
 // only under `trusts_loads`: it may as well be a bias, which is never clear.
 ScoreMasks add_score_masks(Body& body, const std::vector<OpId>& sums, bool trusts_loads);
 
-// Marks the Contracts and all that is computed from them.
-std::vector<bool> following_products(const Body& body);
-
 }  // namespace ferrite

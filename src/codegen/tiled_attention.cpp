@@ -2,6 +2,7 @@
 
 #include "codegen/nest_part.h"
 #include "codegen/tile_bounds.h"
+#include "ir/attention_nest.h"
 
 namespace ferrite {
 namespace {

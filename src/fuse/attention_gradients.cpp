@@ -5,6 +5,7 @@
 #include "fuse/attention_factors.h"
 #include "fuse/kernel_size.h"
 #include "fuse/score_expansion.h"
+#include "ir/attention_nest.h"
 #include "lower/index_checks.h"
 #include "support/interrupt.h"
 
@@ -19,8 +20,10 @@ struct ChainedMatmul {
 
 // A weight is the exponential of a score less a statistic. An activation between two layers is not.
 bool has_weights(const Body& body) {
+  const std::vector<bool> follows = following_products(body);
   return std::ranges::any_of(body, [&](const Op& op) {
-    return op.kind == OpKind::Exp && body[op.args[0]].kind == OpKind::Sub;
+    return op.kind == OpKind::Exp && body[op.args[0]].kind == OpKind::Sub &&
+           follows[body[op.args[0]].args[0]];
   });
 }
 
@@ -62,7 +65,8 @@ class ChainMatcher {
     const Expr &z = b.axes()[0], &row = b.axes()[1];
     ScoreExpander expander(flow_, options_, position_, b, follows_product_, weights.elements());
     const OpId weight = expander.expanded(b.read(weights, {z, row, b.key_axis()}));
-    if (weight == kNoOp || !has_weights(b.body())) return std::nullopt;
+    if (weight == kNoOp || expander.contracts().size() > 2 || !has_weights(b.body()))
+      return std::nullopt;
     b.store(result, {z, row, b.width_axis()},
             b.weigh(weight, b.read(values, {z, b.key_axis(), b.width_axis()})));
     made.nest.work = untagged(b.finish());

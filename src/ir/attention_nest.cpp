@@ -106,16 +106,19 @@ class VisibilityFinder {
 AttentionNest::AttentionNest(const LoopNest& nest)
     : width_axis(nest.outer_rank - 1), key_axis(nest.outer_rank), depth_axis(nest.outer_rank + 1) {
   const Body& body = nest.body;
-  attend = static_cast<OpId>(std::ranges::find(body, OpKind::Attend, &Op::kind) - body.begin());
-  FERRITE_ASSERT(attend < body.size() && nest.inner().size() == 2);
+  for (OpId id = 0; id < body.size(); ++id) {
+    if (body[id].kind == OpKind::Attend || body[id].kind == OpKind::Weigh) attend = id;
+    if (body[id].kind == OpKind::Contract) (product == kNoOp ? product : second_product) = id;
+  }
+  FERRITE_ASSERT(attend != kNoOp && nest.inner().size() == 2);
   score = body[attend].args[0];
   value = body[attend].args[1];
-  product = body[attend].args[2];
   query = body[product].args[0];
   key = body[product].args[1];
   const std::vector<Placement> placements = place(nest);
   const uint64_t others = nest.outer_mask() & ~(uint64_t{1} << width_axis);
   batch_axes = others & (placements[key].axes | placements[value].axes);
+  if (second_product != kNoOp) batch_axes |= others & placements[body[second_product].args[1]].axes;
   row_axes = others & ~batch_axes;
 }
 
@@ -123,6 +126,16 @@ AttentionProblem attention_problem_of(const LoopNest& nest) {
   const DType type = std::ranges::find(nest.body, OpKind::Contract, &Op::kind)->stored;
   return {type, nest.outer_rank > 1 ? nest.extents[nest.outer_rank - 2] : 1, nest.inner()[0],
           max(nest.extents.back(), nest.outer().back())};
+}
+
+std::vector<bool> following_products(const Body& body) {
+  std::vector<bool> follows(body.size());
+  for (OpId id = 0; id < body.size(); ++id) {
+    follows[id] =
+        body[id].kind == OpKind::Contract ||
+        std::ranges::any_of(body[id].inputs(), [&](OpId input) { return follows[input]; });
+  }
+  return follows;
 }
 
 Visibility add_visibility(Body& body, OpId score, OpId product) {

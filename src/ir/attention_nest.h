@@ -11,8 +11,9 @@ namespace ferrite {
 //   sum = Attend(score(product), value, product)
 //
 // So the operands' prologues, the score function and the epilogue are all ordinary operations.
+// A gradient has a Weigh for the Attend, its weight for the score, and perhaps a second product.
 struct AttentionNest {
-  OpId product = kNoOp, attend = kNoOp;
+  OpId product = kNoOp, second_product = kNoOp, attend = kNoOp;
   OpId query = kNoOp, key = kNoOp, value = kNoOp, score = kNoOp;
   int width_axis = 0, key_axis = 0, depth_axis = 0;
   uint64_t row_axes = 0;    // the outer axes whose points share their keys and values
@@ -21,8 +22,11 @@ struct AttentionNest {
   explicit AttentionNest(const LoopNest& nest);
 };
 
-// Or a gradient of it, with a Weigh for its Attend. Only a tiled target is given those.
+// Or a gradient of it, which only a target that tiles attention is given.
 inline bool is_attention(const LoopNest& nest) { return nest.body.has(OpKind::Contract); }
+
+// Marks the Contracts and all that is computed from them.
+std::vector<bool> following_products(const Body& body);
 
 // What decides between a nest and a library's kernel.
 struct AttentionProblem {

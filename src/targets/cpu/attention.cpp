@@ -6,6 +6,7 @@
 
 #include "codegen/access.h"
 #include "codegen/nest_part.h"
+#include "codegen/score_masks.h"
 #include "codegen/word_arithmetic.h"
 #include "ir/attention_nest.h"
 #include "ir/axes.h"
@@ -50,8 +51,15 @@ class AttentionWriter {
     write_loader("query", form_.query, depth);
     const bool are_keys_transposed = write_tile_loader("key", form_.key, form_.depth_axis);
     const bool are_values_transposed = write_tile_loader("value", form_.value, form_.width_axis);
-    const bool is_exact = write_scores();
+    const bool has_softmax = nest_.body[form_.attend].kind == OpKind::Attend;
+    const bool is_exact = write_scores(has_softmax);
     write_results(width);
+    bool are_second_keys_transposed = false;
+    if (form_.second_product != kNoOp) {
+      const auto [query, key, none] = nest_.body[form_.second_product].args;
+      write_loader("second_query", query, depth);
+      are_second_keys_transposed = write_tile_loader("second_key", key, form_.depth_axis);
+    }
 
     const int lanes = chip_.vector_bytes / byte_size(type_);
     const size_t sizes = source_.buffers.size() + source_.parameters.size();
@@ -60,12 +68,12 @@ class AttentionWriter {
     main.open("extern \"C\" void ", name,
               "(const i64* arguments, idx share, idx shares, Fault& fault)");
     main.line("const i64* const sizes = arguments + ", sizes, ";");
-    main.line("constexpr AttentionForm kForm{.depth = ", depth, ", .width = ", width,
+    main.line("constexpr AttentionForm kForm{.depth = ", depth, ", .width = ", width, ", .products = ", form_.second_product == kNoOp ? 1 : 2,
               ", .block = ", tiling_.rows_each, ", .strip = ", tiling_.unroll,
               ", .registers = ", chip_.vector_registers, ",");
-    main.line("    .is_mask_exact = ", int{is_exact},
-              ", .are_keys_transposed = ", int{are_keys_transposed},
-              ", .are_values_transposed = ", int{are_values_transposed}, "};");
+    main.line("    .has_softmax = ", int{has_softmax}, ", .is_mask_exact = ", int{is_exact}, ",");
+    main.line("    .are_keys_transposed = {", int{are_keys_transposed}, ", ", int{are_second_keys_transposed},
+              "}, .are_values_transposed = ", int{are_values_transposed}, "};");
     main.line("Attention<", name_of(type_), ", kForm, ", join(functions_), ">::run(");
     main.line("    arguments, fault, sizes[0], sizes[1], sizes[2], share, shares);");
     main.close();
@@ -85,7 +93,7 @@ class AttentionWriter {
 
  private:
   // A map along the elements, or along the keys. The latter has its element in the row's place.
-  NestPart start(const Expr& elements, bool is_along_keys = false) const {
+  NestPart start(const LoopNest& from, const Expr& elements, bool is_along_keys = false) const {
     const Expr tiles = ceil_div(nest_.extents[form_.key_axis], kTileKeys);
     LoopNest shape{{batches_, rows_, tiles, kTileKeys, elements}, kRowAxes, {}};
     if (is_along_keys) shape.extents.resize(--shape.outer_rank);
@@ -103,7 +111,7 @@ class AttentionWriter {
     }
     axes[form_.key_axis] = own[kTile] * kTileKeys + own[kKey];
     axes[form_.width_axis] = axes[form_.depth_axis] = own[is_along_keys ? kRow : kElement];
-    return {nest_, std::move(shape), std::move(axes)};
+    return {from, std::move(shape), std::move(axes)};
   }
 
   // The function's own row of a tile, at its last axis.
@@ -121,7 +129,7 @@ class AttentionWriter {
 
   void write_loader(const char* name, OpId operand, const Expr& elements,
                     bool is_along_keys = false) {
-    NestPart part = start(elements, is_along_keys);
+    NestPart part = start(nest_, elements, is_along_keys);
     part.copy({operand});
     access_tile(part.body(), OpKind::Store, last_axis(part.nest()), part[operand]);
     write_function(name, part.nest(), is_along_keys ? "count" : cat(elements), write_stores);
@@ -142,24 +150,33 @@ class AttentionWriter {
     return is_transposed;
   }
 
-  // Returns whether the keys that are not visible have a score of -inf.
-  bool write_scores() {
-    NestPart part = start(1, true);
-    const OpId product = access_tile(part.body(), OpKind::Load, last_axis(part.nest()));
+  // Returns whether the keys that are not visible have a score of -inf, or a weight of zero. A row
+  // of the second product follows that of the first.
+  bool write_scores(bool has_softmax) {
+    LoopNest masked = nest_;
+    const Visibility visibility =
+        has_softmax ? add_visibility(masked.body, form_.score, form_.product)
+                    : Visibility{add_score_masks(masked.body, {form_.attend}, false).is_shown};
+    NestPart mask = start(masked, 1, true);
+    mask.copy({visibility.is_visible});
+    access_tile(mask.body(), OpKind::Store, last_axis(mask.nest()), mask[visibility.is_visible]);
+    write_function("sees", mask.nest(), "count", write_search);
+
+    NestPart part = start(nest_, 1, true);
+    const Expr key = last_axis(part.nest());
     part.copy(
-        {form_.score}, [&](OpId id) { return id == form_.product; }, [&](OpId) { return product; });
-    LoopNest mask = part.nest();
-    const auto [is_visible, is_exact] = add_visibility(mask.body, part[form_.score], product);
-    access_tile(mask.body, OpKind::Store, last_axis(mask), is_visible);
-    write_function("sees", mask, "count", write_search);
-    access_tile(part.body(), OpKind::Store, last_axis(part.nest()), part[form_.score]);
+        {form_.score}, [&](OpId id) { return nest_.body[id].kind == OpKind::Contract; },
+        [&](OpId id) {
+          return access_tile(part.body(), OpKind::Load, id == form_.product ? key : key + kTileKeys);
+        });
+    access_tile(part.body(), OpKind::Store, key, part[form_.score]);
     write_function("score", part.nest(), "count", write_stores);
-    return is_exact;
+    return visibility.is_exact;
   }
 
   // The row of sums follows the other components, the first of them last.
   void write_results(const Expr& width) {
-    NestPart part = start(width);
+    NestPart part = start(nest_, width);
     const auto is_sum = [&](OpId id) {
       return id == form_.attend || nest_.body[id].kind == OpKind::Part;
     };
@@ -282,13 +299,20 @@ bool beats_fused_attention(const AttentionProblem& problem, const Chip& chip) {
           !may_multiply_natively(problem.dtype, chip));
 }
 
+// The gradients take eight products where stored scores need four, which only long rows repay.
+bool tiles_attention(const AttentionProblem& problem, const Chip& chip) {
+  constexpr double kFewestScores = 512 * 512;
+  return is_float(problem.dtype) && !may_multiply_natively(problem.dtype, chip) &&
+         nominal(problem.queries * problem.keys) >= kFewestScores;
+}
+
 Tiling attention_tiling(const LoopNest& nest, const Workload& workload, const Chip& chip) {
   const AttentionNest form(nest);
   const Expr all_rows = points_of(nest, form.row_axes);
   const int64_t rows = std::max<int64_t>(evaluate(all_rows, workload.symbols), 1);
   const int64_t batches = evaluate(points_of(nest, form.batch_axes), workload.symbols);
   const int64_t row_bytes =
-      (nest.extents[form.depth_axis] + nest.extents[form.width_axis]).constant() *
+      (nest.extents[form.depth_axis] * (form.second_product == kNoOp ? 1 : 2) + nest.extents[form.width_axis]).constant() *
       byte_size(nest.body[form.attend].dtype);
   const int64_t most = std::min(kMostBlockRows, kBlockBytes / row_bytes);
   const int64_t blocks =

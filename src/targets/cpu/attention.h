@@ -6,6 +6,7 @@
 namespace ferrite::cpu {
 
 bool beats_fused_attention(const AttentionProblem& problem, const Chip& chip);
+bool tiles_attention(const AttentionProblem& problem, const Chip& chip);
 
 // A block of `rows_each` rows meets each tile of keys, `unroll` rows at a time.
 Tiling attention_tiling(const LoopNest& nest, const Workload& workload, const Chip& chip);

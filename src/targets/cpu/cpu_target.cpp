@@ -59,6 +59,10 @@ class CpuTarget final : public Target {
 
   bool generates_attention() const override { return true; }
 
+  bool tiles_attention(const AttentionProblem& problem, bool is_enabled) const override {
+    return is_enabled || cpu::tiles_attention(problem, chip_);
+  }
+
   bool beats_fused_attention(const AttentionProblem& problem) const override {
     return cpu::beats_fused_attention(problem, chip_);
   }

@@ -1,5 +1,6 @@
 // Attention with an online softmax. A block of queries meets one tile of keys after another, a
-// strip of rows at a time, so that a strip's scores never leave the first-level cache.
+// strip of rows at a time, so that a strip's scores never leave the first-level cache. A gradient is
+// the same, with weights that need no softmax and may be made from two products.
 
 //: for_packs INLINED
 #define INLINED __attribute__((always_inline))
@@ -106,23 +107,23 @@ INLINE void load_transposed(T (&to)[kRows][kColumns], idx columns, Load load_col
 
 //: Attention AttentionForm
 struct AttentionForm {
-  int depth, width;
+  int depth, width, products;
   int block, strip;  // in rows
   int registers;
-  bool is_mask_exact, are_keys_transposed, are_values_transposed;
+  bool has_softmax, is_mask_exact, are_keys_transposed[2], are_values_transposed;
 };
 
 // Each function takes (arguments, fault, batch, row, tile, a key or a count of keys, a row of T).
 // One that loads a transposed operand has the element in the row's place.
 template <class T, AttentionForm kForm, auto query, auto key, auto value, auto sees, auto score,
-          auto finish>
+          auto finish, auto second_query = query, auto second_key = key>
 struct Attention {
   using V = Pack<T>;
   static constexpr int kTile = 64, kStrip = kForm.strip;
   static constexpr int kPaddedDepth = (kForm.depth + kLanes - 1) & -kLanes;
   static constexpr int kPaddedWidth = (kForm.width + kLanes - 1) & -kLanes;
   // A few rows do not repay transposing the keys: each takes its dot products with them instead.
-  static constexpr bool kTakesDots = kForm.block <= 4 && !kForm.are_keys_transposed;
+  static constexpr bool kTakesDots = kForm.has_softmax && kForm.block <= 4 && !kForm.are_keys_transposed[0];
   static constexpr T kNothing = -infinity<T>();
   static constexpr T kNearlyMasked = sizeof(T) == 4 ? -1e36 : -1e306;
 
@@ -132,8 +133,9 @@ struct Attention {
   // A careful pass takes every key, keeps subnormal weights, and scales them all by `scale`.
   bool is_careful;
   T scale;
-  alignas(64) T queries[kForm.block][kPaddedDepth], sums[kForm.block][kPaddedWidth];
-  alignas(64) T keys[kPaddedDepth][kTile], values[kTile][kPaddedWidth], scores[kStrip][kTile];
+  alignas(64) T queries[kForm.products][kForm.block][kPaddedDepth], sums[kForm.block][kPaddedWidth];
+  alignas(64) T keys[kForm.products][kPaddedDepth][kTile], values[kTile][kPaddedWidth];
+  alignas(64) T scores[kStrip][kForm.products * kTile];
   V weights[kForm.block];  // their sums
   T greatest[kForm.block];
 
@@ -145,7 +147,8 @@ struct Attention {
     if (self == nullptr) return void(fault.kind = Fault::kMemory);
     self->arguments = arguments, self->fault = &fault;
     if (kTakesDots) __builtin_memset(self->scores, 0, sizeof self->scores);
-    if (kForm.are_keys_transposed) __builtin_memset(self->keys, 0, sizeof self->keys);
+    if (kForm.are_keys_transposed[0] || kForm.are_keys_transposed[1])
+      __builtin_memset(self->keys, 0, sizeof self->keys);
     if (kTakesDots) __builtin_memset(self->queries, 0, sizeof self->queries);
     if (kForm.width < kPaddedWidth) __builtin_memset(self->values, 0, sizeof self->values);
     const idx blocks = (rows + kForm.block - 1) / kForm.block;
@@ -161,16 +164,19 @@ struct Attention {
 
   void run_block(idx all_keys) {
     const idx padded_rows = (rows + kStrip - 1) / kStrip * kStrip;
-    for (idx row = 0; row < rows; ++row)
-      query(arguments, fault, batch, first + row, 0, 0, queries[row]);
-    __builtin_memset(queries + rows, 0, sizeof queries[0] * (padded_rows - rows));
+    for (idx row = 0; row < rows; ++row) {
+      query(arguments, fault, batch, first + row, 0, 0, queries[0][row]);
+      if constexpr (kForm.products > 1)
+        second_query(arguments, fault, batch, first + row, 0, 0, queries[1][row]);
+    }
+    for (auto& each : queries) __builtin_memset(each + rows, 0, sizeof each[0] * (padded_rows - rows));
     for (is_careful = false, scale = 1;; is_careful = true) {
       __builtin_memset(sums, 0, sizeof sums[0] * padded_rows);
       for (idx row = 0; row < rows; ++row) weights[row] = V{}, greatest[row] = kNothing;
       bool has_skipped = false;
       for (idx tile = 0; tile * kTile < all_keys; ++tile)
         has_skipped |= meet(tile, index_min(all_keys - tile * kTile, kTile));
-      if (is_careful || !needs_care(has_skipped)) break;
+      if (!kForm.has_softmax || is_careful || !needs_care(has_skipped)) break;
       while (scale * all_keys > 1) scale /= 2;
     }
     for (idx row = 0; row < rows; ++row) {
@@ -208,10 +214,13 @@ struct Attention {
       if constexpr (kTakesDots) {
         take_dots(tile, count);
       } else {
-        multiply_strip<kStrip, kTile, kForm.registers>(
-            queries + top, keys, kForm.depth, [&](int row, idx column, V sum) INLINED {
-              store(&scores[row][column], kAllLanes, sum);
-            });
+#pragma GCC unroll 1
+        for (int n = 0; n < kForm.products; ++n) {
+          multiply_strip<kStrip, kTile, kForm.registers>(
+              queries[n] + top, keys[n], kForm.depth, [&](int row, idx column, V sum) INLINED {
+                store(&scores[row][n * kTile + column], kAllLanes, sum);
+              });
+        }
       }
       T shrinking[kStrip] = {};
       for (idx row = 0; row < strip; ++row) {
@@ -219,8 +228,13 @@ struct Attention {
         for (idx column = count; column < kTile; ++column) scores[row][column] = kNothing;
       }
       for (idx row = 0; row < strip; ++row) {
-        shrinking[row] =
-            is_careful ? weigh<true>(scores[row], top + row) : weigh<false>(scores[row], top + row);
+        if constexpr (kForm.has_softmax) {
+          shrinking[row] = is_careful ? weigh<true>(scores[row], top + row)
+                                      : weigh<false>(scores[row], top + row);
+        } else {
+          shrinking[row] = 1;
+          flush_subnormals(scores[row]);
+        }
       }
       multiply_strip<kStrip, kPaddedWidth, kForm.registers>(
           scores, values, count, [&](int row, idx column, V sum) INLINED {
@@ -241,26 +255,43 @@ struct Attention {
         for (idx at = 0; at < kPaddedDepth; at += kLanes) {
 #pragma GCC unroll 16
           for (int i = 0; i < kLanes; ++i)
-            dots[i] = mul_add(load(&queries[row][at]), load(&some[i][at]), dots[i]);
+            dots[i] = mul_add(load(&queries[0][row][at]), load(&some[i][at]), dots[i]);
         }
         store(&scores[row][left], kAllLanes, sum_each(dots));
       }
     }
   }
 
-  void load_tile(idx tile, idx count) {
-    if constexpr (kForm.are_keys_transposed) {
-      for (idx i = 0; i < kForm.depth; ++i) key(arguments, fault, batch, i, tile, count, keys[i]);
+  template <int kProduct, auto load_key>
+  INLINE void load_keys(idx tile, idx count) {
+    if constexpr (kForm.are_keys_transposed[kProduct]) {
+      for (idx i = 0; i < kForm.depth; ++i)
+        load_key(arguments, fault, batch, i, tile, count, keys[kProduct][i]);
     } else if constexpr (!kTakesDots) {
-      load_transposed(keys, count,
-                      [&](idx i, T* to) INLINED { key(arguments, fault, batch, 0, tile, i, to); });
+      load_transposed(keys[kProduct], count, [&](idx i, T* to) INLINED {
+        load_key(arguments, fault, batch, 0, tile, i, to);
+      });
     }
+  }
+
+  void load_tile(idx tile, idx count) {
+    load_keys<0, key>(tile, count);
+    if constexpr (kForm.products > 1) load_keys<1, second_key>(tile, count);
     if constexpr (kForm.are_values_transposed) {
       load_transposed(values, kForm.width, [&](idx i, T* to) INLINED {
         value(arguments, fault, batch, i, tile, count, to);
       });
     } else {
       for (idx i = 0; i < count; ++i) value(arguments, fault, batch, 0, tile, i, values[i]);
+    }
+  }
+
+  // Multiplying by them is very slow.
+  INLINE void flush_subnormals(T* row_weights) {
+    constexpr T kLeast = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
+    for (idx column = 0; column < kTile; column += kLanes) {
+      const V weight = load(row_weights + column);
+      store(row_weights + column, kAllLanes, weight > -kLeast && weight < kLeast ? V{} : weight);
     }
   }
 

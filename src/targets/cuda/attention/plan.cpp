@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codegen/tile_queue.h"
+#include "ir/attention_nest.h"
 #include "support/integer.h"
 
 namespace ferrite::cuda {
