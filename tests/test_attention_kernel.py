@@ -289,3 +289,42 @@ def test_a_block_mask_is_made_without_the_whole_mask():
     got, want = make(), blocks_of(causal, 2048, 2048)
     assert torch.equal(got.to_dense(), want.to_dense())
     assert peak_bytes(make, "cpu") < 2048 * 2048 / 4
+
+
+def masked_capped(q, k, v):
+    i, j = (torch.arange(x.size(-2)) for x in (q, k))
+    is_hidden = (j > i[:, None] + 20) | (i[:, None] == 3)
+    return capped(q, k).masked_fill(is_hidden, -1e9).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "dynamic"),
+    [
+        (torch.float32, 24, False),
+        pytest.param(torch.float64, 16, False, marks=pytest.mark.long),
+        pytest.param(torch.float32, 16, True, marks=pytest.mark.long),
+    ],
+)
+def test_the_backward_computes_the_scores_again(dtype, width, dynamic):
+    def program(q, k, v):
+        torch._check(q.size(-1) == 16)
+        return masked_capped(q / 4, k, v)
+
+    call = leaf(2, 3, 70, 16, dtype=dtype), leaf(2, 1, 150, 16, dtype=dtype)
+    call += (leaf(2, 1, 150, width, dtype=dtype),)
+    report = fused(program, *call, dynamic=dynamic, options={"enable": ["attention_kernel"]})
+    assert report.rewrites["attention_gradient"] == 3
+    assert report.library_calls == []
+
+
+@pytest.mark.long
+def test_long_rows_train_without_their_scores():
+    length = 1024
+    call = [leaf(1, 1, length, 16) for _ in range(3)]
+    compiled = compile_whole(masked_capped)
+
+    def step():
+        torch.autograd.grad(compiled(*call).sum(), call)
+
+    step()
+    assert peak_bytes(step, "cpu") < length * length

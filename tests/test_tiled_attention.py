@@ -1,11 +1,13 @@
 """CUDA's tiled attention and its gradients: on the emulator, and on a GPU if there is one."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 import ferrite
 import random_scores
@@ -18,6 +20,7 @@ from against_eager import (
 )
 from emulated_gpu import LIBRARY
 from ferrite import _core
+from ferrite._attention import generated
 from ferrite._runtime import targets
 from triton_plans import flex_training_anywhere
 
@@ -89,13 +92,13 @@ def test_flex_attention_trains_under_a_block_mask_with_empty_rows(device, card):
 
 def test_capped_scores_train_under_an_added_mask_that_hides_whole_rows(device):
     def program(q, k, v, mask):
-        return (capped(q, k) + mask).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+        return (capped(q.sin(), k) + mask).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
 
     q, k, v = operands(260, 260, heads=2)
     i, j = positions(q, k)
     mask = torch.where((j <= i) & (j > 4), 0, LEAST).to(BF16)
     report = fused(program, q, k, v, mask, device=device)
-    assert report.rewrites["attention_gradient"] == 4
+    assert report.rewrites["recomputed_scores"] == 1
 
 
 @long
@@ -271,7 +274,7 @@ def test_scores_that_something_else_needs_are_saved(device, other_use):
     report = assert_as_accurate_as_eager(
         program, *operands(70, 80), bias, device=device, options=OPTIONS
     )
-    assert "attention_gradient" not in report.rewrites
+    assert "recomputed_scores" not in report.rewrites
 
 
 @long
@@ -298,3 +301,61 @@ def test_captured_tensors_get_their_gradients(device):
         program, *operands(140, 140, heads=2), *learned, device=device, options=OPTIONS
     )
     assert len(tiled_launches(report)) == 3
+
+
+def as_the_libraries_take_it(form, q, k, v, is_seen):
+    i, j = positions(q, k)
+    if form == "call":
+        return F.scaled_dot_product_attention(q, k, v, is_seen, enable_gqa=True)
+    if form == "call with a bias":
+        bias = torch.where(is_seen, (j - i) / 64, -math.inf).to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)
+    k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+    scores = torch.einsum("bhid,bhjd->bhij", q * 0.25, k)
+    if form == "window":
+        scores = scores.masked_fill((i - j).abs() > 70, -math.inf)
+    else:
+        scores = scores + torch.where(is_seen, 0, LEAST).to(q.dtype)
+    return torch.einsum("bhij,bhjd->bhid", scores.softmax(-1), v)
+
+
+@long
+@pytest.mark.parametrize("form", ["call", "call with a bias", "window", "added"])
+def test_a_mask_that_varies_between_queries_is_taken_from_the_libraries(device, form, monkeypatch):
+    monkeypatch.setattr(generated, "_PLATFORMS", (device,))
+    monkeypatch.setattr(generated, "_SHORTEST", 100)
+    q, k, v = operands(200, 264, group=2)
+    i, j = positions(q, k)
+    # In eager, what a direct call gives a row with no key depends on the kernel and the type.
+    is_seen = (j <= i) & (j > (-1 if (device, form) == ("cuda", "call") else 3))
+    report = fused(partial(as_the_libraries_take_it, form), q, k, v, is_seen, device=device)
+    assert report.library_calls == []
+
+
+@long
+def test_a_checkpointed_layer_stores_no_scores(device):
+    def layer(q, k, v):
+        i, j = positions(q, k)
+        return (capped(q.sin(), k).masked_fill(j > i, LEAST).softmax(-1) @ v).cos()
+
+    report = assert_as_accurate_as_eager(
+        partial(checkpoint, layer, use_reentrant=False), *operands(), device=device, options=OPTIONS
+    )
+    assert "aten.bmm.default" not in report.library_calls
+
+
+@long
+def test_a_second_derivative_is_eagers(device):
+    def penalty(program):
+        q, k, v = (x.detach().to(device).requires_grad_() for x in call)
+        (slope,) = torch.autograd.grad(program(q, k, v).square().sum(), q, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), (k, v))
+
+    def program(q, k, v):
+        return capped(q, k).softmax(-1) @ v
+
+    call = operands(70, 80)
+    for got, want in zip(
+        penalty(compile_whole(program, options=OPTIONS)), penalty(program), strict=True
+    ):
+        assert relative_error(got, want) < 0.03

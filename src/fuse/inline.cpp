@@ -98,6 +98,7 @@ class Inliner {
       std::map<BufferId, int> reads;
       for (const Op& op : step.nest().body) {
         if (op.kind == OpKind::Read) ++reads[op.ref];
+        if (op.kind == OpKind::Load) must_exist_[op.ref] = true;
       }
       for (const auto& [buffer, count] : reads) {
         if (step.stands_by_for.empty())  // most are dropped, and must not sway the choice

@@ -40,11 +40,13 @@ void bind_targets(nb::module_& module) {
           "Compiles a kernel's source, and returns the binary's size.")
       .def(
           "tiles_attention",
-          [](const Target& target, int dtype, int64_t depth, bool is_enabled) {
-            const Expr any = Expr::symbol(0, 1);
-            return target.tiles_attention({static_cast<DType>(dtype), any, any, depth}, is_enabled);
+          [](const Target& target, int dtype, std::optional<int64_t> queries,
+             std::optional<int64_t> keys, int64_t depth, bool is_enabled) {
+            const auto size = [](std::optional<int64_t> x) { return x ? *x : Expr::symbol(0, 1); };
+            return target.tiles_attention(
+                {static_cast<DType>(dtype), size(queries), size(keys), depth}, is_enabled);
           },
-          "dtype"_a, "depth"_a, "is_enabled"_a,
+          "dtype"_a, "queries"_a.none(), "keys"_a.none(), "depth"_a, "is_enabled"_a,
           "Whether it has a kernel for attention with such heads, and for its gradients.")
       .def(
           "beats_fused_attention",

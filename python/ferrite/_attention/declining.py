@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ferrite import _torch_private
-from ferrite._attention import ascend
+from ferrite._attention import ascend, generated
 from ferrite._attention.site import Site
 from ferrite._core import Adjust
 from ferrite._options import Options
@@ -77,7 +77,7 @@ def improves_direct_call(site: Site, options: Options) -> bool:
     """A call stays eager's if the user chose its kernel, or another would draw another mask."""
     if not _torch_private.has_default_attention_kernels():
         return False
-    if site.found.masks_dropped > 0:
+    if site.found.masks_dropped > 0 or generated.beats_the_libraries(site, options):
         return True
     if site.device.type != "cuda":
         return False

@@ -1,21 +1,98 @@
-"""Asks a device's target which attention it has kernels for."""
+"""Leaves attention to the kernels that the core generates, where a device's target has them."""
 
-from torch import Tensor
+import math
+from typing import Any
+
+import torch
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from ferrite._attention.scores import Step
+from ferrite._attention.site import SCALES, Site
+from ferrite._core import Adjust, StepSource
 from ferrite._options import Options
 from ferrite._runtime import framework, targets
+from ferrite._torch_private import hint_of
+
+_PLATFORMS = ("cuda",)  # whose libraries are slow under a mask
+_SHORTEST = 512  # queries, and keys
 
 
-def has_tiled_kernels(query: Tensor, result: Tensor, options: Options) -> bool:
-    """For the forward and for the gradients. The result has the type that they multiply in."""
-    device = result.device
-    if not targets.has_target(device.type) or result.dtype not in framework.DTYPES:
-        return False
-    sizes = [x.size(-1) for x in (query, result)]
-    if "attention_kernel" in options.disable or not all(map(is_concrete_int, sizes)):
-        return False
-    depth = max(map(int, sizes))
-    return targets.targets_for([device], options)[device].tiles_attention(
-        framework.DTYPES.index(result.dtype), depth, "attention_kernel" in options.enable
+def has_tiled_kernels(
+    device: torch.device, dtype: torch.dtype, sizes: tuple[Any, ...], options: Options
+) -> bool:
+    """For the forward and the gradients. `sizes` count queries, keys and the elements of each head.
+
+    The first two may be None, for any number.
+    """
+    queries, keys, *widths = (
+        int(x) if x is not None and is_concrete_int(x) else None for x in sizes
     )
+    known = [x for x in widths if x is not None]
+    if not targets.has_target(device.type) or dtype not in framework.DTYPES or known != widths:
+        return False
+    target = targets.targets_for([device], options)[device]
+    is_enabled = "attention_kernel" in options.enable
+    return "attention_kernel" not in options.disable and target.tiles_attention(
+        framework.DTYPES.index(dtype), queries, keys, max(known), is_enabled
+    )
+
+
+def beats_the_libraries(site: Site, options: Options) -> bool:
+    """They read every element of a mask that varies between queries, and skip no tile for it."""
+    queries, keys = site.sizes[2:4]
+    masks, found = site.masks, site.found
+    operands: list[Any] = [mask.operand for mask in masks]
+    return (
+        targets.platform_of(site.device.type) in _PLATFORMS
+        and any(hint_of(site.example(x).numel()) >= hint_of(queries * keys) for x in operands)
+        and all(x >= _SHORTEST for x in (queries, keys) if isinstance(x, int))
+        and len(masks) == len(site.tensor_steps)
+        and site.causal_mask is None
+        and not (found.zeroes_empty_rows and len(masks) > 1)
+        and not found.dropout
+        and (not site.needs_gradient or _has_generated_gradients(site, options))
+        and has_tiled_kernels(site.device, site.dtype, tuple(site.sizes[2:]), options)
+    )
+
+
+def _has_generated_gradients(site: Site, options: Options) -> bool:
+    return (
+        not site.bias_needs_gradient
+        and any(site.example(x).requires_grad for x in (site.found.query, site.found.key))
+        and options.disable.isdisjoint({"attention_gradient", "recomputed_scores"})
+    )
+
+
+def spelled_out(site: Site, query: Any, key: Any, value: Any, steps: list[Step]) -> Any:
+    """The attention in the plain operators that the core knows best. The tensors are proxies."""
+    found, heads = site.found, query.size(1)
+    key, value = (
+        x.unsqueeze(2).expand(-1, -1, heads // x.size(1), -1, -1).flatten(1, 2)
+        for x in (key, value)
+    )
+    scores, is_empty = query.matmul(key.transpose(2, 3)).float(), None
+    if found.query_scale * found.key_scale != 1:
+        scores = scores * (found.query_scale * found.key_scale)
+    for kind, source, dtype, number, mask, _ in steps:
+        if kind in SCALES:
+            assert source == StepSource.NUMBER
+            scores = scores / number if kind == Adjust.DIVIDE else scores * number
+            continue
+        is_hidden = mask if kind == Adjust.FILL_WHERE else None
+        if kind == Adjust.ADD:
+            mask = mask.float() * number
+        elif is_hidden is None:
+            is_hidden = mask.logical_not()
+        # A row with no key gets them all, and then zeros, so that no NaN reaches the gradients.
+        if found.zeroes_empty_rows and kind == Adjust.ADD:
+            is_empty = mask.eq(-math.inf).all(-1, True)
+            mask = mask.masked_fill(is_empty, 0)
+        elif found.zeroes_empty_rows and number == -math.inf:
+            is_empty = is_hidden.all(-1, True)
+            is_hidden = is_hidden & is_empty.logical_not()
+        if kind == Adjust.ADD:
+            scores = (scores + mask).to(dtype).float()  # so that a mask absorbs what eager's does
+        else:
+            scores = scores.masked_fill(is_hidden, number)
+    result = scores.softmax(-1).to(site.dtype).matmul(value)
+    return result if is_empty is None else result.masked_fill(is_empty, 0)

@@ -1,13 +1,13 @@
 """Writes the fused call into Dynamo's graph."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
 from ferrite import _core, _torch_private
-from ferrite._attention import ascend, fused_operator, library, regions
-from ferrite._attention.scores import Scores
+from ferrite._attention import ascend, fused_operator, generated, library, regions
+from ferrite._attention.scores import Scores, Step
 from ferrite._attention.site import SCALES, Site, evaluated
 from ferrite._core import Adjust, StepSource, View
 from ferrite._frontend.dynamo_graph import example_of, name_of
@@ -17,21 +17,7 @@ from ferrite._runtime import framework
 _METHODS = {View.RESHAPE: "reshape", View.PERMUTE: "permute", View.EXPAND: "expand"}
 
 
-class _Step(NamedTuple):
-    """An adjustment of the scores, with its operand as a proxy."""
-
-    kind: Adjust
-    source: StepSource
-    dtype: torch.dtype
-    number: Any
-    tensor: Any = None
-    is_exact: bool = True  # whether `dtype` holds the tensor's values
-
-    def codes(self) -> tuple[int, int, int]:
-        return self.kind.value, self.source.value, framework.DTYPES.index(self.dtype)
-
-
-def _product_of_scales(steps: list[_Step]) -> Any:
+def _product_of_scales(steps: list[Step]) -> Any:
     product = 1.0
     for step in steps:
         if step.source == StepSource.NUMBER:
@@ -39,7 +25,7 @@ def _product_of_scales(steps: list[_Step]) -> Any:
     return product
 
 
-def _scores_after(steps: list[_Step], scores: Scores) -> Scores:
+def _scores_after(steps: list[Step], scores: Scores) -> Scores:
     for kind, source, dtype, number, tensor, is_exact in steps:
         if kind in SCALES:
             factor = number if tensor is None else tensor
@@ -124,12 +110,12 @@ class Replacement:
         changes = site.needs_gradient and _torch_private.was_mutated(example)
         return tensor.clone() if changes else tensor
 
-    def _steps(self, site: Site) -> list[_Step]:
+    def _steps(self, site: Site) -> list[Step]:
         found, steps = site.found, []
         if found.has_default_scale:
             scale = evaluated(found.sizes[4], self._symbol) ** -0.5
             wide = torch.promote_types(site.dtype, torch.float32)
-            steps.append(_Step(Adjust.MULTIPLY, StepSource.NUMBER, wide, scale))
+            steps.append(Step(Adjust.MULTIPLY, StepSource.NUMBER, wide, scale))
         for adjustment in found.adjustments:
             kind, operand = adjustment.kind, adjustment.operand
             dtype = framework.DTYPES[adjustment.dtype]
@@ -142,12 +128,12 @@ class Replacement:
                 elif not own.is_floating_point:
                     tensor = tensor.to(dtype)
                 is_exact = torch.promote_types(own, dtype) == dtype
-                step = _Step(kind, StepSource.TENSOR, dtype, adjustment.number, tensor, is_exact)
+                step = Step(kind, StepSource.TENSOR, dtype, adjustment.number, tensor, is_exact)
             elif isinstance(operand, _core.Future):
-                step = _Step(kind, StepSource.FUTURE, dtype, adjustment.number)
+                step = Step(kind, StepSource.FUTURE, dtype, adjustment.number)
             else:
                 number = operand if isinstance(operand, float) else evaluated(operand, self._symbol)
-                step = _Step(kind, StepSource.NUMBER, dtype, number)
+                step = Step(kind, StepSource.NUMBER, dtype, number)
             steps.append(step)
         return steps
 
@@ -158,6 +144,8 @@ class Replacement:
         if ascend.serves(site.device):
             scale = _product_of_scales(steps) * found.query_scale * found.key_scale
             return ascend.attention(query, key, value, scale, found, site.causal_mask is not None)
+        if generated.beats_the_libraries(site, options):
+            return generated.spelled_out(site, query, key, value, steps)
         scores = _scores_after(steps, Scores(query, site.dtype))
         bias = scores.bias(found.zeroes_empty_rows, found.has_wide_scores)
         fused_query, filled, any_saturated = scores.query, None, None

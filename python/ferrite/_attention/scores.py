@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrite import _core
+from ferrite._core import Adjust, StepSource
+from ferrite._runtime import framework
 
 # A row whose largest bias is this far from zero is one that a mask lowers throughout.
 _FAR = 8192
@@ -16,6 +18,20 @@ _FAR = 8192
 _ABSORBED = 0.2
 # The same share for a sum of several addends, each of which is rounded.
 _ABSORBED_BY_ANY = 2.0**-60
+
+
+class Step(NamedTuple):
+    """An adjustment of the scores, with its operand as a proxy."""
+
+    kind: Adjust
+    source: StepSource
+    dtype: torch.dtype
+    number: Any
+    tensor: Any = None
+    is_exact: bool = True  # whether `dtype` holds the tensor's values
+
+    def codes(self) -> tuple[int, int, int]:
+        return self.kind.value, self.source.value, framework.DTYPES.index(self.dtype)
 
 
 class Bias(NamedTuple):

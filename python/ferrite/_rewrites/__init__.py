@@ -33,7 +33,7 @@ _REWRITES = (
     _Rewrite(attention.NAMES, Stage.DYNAMO, attention.fuse_attention),
     _Rewrite(("flex_attention",), Stage.DYNAMO, flex_attention.spell_out),
     _Rewrite(("interpolation",), Stage.DYNAMO, interpolation.keep_whole),
-    _Rewrite(("attention_gradient",), Stage.JOINT, saved_scores.recompute),
+    _Rewrite(("recomputed_scores",), Stage.JOINT, saved_scores.recompute),
     _Rewrite(("pooling_input",), Stage.JOINT, saved_pooling.spare_inputs),
     _Rewrite(("pooling_indices",), Stage.PARTITION, saved_pooling.narrow_indices),
 )

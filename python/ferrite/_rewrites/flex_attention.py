@@ -25,7 +25,8 @@ def spell_out(root: fx.GraphModule, options: Options) -> int:
             operands = [example_of(x) for x in call.all_input_nodes if x.op != "get_attr"]
             tensors = [x for x in operands if isinstance(x, Tensor)]
             result = example_of(call)[0]
-            is_tiled = generated.has_tiled_kernels(tensors[0], result, options)
+            sizes = (None, None, tensors[0].size(-1), result.size(-1))
+            is_tiled = generated.has_tiled_kernels(result.device, result.dtype, sizes, options)
             if (is_tiled or result.is_cpu) and all(
                 _torch_private.is_plain_example(x) and x.device == result.device for x in tensors
             ):

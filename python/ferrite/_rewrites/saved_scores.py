@@ -135,10 +135,11 @@ def _sizes(node: Any) -> list[int]:
 
 def _gets_kernels(found: _Attention, options: Options) -> bool:
     query, result = _example(found.product.args[0]), _example(found.result)
+    sizes = (*_example(found.product).shape[1:], query.size(-1), result.size(-1))
     return (
         min(_sizes(found.product)[1:]) >= _SHORTEST
         and query.dtype == result.dtype
-        and generated.has_tiled_kernels(query, result, options)
+        and generated.has_tiled_kernels(result.device, result.dtype, sizes, options)
     )
 
 

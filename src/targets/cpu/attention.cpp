@@ -301,7 +301,7 @@ bool beats_fused_attention(const AttentionProblem& problem, const Chip& chip) {
 
 // The gradients take eight products where stored scores need four, which only long rows repay.
 bool tiles_attention(const AttentionProblem& problem, const Chip& chip) {
-  constexpr double kFewestScores = 512 * 512;
+  constexpr double kFewestScores = 1024 * 1024;
   return is_float(problem.dtype) && !may_multiply_natively(problem.dtype, chip) &&
          nominal(problem.queries * problem.keys) >= kFewestScores;
 }
