@@ -56,6 +56,8 @@ def test_bags_of_one_length(check, dtype, padding):
     check(program, leaf(9, 12, dtype=dtype), randint(9, (7, 6)))
 
 
+# The CPU would leave bags of unequal lengths to PyTorch.
+RAGGED = {"options": {"enable": ["_embedding_bag", "_embedding_bag_forward_only"]}}
 # Among short and empty bags, two that outgrow what is gathered at once.
 OFFSETS = tensor([0, 0, 3, 60, 61, 61, 62, 64, 65, 70, 71, 99, 100])
 
@@ -64,7 +66,7 @@ def test_ragged_weighted_bags(check):
     def program(table, ids, offsets, weights):
         return F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=weights)
 
-    check(program, leaf(20, 8), randint(20, (100,)), OFFSETS, leaf(100))
+    check(program, leaf(20, 8), randint(20, (100,)), OFFSETS, leaf(100), **RAGGED)
 
 
 @long
@@ -76,7 +78,7 @@ def test_ragged_bags_of_any_size(device):
         [leaf(7, 5), randint(7, (members,)).int(), OFFSETS[:bags].int()]
         for members, bags in ((100, 13), (300, 4))
     ]
-    check_calls(program, calls, device=device, dynamic=True)
+    check_calls(program, calls, device=device, dynamic=True, **RAGGED)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_ragged_bags_of_any_size(device):
     ids=["id", "first_offset", "last_offset"],
 )
 def test_an_invalid_bag_is_an_error(ids, offsets):
-    compiled = compile_whole(lambda *arguments: F.embedding_bag(*arguments))
+    compiled = compile_whole(lambda *arguments: F.embedding_bag(*arguments), **RAGGED)
     table = randn(4, 3)
     compiled(tensor([1, 0, 2]), table, tensor([0, 1, 2]))
     with pytest.raises(IndexError):

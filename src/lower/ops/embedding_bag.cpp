@@ -65,6 +65,10 @@ void embedding_bag(Builder& b) {
     b.require_shape("per_sample_weights", weights.sizes, ids.sizes);
   }
   const Segments bags = bags_of(b, count);
+  if (b.device().is_host() && !common_length(b, count, ids.sizes[0]) &&
+      !b.options().enabled.contains(b.node().short_name())) {
+    throw Unsupported("PyTorch's kernel is faster here for bags of unequal lengths");
+  }
   if (b.device().type != "cuda") check_first_offset(b, b.tensor("offsets"));
   const auto row = [&](Point& p, const Expr& member, const Expr& column, Scalar mask) {
     const Scalar id = p.at(ids, {member}, mask);
