@@ -10,9 +10,8 @@ PAGE = """\
 
 These ATen operators run in generated kernels. So do views, and whatever PyTorch itself traces as
 them, such as `interpolate`, `instance_norm` and `cross_entropy`. Matmuls, convolutions and
-attention [mostly](architecture.md#steps-and-candidates) go to libraries.
-Any other runs through PyTorch and is listed in
-`report.fallbacks`, as is a call whose arguments a lowering does not take.
+attention [mostly](architecture.md#steps-and-candidates) go to libraries. Any other runs through
+PyTorch and is listed in `report.fallbacks`, as is a call whose arguments a lowering does not take.
 
 `python tests/operator_table.py > docs/operators.md` writes this page.
 
@@ -37,17 +36,20 @@ unless it is bicubic or reflects; its gradient runs through PyTorch.
 `sort` and `argsort` are generated for rows of a fixed length of up to 128. `topk` is on CUDA, for
 up to 32 of 4,096 elements that have at most 32 bits; it joins the kernel that computes its rows.
 Ties come out as they do from PyTorch's kernels for CUDA, and NaN is greatest whatever its sign. The
-CPU's kernels order them otherwise, so there a sort is generated only if it is stable or its indices
-are unused. Naming `topk` or `sort` in the option `enable` lifts that.
+CPU's kernels order them otherwise, so there a sort is generated only if it is stable. Naming `topk`
+or `sort` in the option `enable` lifts that.
 
 ## Segments
 
 `embedding_bag` with `sum` or `mean` is generated, forward and backward, except for a sparse or
-scaled gradient, and on the CPU with `include_last_offset`. A bag's members are gathered, up to
-twice the mean length. Only the rest of a longer bag [takes atomics](numerics.md#order-of-sums).
+scaled gradient, and on the CPU with offsets, where PyTorch's forward is faster. A bag's members are
+gathered, up to twice the mean length. Only the rest of a longer bag [takes
+atomics](numerics.md#order-of-sums).
 
 `scatter_reduce` is generated except for `prod`, and `index_reduce` for `amax` and `amin`. A
-`scatter` or `scatter_add` with at most 4 indices for each row is a map, and fuses like one.
+`scatter` or `scatter_add` with at most 4 indices for each row is a map, and fuses like one. Large
+sums of slices, by `index_add`, an expanded `scatter_add` or the gradient of `x[ids]`, are gathered
+too: in a half type, or on a GPU where an id has 4 or more slices on average.
 
 ## Many small tensors
 

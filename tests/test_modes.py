@@ -36,7 +36,7 @@ CALLS = {
     "mm": (torch.mm, [(4, 5), (5, 3)]),
     "bmm": (torch.bmm, [(2, 4, 5), (2, 5, 3)]),
     "linear": (F.linear, [(4, 5), (3, 5), (3,)]),
-    "fallback": (aten.logcumsumexp.default, [(4, 5)], 1),
+    "fallback": (aten.renorm.default, [(4, 5)], 2, 0, 1.0),
 }
 
 

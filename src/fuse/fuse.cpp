@@ -225,6 +225,7 @@ class Fuser {
     const Step& a = program_.steps[first];
     const Step& b = program_.steps[second];
     if (a.device != b.device || a.scatters != b.scatters ||
+        (a.scatters && a.nest().extents != b.nest().extents) ||
         graph_.follows_directly(first, second) ||
         buffers_of_both(first, second) > kMostHorizontalBuffers ||
         !graph_.can_join(first, second)) {

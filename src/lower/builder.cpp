@@ -151,17 +151,6 @@ bool Builder::wants(int result) const {
   return result < node_.results.size() && node_.results[result] != kNoValue;
 }
 
-bool Builder::is_used(int result) const {
-  if (state_.used.empty()) {
-    state_.used.resize(state_.graph.values.size());
-    for (const ValueId id : references_in(state_.graph.outputs)) state_.used[id] = true;
-    for (const Node& node : state_.graph.nodes) {
-      for (const ValueId id : references_in(node.arguments)) state_.used[id] = true;
-    }
-  }
-  return wants(result) && state_.used[node_.results[result]];
-}
-
 const TensorType& Builder::result_type(int result) const {
   const std::optional<TensorType>& type = state_.graph.values[node_.results[result]].type;
   if (!type) throw Unsupported("a result's type or layout has no kernels");

@@ -26,7 +26,6 @@ struct LoweringState {
   std::map<BufferId, double> sources{};  // of such a map: the stored elements that it is made from
   std::vector<Tensor> seeds{};           // one a device
   int64_t check_tags = 0;                // how many have been handed out
-  std::vector<bool> used{};              // by value, once a lowering has asked
 
   Tensor add_buffer(Buffer buffer);
 };
@@ -67,8 +66,6 @@ class Builder {
   void commit_size_checks();
 
   bool wants(int result) const;
-  // Whether a later node or the caller reads the result.
-  bool is_used(int result) const;
   const TensorType& result_type(int result = 0) const;
   void set_result(int result, const Tensor& tensor);
   // Sets a result to the formula's value at each of its elements.

@@ -1,7 +1,7 @@
 // topk and sort of rows that fit a block.
 //
 // PyTorch promises no order among ties, but each of its kernels has one, and a program may rest on
-// it unawares. These give CUDA's. Elsewhere they serve only where ties cannot show.
+// it unawares. These give CUDA's. Elsewhere only a stable sort has the same.
 #include <bit>
 
 #include "lower/keys.h"
@@ -139,8 +139,7 @@ void top_k(Builder& b) {
         p.store(ordered, p.with(rows.dim, place++), entry.payload);
     });
   }
-  const bool needs_order = b.is_used(1) || !b.flag("sorted");
-  b.define(0, [&](Point& p) { return priority.value(p(needs_order ? ordered : falling)); });
+  b.define(0, [&](Point& p) { return priority.value(p(ordered)); });
   b.define(1, [&](Point& p) { return priority.position(p(ordered)); });
 }
 
@@ -192,7 +191,7 @@ void sort_rows(Builder& b) {
   const Expr& length = rows.x.sizes[rows.dim];
   if (!length.is_constant() || length.constant() > kLongestRankedRow)
     throw Unsupported("its rows are long, or of a symbolic length");
-  const bool is_stable = b.flag("stable") || !b.is_used(1);
+  const bool is_stable = b.flag("stable");
   if (!is_stable && !orders_ties_as_cuda(b)) throw Unsupported("it is not stable");
   if (is_stable || length.constant() > kNetworkWidth)
     return sort_by_rank(b, rows, length.constant());

@@ -107,6 +107,21 @@ LoopNest scatter_add(DType type, const Expr& count, const Expr& width) {
   return b.finish();
 }
 
+// Of the bits of floats, and of whole rows.
+LoopNest scatter_max(const Expr& count, const Expr& width) {
+  Builder b({count, width});
+  const Expr id = b.checked(b.load(I64, b.axis(0)), 7);
+  const Value bits =
+      b.add({.kind = K::Bits, .dtype = I32, .args = {b.load(F32, b.point()).id, kNoOp, kNoOp}});
+  b.add({.kind = K::AtomicMax,
+         .dtype = I32,
+         .args = {bits.id, kNoOp, kNoOp},
+         .index = {id * width + b.axis(1)},
+         .ref = 2,
+         .stored = I32});
+  return b.finish();
+}
+
 // Whole rows are left out, and all the rest can go a pack at a time.
 LoopNest masked_scatter_add(const Expr& count) {
   Builder b({count, 24});
@@ -221,6 +236,7 @@ std::vector<Sample> map_samples() {
       {"scatter_add", scatter_add(F32, 50, 40)},
       {"scatter_add_symbolic", scatter_add(F64, size(0), size(1)), {{30, 9}, {0, 4}}},
       {"masked_scatter_add", masked_scatter_add(size(0)), {{900}, {3}, {0}}},
+      {"scatter_max", scatter_max(41, 20)},
       {"silu", silu()},
       {"dropout", dropout(6, 64)},
       {"dropout_symbolic", dropout(size(0), size(1)), {{5, 64}, {7, 19}}},

@@ -321,6 +321,7 @@ std::vector<Sample> reduction_samples() {
        {{1, 70001}, {2, 40960}, {2, 5}, {3, 0}}},
       {"cumsum_whole_chunks", cumulative(Reducer::Sum, F32, kRows, 1, 65536)},
       {"cummax_strided", cumulative(Reducer::Max, F32, kColumns, 70, 1001)},
+      {"log_cumulative", cumulative(Reducer::LogAddExp, F32, kColumns, 19, 70)},
       {"scan_between_reductions", scan_between_reductions()},
   };
 }
