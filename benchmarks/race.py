@@ -27,7 +27,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._inductor.compile_fx  # slow to import, so it is done once, before forking
 from torch import Tensor
 
 from timing import ON_GPU, Step, compiled, device_seconds, wall_seconds
@@ -133,6 +132,7 @@ def main() -> int:
     parser.add_argument("--backends", default="")
     parser.add_argument("--processes", type=int, default=15 if ON_GPU else 1)
     options = parser.parse_args()
+    importlib.import_module("torch._inductor.compile_fx")  # slow, so once, before forking
     sys.path += [str(path.parent) for path in options.files]
     jobs = {}
     for path in options.files:
