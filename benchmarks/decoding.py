@@ -7,13 +7,14 @@ quicker than this file's own command.
 import argparse
 import copy
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import Tensor, nn
 
-from race import Compile, Job, torch_compiler
+from race import Compile, Job
 from timing import (
     DEVICE,
     ON_GPU,
@@ -107,6 +108,11 @@ def decoding_step(model: nn.Module, batch: int, length: int, compiler: Compile) 
     return step_of(compiler(logits), (prompt[:, :1].clone(),), [])
 
 
+def torch_compiler(backend: str) -> Compile:
+    """A sliding window counts its tokens in Python, and so must be left to become dynamic."""
+    return partial(compiled, backend=backend, dynamic=None)
+
+
 def job(name: str, weights: str, batch: int) -> Job:
     backends = (
         "eager",
@@ -115,7 +121,9 @@ def job(name: str, weights: str, batch: int) -> Job:
         "ferrite:reduce-overhead",
     )
     return Job(
-        lambda compiler: decoding_step(decoder(name, weights), batch, 2048, compiler), backends
+        lambda compiler: decoding_step(decoder(name, weights), batch, 2048, compiler),
+        backends,
+        compiler=torch_compiler,
     )
 
 
@@ -138,7 +146,7 @@ def logits_by_step(model: nn.Module, ids: Tensor, backend: str) -> Tensor:
     def logits(ids: Tensor) -> Tensor:
         return model(ids, past_key_values=cache, use_cache=True).logits
 
-    step = compiled(logits, backend, dynamic=False)
+    step = torch_compiler(backend)(logits)
     with torch.no_grad():
         first, *rest = (x.clone() for x in ids.split(1, 1))
         return torch.cat([logits(first), *(step(x).clone() for x in rest)], 1).double()

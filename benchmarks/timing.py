@@ -36,7 +36,9 @@ def own_copy(program: Callable[..., object]) -> Callable[..., object]:
     return FunctionType(code, program.__globals__, closure=program.__closure__)
 
 
-def compiled(program: Callable[..., object], backend: str, dynamic: bool) -> Callable[..., object]:
+def compiled(
+    program: Callable[..., object], backend: str, dynamic: bool | None
+) -> Callable[..., object]:
     if backend == "eager":
         return program
     name, *settings = backend.split(":")

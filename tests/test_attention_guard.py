@@ -417,8 +417,11 @@ def test_each_candidate_of_a_long_attention(kernel, queries, trains):
 
     shapes = (1, 4, queries, 64), (1, 2, 1024, 64), (1, 2, 1024, 64)
     operands = [randn(x, dtype=torch.bfloat16, requires_grad=trains) for x in shapes]
+    options = {"disable": ["attention_kernel"]}
     with choosing([kernel]) as chosen:
-        assert_fused(check_calls(program, [operands], device="cuda", tolerance=0.05))
+        assert_fused(
+            check_calls(program, [operands], device="cuda", tolerance=0.05, options=options)
+        )
     assert chosen == [kernel]
 
 

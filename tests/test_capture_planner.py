@@ -148,3 +148,26 @@ def test_steps_beside_a_large_result_and_its_gradient_are_launched():
     assert {reason for s in report.segments for _, reason in s.cuts} == {
         "launching it spares a large copy"
     }
+
+
+def test_a_number_that_sizes_nothing_reaches_kernels_through_memory():
+    def program(x, position):
+        seen = torch.arange(x.size(1)) <= position - 2
+        return ((x * position) @ x).masked_fill(~seen, 0) @ x + max(position, 7)
+
+    x = torch.randn(8, 8)
+    compiled = torch.compile(program, backend="ferrite", mode="reduce-overhead")
+    compiled(x, 2)
+    with ferrite.explain() as report:
+        for position in (3, 9, 5):
+            torch.testing.assert_close(compiled(x, position), program(x, position))
+    assert kinds(report) == [False, True]
+    assert "may be new in every call" in report.segments[0].cuts[0][1]
+
+
+def test_a_size_that_is_also_a_number_cuts_nothing():
+    x = torch.randn(8, 8)
+    torch._dynamo.mark_dynamic(x, 0)
+    with ferrite.explain() as report:
+        torch.compile(lambda x: x.exp() * len(x), backend="ferrite", mode="reduce-overhead")(x)
+    assert kinds(report) == [True]

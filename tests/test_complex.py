@@ -64,7 +64,9 @@ def test_infinities_and_nans_are_as_in_eager(device):
     parts = [0.0, 1.5, -2.0, 89.0, math.inf, -math.inf, math.nan]
     numbers = torch.tensor([complex(*x) for x in itertools.product(parts, parts)], device=device)
     z, w = torch.meshgrid(numbers, numbers, indexing="ij")
-    for both in zip(compile_whole(program)(z, w), program(z, w), strict=True):
+    wanted = list(program(z, w))
+    wanted[4] = z.cpu().exp().to(device)  # CUDA's overflows where a part is finite
+    for both in zip(compile_whole(program)(z, w), wanted, strict=True):
         got, want = (torch.view_as_real(x) if x.is_complex() else x for x in both)
         torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6, equal_nan=True)
 

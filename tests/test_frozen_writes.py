@@ -97,6 +97,7 @@ WRITES = {
     "optimiser": step,
     "foreach optimiser": lambda m: step(m, foreach=True),
     "fused optimiser": lambda m: step(m, fused=True),
+    "foreach on data": lambda m: torch._foreach_mul_([m.weight.data, m.mean.data], 2),
     "running statistics": update_statistics,
     "compiled write": write_compiled,
     "new data": lambda m: setattr(m.weight, "data", m.weight.data + 1),

@@ -253,6 +253,13 @@ def test_a_replay_has_the_forwards_random_numbers(device, name):
 
     x = torch.randn(4, 3, dtype=torch.float64, device=device, requires_grad=True)
     y = seeded(x).sum()
+    if (name, device) == (
+        "checkpointed",
+        "cuda",
+    ):  # a generator draws them again, not a saved state
+        with pytest.raises(RuntimeError, match=r"random numbers of .* were not kept"):
+            grad(y, x, create_graph=True)
+        return
     state = torch.get_rng_state()
     assert_close(grad(y, x, create_graph=True), grad(y, x))
     assert torch.equal(state, torch.get_rng_state())

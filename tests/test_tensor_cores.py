@@ -137,7 +137,10 @@ def test_a_step_of_decoding(name, device):
     mask[:, -1] = True
     report = assert_as_accurate_as_eager(attend, q, k, v, mask, device=device, **QUICK)
     assert_on_tensor_cores(report)
-    assert len(launches_of(report)) == (2 if name == "split_keys" else 1)
+    if name == "split_keys":
+        assert "ClusterResults" in launches_of(report)[0]
+    else:
+        assert len(launches_of(report)) == 1
 
 
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(BF16).min])

@@ -7,6 +7,7 @@
 #include "fuse/step_graph.h"
 #include "plan/boundaries.h"
 #include "plan/bulky_ends.h"
+#include "plan/passed_numbers.h"
 #include "runtime/replay_costs.h"
 #include "support/text.h"
 
@@ -146,12 +147,15 @@ std::optional<Segment::Cut> first_cut(const Program& program, const Graph& graph
 }
 
 std::vector<Segment> partition(Program& program, const Graph& graph, const Device& device,
-                               const MemoryBudget& budget) {
+                               const TargetInfo& target_info, MemoryBudget& budget) {
+  const bool passes_numbers = pass_numbers_in_memory(program, device, target_info, budget);
   const Judge judge(program, graph, device);
   std::vector<std::optional<Segment::Cut>> cuts;
   std::vector<bool> captured;
   for (const Step& step : program.steps) {
-    cuts.push_back(judge.cut_of(step));
+    cuts.push_back(passes_numbers && cuts.empty()
+                       ? judge.cut_for(step, "it stores numbers that may be new in every call")
+                       : judge.cut_of(step));
     captured.push_back(!cuts.back());
   }
   const StepGraph dependencies(program, StepGraph::Calls::EffectsInOrder);

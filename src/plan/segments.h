@@ -1,6 +1,7 @@
 #pragma once
 
 #include "fuse/memory_budget.h"
+#include "ir/target_info.h"
 #include "runtime/executable.h"
 
 namespace ferrite {
@@ -15,6 +16,6 @@ std::optional<Segment::Cut> first_cut(const Program& program, const Graph& graph
 // Reorders the steps so that those that can be captured make few runs, if the budget allows. The
 // segments' boundaries are left for the planner. `graph` is what the program was lowered from.
 std::vector<Segment> partition(Program& program, const Graph& graph, const Device& device,
-                               const MemoryBudget& budget);
+                               const TargetInfo& target_info, MemoryBudget& budget);
 
 }  // namespace ferrite

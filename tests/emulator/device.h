@@ -173,7 +173,7 @@ inline float ptx_reciprocal(float x) { return 1 / x; }
 inline float ptx_divide(float a, float b) { return a / b; }
 inline unsigned ptx_opaque(unsigned word, bool) { return word; }
 inline bool ptx_await_earlier_kernels() { return true; }
-inline void ptx_start_next_kernel() {}
+inline void ptx_start_next_kernel(unsigned /*most_blocks*/ = 0) {}
 inline void ptx_finish_issuing() {}
 inline bool ptx_never(unsigned) { return false; }
 inline void ptx_need(unsigned) {}

@@ -1,6 +1,7 @@
 """Storages: who holds one, and whether it may have been written."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,7 +26,40 @@ def mark_unwritten(tensor: torch.Tensor) -> bool:
         torch._lazy_clone(tensor)
     except RuntimeError:
         return False
+    if not tensor.is_cpu:
+        unmark_written_lists()
     return is_marked_unwritten(tensor)
+
+
+@cache
+def unmark_written_lists() -> torch.library.Library:
+    """A GPU's foreach operators and fused optimisers write through read-only addresses."""
+    library = torch.library.Library("aten", "IMPL")
+    for schema in _C._jit_get_all_schemas():
+        written = [
+            (position, x.name)
+            for position, x in enumerate(schema.arguments)
+            if x.alias_info and x.alias_info.is_write and x.type == _C.ListType.ofTensors()
+        ]
+        namespace, _, name = schema.name.partition("::")
+        if written and namespace == "aten" and name.startswith(("_foreach", "_fused", "_amp")):
+            op = getattr(getattr(torch.ops.aten, name), schema.overload_name or "default")
+            library.impl(op, partial(_unmarking, op, written), "BackendSelect", with_keyset=True)
+    return library
+
+
+def _unmarking(
+    op: Any, written: list[tuple[int, str]], keys: Any, *args: Any, **kwargs: Any
+) -> Any:
+    for position, name in written:
+        for tensor in args[position] if position < len(args) else kwargs[name]:
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and _is_marked_memory(tensor):
+                tensor.data_ptr()
+    return op.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+def _is_marked_memory(tensor: torch.Tensor) -> bool:
+    return _C._has_storage(tensor) and is_marked_unwritten(tensor)
 
 
 def is_sole_holder(tensor: torch.Tensor) -> bool:

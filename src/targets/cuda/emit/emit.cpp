@@ -81,8 +81,6 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
 
   const bool checks = std::ranges::count(operations_of(phase), OpKind::CheckIndex, &Op::kind) > 0;
   if (checks) kernel.out.line("bool fault = false;");
-  if (starts_next_early && getenv("FX_TRIGGER") && atoi(getenv("FX_TRIGGER")) == 2)
-    kernel.out.line("ptx_start_next_kernel();");
   source.tasks = plan ? write_attention(kernel, *plan) : write_skeleton(kernel, phase, visibility);
   // A call would make each wgmma wait for the one before. Standby steps repeat attention's checks.
   if (checks && !plan) kernel.out.line("assert_no_fault(fault && report_faults, \"", name, "\");");

@@ -1,5 +1,5 @@
-#include "targets/cuda/emit/fragment.h"
 #include "targets/cuda/emit/skeletons.h"
+#include "targets/cuda/emit/tile_results.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -21,6 +21,7 @@ class FewQueriesWriter {
         type_(nest_.body[form_.attend].stored),
         groups_(layout_.rows / kQuads),
         tile_(kernel.tiling.rows_each),
+        cluster_(kernel.tiling.cluster),
         batches_(nest_, form_.batch_axes),
         rows_{{nest_, form_.row_axes}, "first_row", layout_.rows},
         keys_{{nest_, uint64_t{1} << form_.key_axis}, "first_key", tile_},
@@ -29,26 +30,64 @@ class FewQueriesWriter {
         height_(layout_.held_rows(rows_.group.points())) {}
 
   Expr write() {
-    kernel_.await_earlier_kernels();
     const Expr row_blocks = ceil_div(rows_.group.points(), layout_.rows);
     declare_thread_roles(kernel_);
-    declare_block_numbers(
-        kernel_,
-        {{"row_block", row_blocks}, {"slice", nest_.slices}, {"batch", batches_.points()}});
+    declare_block_numbers(kernel_, {{"rank", cluster_},
+                                    {"row_block", row_blocks},
+                                    {"slice", nest_.slices},
+                                    {"batch", batches_.points()}});
     kernel_.write(kernel_.coordinates("batch", batches_.axes, batches_.extents));
     out_.line("const idx i", nest_.rank(), " = slice;");
     out_.line("const uidx first_row = row_block * ", layout_.rows, ";");
     out_.line("__shared__ WarpResults<", layout_.depth_warps, ", ", height_, ", ",
               layout_.columns + kSharedPadding, "> results;");
+    TileResults results(kernel_, rows_, height_, width_, layout_.columns, {form_.attend});
+    if (cluster_ > 1) {
+      out_.line("__shared__ ClusterResults<", cluster_, ", ", results.points_per_block(),
+                "> blocks;");
+      out_.line("blocks.open();");
+    }
+    out_.line("const uidx warps_tile = (warp * ", kernel_.count(nest_.slices), " + slice) * ",
+              cluster_, " + rank;");
+    prefetch_first_tile();
+    kernel_.await_earlier_kernels(true);
+    results.fetch();
     Fragment(kernel_, "_q", rows_, depth_, {groups_, layout_.run, layout_.runs}, false)
         .fill("queries", {form_.query}, type_);
     write_passes();
-    write_results();
-    return row_blocks * nest_.slices * batches_.points();
+    write_results(results);
+    return row_blocks * nest_.slices * batches_.points() * cluster_;
   }
 
  private:
   bool skips() const { return nest_.body[visibility_.is_visible].kind != OpKind::Constant; }
+
+  std::string tile_count() { return kernel_.count(ceil_div(keys_.group.points(), tile_)); }
+  bool is_streamed() const { return rows_.group.points() == height_; }
+
+  Fragment key_fragment() const {
+    return {kernel_,      "_k", keys_, depth_, {tile_ / kQuads, layout_.run, layout_.runs},
+            is_streamed()};
+  }
+
+  Fragment value_fragment() const {
+    return {kernel_,
+            "_v",
+            width_,
+            keys_,
+            {layout_.columns / kQuads, kKeysInARun, tile_ / kQuads, layout_.lanes},
+            is_streamed()};
+  }
+
+  // The mask cannot be read yet, and mostly shows a cache's first keys.
+  void prefetch_first_tile() {
+    if (kernel_.tiling.prefetch == 0) return;
+    out_.open("if (warps_tile < ", tile_count(), ")");
+    out_.line("const uidx first_key = warps_tile * ", tile_, ";");
+    key_fragment().prefetch_if("", {form_.key});
+    value_fragment().prefetch_if("", {form_.value});
+    out_.close();
+  }
 
   // A second pass, which is rare, takes every key and cannot overflow.
   void write_passes() {
@@ -75,11 +114,12 @@ class FewQueriesWriter {
   // Tiles are dealt out in turn, so that a cache that is partly filled keeps every warp busy. Each
   // lane tests one of its warp's next tiles.
   void write_tile_loop() {
-    const std::string tiles = kernel_.count(ceil_div(keys_.group.points(), tile_));
-    out_.line("const uidx stride = ", kernel_.count(nest_.slices * layout_.depth_warps), ";");
+    const std::string tiles = tile_count();
+    out_.line("const uidx stride = ", kernel_.count(nest_.slices * layout_.depth_warps * cluster_),
+              ";");
     out_.line("#pragma unroll 1");
-    out_.open("for (uidx first_tile = warp * ", kernel_.count(nest_.slices),
-              " + slice; first_tile < ", tiles, "; first_tile += ", kWarp, " * stride)");
+    out_.open("for (uidx first_tile = warps_tile; first_tile < ", tiles, "; first_tile += ", kWarp,
+              " * stride)");
     out_.line("const uidx own_tile = first_tile + threadIdx.x % ", kWarp, " * stride;");
     out_.line("bool is_seen = own_tile < ", tiles, ";");
     if (skips()) write_search();
@@ -118,11 +158,7 @@ class FewQueriesWriter {
 
   void write_tile() {
     const int key_slots = tile_ / kQuads;
-    const bool is_streamed = rows_.group.points() == height_;
-    Fragment keys(kernel_, "_k", keys_, depth_, {key_slots, layout_.run, layout_.runs},
-                  is_streamed);
-    Fragment values(kernel_, "_v", width_, keys_,
-                    {layout_.columns / kQuads, kKeysInARun, key_slots, layout_.lanes}, is_streamed);
+    Fragment keys = key_fragment(), values = value_fragment();
     keys.fetch({form_.key});
     if (layout_.step() + layout_.columns <= kMostFetchedTogether) values.fetch({form_.value});
     finish_issuing(kernel_, "first_key", {&keys, &values});
@@ -158,9 +194,13 @@ class FewQueriesWriter {
     out_.close();
   }
 
-  void write_results() {
-    write_tile_results(kernel_, rows_, height_, width_, layout_.columns, [&](Strip& strip) {
-      out_.line("const auto all = results.merged(row, column, scale);");
+  void write_results(TileResults& results) {
+    if (cluster_ > 1)
+      out_.line("blocks.exchange<", layout_.columns, ", ", kernel_.block_threads(),
+                ">(results, scale);");
+    results.write([&](Strip& strip) {
+      out_.line("const auto all = ",
+                cluster_ > 1 ? "blocks.merged(point);" : "results.merged(row, column, scale);");
       strip.define(form_.attend, "all.mean");
       for (OpId id = form_.attend; id < nest_.body.size(); ++id) {
         const Op& op = nest_.body[id];
@@ -181,6 +221,7 @@ class FewQueriesWriter {
   DType type_;
   int groups_;  // of eight rows
   int tile_;    // keys
+  int cluster_;
   AxisGroup batches_;
   Span rows_, keys_, depth_, width_;
   int height_;

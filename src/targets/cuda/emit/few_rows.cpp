@@ -7,8 +7,9 @@
 #include "ir/contraction.h"
 #include "support/error.h"
 #include "support/integer.h"
-#include "targets/cuda/emit/fragment.h"
+#include "sym/interval.h"
 #include "targets/cuda/emit/skeletons.h"
+#include "targets/cuda/emit/tile_results.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -57,8 +58,10 @@ class FewRowsWriter {
   // Unlike a load, a prefetch is right even if an earlier kernel is still writing the weights.
   void prefetch_weights() {
     out_.line("#pragma unroll 1");
-    out_.open("for (uidx start = first_step, left = ", kernel_.tiling.prefetch,
-              "; left > 0 && blockIdx.x < ", 132 * 16 * 32 / kernel_.block_threads(), " && ",
+    out_.open("for (uidx start = first_step, left = ", kernel_.tiling.prefetch, "; left > 0 && ",
+              getenv("FX_WAVE")
+                  ? cat("blockIdx.x < ", 132 * 16 * 32 / kernel_.block_threads(), " && ")
+                  : "",
               has_step(), "; --left, ", next_step(), ")");
     weight_fragment().prefetch_if("", contraction_.weights);
     out_.close();
@@ -69,6 +72,8 @@ class FewRowsWriter {
     Fragment weights = weight_fragment();
     Fragment activations(kernel_, "_x", rows_, depth_,
                          {layout_.rows / kQuads, shape.run, shape.runs}, false);
+    TileResults results(kernel_, rows_, height_, columns_, columns_.grain, contraction_.dots);
+    results.fetch();
     for (const OpId dot : contraction_.dots)
       out_.line("f32 a", dot, "[", shape.slots, "][", layout_.rows / kQuads, "][2] = {};");
     out_.line("#pragma unroll 1");
@@ -80,7 +85,7 @@ class FewRowsWriter {
     finish_issuing(kernel_, "start", {&weights, &activations});
     multiply(weights, activations);
     out_.close();
-    write_results();
+    write_results(results);
   }
 
  private:
@@ -115,14 +120,14 @@ class FewRowsWriter {
     }
   }
 
-  void write_results() {
+  void write_results(TileResults& results) {
     const std::vector<OpId>& dots = contraction_.dots;
     for (size_t i = 0; i < dots.size(); ++i) {
       out_.line("share_sums<", layout_.lanes, ">(a", dots[i], ", parts[", i,
                 "][depth_warp], own_columns - first_column);");
     }
     out_.line("__syncthreads();");
-    write_tile_results(kernel_, rows_, height_, columns_, columns_.grain, [&](Strip& strip) {
+    results.write([&](Strip& strip) {
       for (size_t i = 0; i < dots.size(); ++i) {
         out_.line("const f32 total", i, " = total_of(parts[", i, "], row, column);");
         strip.define(dots[i], cat("total", i));
@@ -159,6 +164,21 @@ void write_by_piece(KernelText& kernel, const std::vector<Piece>& pieces,
       (FewRowsWriter(part, Contraction::of(piece.nest).value()).*write)();
     });
     if (pieces.size() > 1) kernel.out.close();
+  }
+}
+
+// A norm's gain is as far away as the weights. The first threads fetch it for all.
+void prefetch_prologue(KernelText& kernel, const Prologue& prologue) {
+  constexpr int kSectorsBytes = 64, kMostBytes = 64 << 10;
+  for (const Op& op : prologue.nest.body) {
+    if (op.kind != OpKind::Load || !op.inputs().empty() || op.ref >= prologue.first_buffer)
+      continue;
+    const auto [low, high] = interval_of(op.index[0]);
+    const int bytes = byte_size(op.stored);
+    if (low < 0 || high >= kMostBytes / bytes || getenv("FX_LATE")) continue;
+    kernel.out.line("if (const u64 at = ", low, " + (u64(blockIdx.x) * ", kernel.block_threads(),
+                    " + threadIdx.x) * ", kSectorsBytes / bytes, "; at <= ", high,
+                    ") ptx_prefetch(&b", op.ref, "[at]);");
   }
 }
 
@@ -206,7 +226,8 @@ Expr write_few_rows(KernelText& kernel, const std::optional<Prologue>& prologue)
 
   const Expr blocks = FewRowsWriter(kernel, *contraction).place_block();
   write_by_piece(kernel, pieces, &FewRowsWriter::prefetch_weights);
-  kernel.await_earlier_kernels();
+  if (prologue) prefetch_prologue(kernel, *prologue);
+  kernel.await_earlier_kernels(true);
   if (prologue) write_prologue(kernel, *prologue);
   write_by_piece(kernel, pieces, &FewRowsWriter::write_products);
   return blocks;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "targets/cuda/emit/sweeps.h"
-
 namespace ferrite::cuda {
 
 AxisGroup::AxisGroup(const LoopNest& nest, uint64_t mask) {
@@ -136,23 +134,6 @@ void declare_block_numbers(KernelText& kernel,
     kernel.out.line("const uidx ", name, " = ", count == 1 ? "0" : number, ";");
     if (!is_last && count != 1) rest = kernel.indices.quotient(rest, count);
   }
-}
-
-void write_tile_results(KernelText& kernel, const Span& rows, int height, const Span& columns,
-                        int width, const std::function<void(Strip&)>& define) {
-  SourceWriter& out = kernel.out;
-  out.line("#pragma unroll 1");
-  out.open("for (u32 point = threadIdx.x; point < ", height * width,
-           "; point += ", kernel.block_threads(), ")");
-  out.line("const u32 row = point / ", width, ", column = point % ", width, ";");
-  const std::string exists = all_of({rows.holds(kernel, "row"), columns.holds(kernel, "column")});
-  if (!exists.empty()) out.line("if (!(", exists, ")) continue;");
-  kernel.write(rows.coordinates(kernel, "row"));
-  kernel.write(columns.coordinates(kernel, "column"));
-  Strip strip(kernel, {.packing = Packing(kernel.nest, kernel.assumptions, 0, 1)});
-  define(strip);
-  run_row_writes(kernel, strip, writes_of(kernel.body));
-  out.close();
 }
 
 }  // namespace ferrite::cuda

@@ -78,9 +78,4 @@ void declare_thread_roles(KernelText& kernel);
 void declare_block_numbers(KernelText& kernel,
                            const std::vector<std::pair<std::string, Expr>>& counts);
 
-// Has the block's threads do the nest's writes at each `row` and `column` of a tile. `define` gives
-// the strip its sums there.
-void write_tile_results(KernelText& kernel, const Span& rows, int height, const Span& columns,
-                        int width, const std::function<void(Strip&)>& define);
-
 }  // namespace ferrite::cuda

@@ -36,10 +36,12 @@ KernelText::KernelText(const Phase& phase, const Assumptions& assumptions, bool 
       placements(place_with_whole_writes(phase.nest)),
       indices(assumptions.narrow_indices) {}
 
-void KernelText::await_earlier_kernels() {
+void KernelText::await_earlier_kernels(bool decodes) {
+  // Blocks that start beside a long kernel's last ones end up unevenly spread.
+  constexpr int kFewBlocks = 128;
   out.line("if (!ptx_await_earlier_kernels()) return;");
-  if (starts_next_early && (!getenv("FX_TRIGGER") || atoi(getenv("FX_TRIGGER")) == 1))
-    out.line("ptx_start_next_kernel();");
+  if (starts_next_early && !getenv("FX_TRIGGER"))
+    out.line("ptx_start_next_kernel(", decodes ? "" : cat(kFewBlocks), ");");
 }
 
 void KernelText::write_part(const Phase& phase, const std::function<void(KernelText&)>& write) {

@@ -17,8 +17,9 @@ using Lines = std::vector<std::string>;
 struct KernelText {
   KernelText(const Phase& phase, const Assumptions& assumptions, bool starts_next_early);
 
-  // Must precede any load or store.
-  void await_earlier_kernels();
+  // Must precede any load or store. The next kernel may then start, if this one is a step of
+  // decoding or has few blocks.
+  void await_earlier_kernels(bool decodes = false);
 
   // Has `write` go on with this text, for another nest over the same buffers.
   void write_part(const Phase& phase, const std::function<void(KernelText&)>& write);

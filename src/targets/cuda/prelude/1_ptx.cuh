@@ -114,9 +114,9 @@ __device__ inline bool ptx_await_earlier_kernels() {
 
 //: ptx_start_next_kernel
 // Lets the next kernel's blocks start once all of this one's have. They still wait for its end.
-__device__ inline void ptx_start_next_kernel() {
+__device__ inline void ptx_start_next_kernel(u32 most_blocks = ~0u) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (gridDim.x <= most_blocks) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

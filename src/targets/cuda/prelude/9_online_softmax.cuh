@@ -6,6 +6,11 @@ __device__ inline f32 softmax_origin(f32 greatest) {
   return greatest == -infinity<f32>() ? 0.0f : greatest;
 }
 
+//: Attended
+struct Attended {
+  f32 mean, greatest, weights;
+};
+
 //: WarpResults
 // What the warps of a block have found, in shared memory.
 template <int kWarps, int kRows, int kColumns>
@@ -23,13 +28,9 @@ struct WarpResults {
     return threadIdx.x < kRows && greatest_of(threadIdx.x) < -1e36f;
   }
 
-  struct Merged {
-    f32 mean, greatest, weights;
-  };
-
   // Each warp's sum is divided before it is added, as their total could overflow.
-  __device__ Merged merged(u32 row, u32 column, f32 scale) const {
-    Merged all{0.0f, greatest_of(row), 0.0f};
+  __device__ Attended merged(u32 row, u32 column, f32 scale) const {
+    Attended all{0.0f, greatest_of(row), 0.0f};
     f32 shares[kWarps];
     UNROLL for (int warp = 0; warp < kWarps; ++warp) {
       shares[warp] = f_exp(greatest[warp][row] - softmax_origin(all.greatest));
@@ -38,6 +39,54 @@ struct WarpResults {
     const f32 inverse = 1.0f / (all.weights * scale);
     UNROLL for (int warp = 0; warp < kWarps; ++warp) {
       all.mean += shares[warp] * inverse * sums[warp][row][column];
+    }
+    return all;
+  }
+};
+
+//: ClusterResults
+// What the blocks of a cluster have found at the kPoints points that this one finishes.
+template <int kBlocks, int kPoints>
+struct ClusterResults {
+  u32 means[kBlocks][kPoints], greatest[kBlocks][kPoints], weights[kBlocks][kPoints];
+  u64 barrier;
+
+  __device__ void open() {
+    if (threadIdx.x == 0) ptx_expect_bytes(&barrier, 3 * sizeof means);
+    ptx_cluster_arrive();
+  }
+
+  // No block can finish before all that was sent to it has arrived, so none is sent to once gone.
+  template <int kColumns, int kThreads, class Results>
+  __device__ void exchange(const Results& own, f32 scale) {
+    ptx_cluster_wait();
+    const u32 rank = blockIdx.x % kBlocks;
+#pragma unroll 2
+    for (u32 point = threadIdx.x; point < kBlocks * kPoints; point += kThreads) {
+      const Attended found = own.merged(point / kColumns, point % kColumns, scale);
+      const u32 owner = point / kPoints, at = point % kPoints;
+      const f32 mean = found.weights == 0.0f ? 0.0f : found.mean;
+      ptx_send(owner, &means[rank][at], bit_cast<u32>(mean), &barrier);
+      ptx_send(owner, &greatest[rank][at], bit_cast<u32>(found.greatest), &barrier);
+      ptx_send(owner, &weights[rank][at], bit_cast<u32>(found.weights), &barrier);
+    }
+    await_cluster(&barrier);
+  }
+
+  __device__ Attended merged(u32 at) const {
+    Attended all{0.0f, bit_cast<f32>(greatest[0][at]), 0.0f};
+    UNROLL for (int block = 1; block < kBlocks; ++block) {
+      all.greatest = ptx_max(all.greatest, bit_cast<f32>(greatest[block][at]));
+    }
+    f32 shares[kBlocks];
+    UNROLL for (int block = 0; block < kBlocks; ++block) {
+      shares[block] = f_exp(bit_cast<f32>(greatest[block][at]) - softmax_origin(all.greatest)) *
+                      bit_cast<f32>(weights[block][at]);
+      all.weights += shares[block];
+    }
+    const f32 inverse = 1.0f / all.weights;
+    UNROLL for (int block = 0; block < kBlocks; ++block) {
+      all.mean += shares[block] * inverse * bit_cast<f32>(means[block][at]);
     }
     return all;
   }

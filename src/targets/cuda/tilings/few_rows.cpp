@@ -288,7 +288,7 @@ int64_t most_generated_rows(const LoopNest& one_row, const Hardware& hardware) {
   const bool is_widened = byte_size(body[contraction->streamed].stored) <
                           byte_size(body[contraction->dots[0]].stored) * weights;
   if (suits_tensor_cores(one_row, *contraction, axis, hardware))
-    return is_widened ? kMostWidenedRows : kMostPlainRows;
+    return is_widened ? kMostWidenedRows : getenv("FX_ROWS") ? 64 : kMostPlainRows;
   return is_widened ? 4 * kMostJammedRows : kMostJammedRows;
 }
 
