@@ -236,7 +236,7 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   fuse_horizontally(program, budget);
   trace("fuse", program);
   std::vector<Segment> segments;
-  if (capture) segments = partition(program, graph, *capture, budget);
+  if (capture) segments = partition(program, graph, *capture, target_info, budget);
   Plan plan = make_plan(std::move(program), target_info, budget, rewrites, std::move(segments));
   if (capture) find_boundaries(plan, graph, *capture);
   find_output_aliases(plan.executable, graph.public_outputs);
@@ -254,7 +254,7 @@ Compiled compile_as_calls(Graph graph, const std::vector<DeviceTarget>& targets)
   const Options options{.search = Search::None, .disabled = {names.begin(), names.end()}};
   Rewrites rewrites(options);
   Program program = lower(graph, options, {}, nullptr).program;
-  const MemoryBudget budget = budget_of(program, graph.inputs);
+  MemoryBudget budget = budget_of(program, graph.inputs);
   Plan plan = make_plan(std::move(program), {options}, budget, rewrites, {});
   for (BufferInfo& buffer : plan.executable.buffers) buffer.checks_layout = buffer.type.has_value();
   Compiled compiled;

@@ -1,5 +1,7 @@
 #include "targets/triton/dot/tiled_nest.h"
 
+#include "codegen/score_masks.h"
+
 namespace ferrite::triton {
 
 TiledNest::TiledNest(const LoopNest& whole, const Products& products, std::vector<int> tile)
@@ -12,8 +14,13 @@ TiledNest::TiledNest(const LoopNest& whole, const Products& products, std::vecto
   for (int axis = 0; axis < whole.rank(); ++axis) positions[axis] = position(axis);
   Copier copier(whole.body, std::move(positions));
   const Limit& found = products.limit;
+  const std::vector<bool> is_score = following_products(whole.body);
+  const std::vector<Placement> placements = place(whole);
   for (OpId id = 0; id < whole.body.size(); ++id) {
     Op op = copier.translate(id);
+    // Weights are rounded to a half type, which hides the error of the faster forms.
+    op.relaxed |= op.is_arithmetic() && is_score[id] && placements[id].pass == 0 &&
+                  !products.inner.empty() && is_half(products.type);
     if (op.writes()) op.index[0] = op.index[0] + steps_past_unit_axes();
     copier.bind(
         id, id == found.mask ? nest.body.integer(DType::Bool, 1) : nest.body.add(std::move(op)));
