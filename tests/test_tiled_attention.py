@@ -359,3 +359,46 @@ def test_a_second_derivative_is_eagers(device):
         penalty(compile_whole(program, options=OPTIONS)), penalty(program), strict=True
     ):
         assert relative_error(got, want) < 0.03
+
+
+@long
+def test_factors_that_lie_transposed_or_unaligned_are_copied_first(device):
+    def program(q, k, v):
+        return capped(q[..., 1:], k.mT).softmax(-1) @ v.mT
+
+    q, k, v = (torch.randn(2, *x, dtype=BF16) for x in ((70, 33), (32, 150), (21, 150)))
+    report = fused(program, *(x.requires_grad_() for x in (q, k, v)), device=device, launches=4)
+    assert not any("swizzled_half(c" in launch for launch in tiled_launches(report))
+
+
+@long
+def test_a_custom_backward_with_other_values_keeps_its_scores(device):
+    class Rounded(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weights, values):
+            ctx.save_for_backward(weights, values)
+            return weights @ values.round()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            weights, values = ctx.saved_tensors
+            return gradient @ values.mT, weights.mT @ gradient
+
+    def program(q, k, v):
+        return Rounded.apply(capped(q, k).softmax(-1), v)
+
+    report = assert_as_accurate_as_eager(program, *operands(70, 80), device=device, options=OPTIONS)
+    assert "recomputed_scores" not in report.rewrites
+
+
+@long
+@pytest.mark.parametrize("block", [32, 256])
+def test_block_masks_of_other_sizes_skip_tiles(device, block):
+    def program(q, k, v):
+        return flex_attention(q, k, v, block_mask=mask)
+
+    q, k, v = (x.to(device) for x in operands(70, 700, heads=2, requires_grad=False))
+    mask = create_block_mask(lambda b, h, i, j: j <= i + 99 * h, 1, 2, 70, 700, device, block)
+    want = program(q, k, v)
+    v[:, :, 256:] = math.nan
+    assert relative_error(compile_whole(program, options=OPTIONS)(q, k, v), want) < 0.01

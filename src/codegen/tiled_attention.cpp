@@ -3,6 +3,7 @@
 #include "codegen/nest_part.h"
 #include "codegen/tile_bounds.h"
 #include "ir/attention_nest.h"
+#include "sym/polynomial.h"
 
 namespace ferrite {
 namespace {
@@ -100,9 +101,10 @@ void TiledAttention::cut(const LoopNest& whole) {
     Op op = copier.translate(id);
     if (follows[id] && placements[id].pass == 0) op = relaxed_form(std::move(op), nest.body);
     // The product rounds a weight anyway.
-    if (op.kind == OpKind::Weigh && nest.body[op.args[0]].kind == OpKind::Round &&
-        nest.body[op.args[0]].stored == op.stored) {
-      op.args[0] = nest.body[op.args[0]].args[0];
+    if (op.kind == OpKind::Weigh) {
+      const Op& weight = whole.body[whole.body[id].args[0]];
+      if (weight.kind == OpKind::Round && weight.stored == op.stored)
+        op.args[0] = copier[weight.args[0]];
     }
     const OpId known = through_added_mask(op, nest.body);
     copier.bind(id, known != kNoOp ? known : nest.body.add(std::move(op)));
@@ -133,13 +135,23 @@ void TiledAttention::find_masks() {
     if (((varying[masks.is_shown] | varying[masks.is_clear]) & bit(axis)) != 0)
       surveys = surveys * nest.extents[axis];
   }
+  // A mask that no heads share is worth surveying only if that neither reads nor draws for each
+  // score.
+  const std::vector<bool> in_masks = needed_by(body, {masks.is_shown, masks.is_clear});
+  const bool is_cheap = ops_where(body, [&](OpId id) {
+                          const Op& op = body[id];
+                          return in_masks[id] &&
+                                 (op.kind == OpKind::Load || op.kind == OpKind::Random) &&
+                                 op.index[0].uses_axis(row) && op.index[0].uses_axis(key) &&
+                                 stride_of(op.index[0], key);
+                        }).empty();
   const auto side = [&](int axis) {
     return std::pair{axis, static_cast<int>(nest.extents[axis].constant())};
   };
   TileBounds bounds(body, std::move(varying), {side(row), side(key)});
   may_show = bounds.of_condition(masks.is_shown).high;
   is_all_clear = bounds.of_condition(masks.is_clear).low;
-  wants_survey = bounds.has_guessed() && !has_table && surveys != product(batch());
+  wants_survey = bounds.has_guessed() && !has_table && (surveys != product(batch()) || is_cheap);
 }
 
 }  // namespace ferrite

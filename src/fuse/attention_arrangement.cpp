@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fuse/attention_factors.h"
 #include "fuse/kernel_size.h"
 #include "ir/axes.h"
 
@@ -73,6 +74,10 @@ void arrange_attention(Program& program, const TargetInfo& target_info) {
     // Rows that are streamed must stay one axis.
     LoopNest& nest = program.steps[position].nest();
     nest = with_divided_axes_split(nest, nest.outer_rank - (streams ? 2 : 1));
+    if (!streams) continue;
+    const std::vector<Step> copies = copy_irregular_factors(program, program.steps[position]);
+    program.steps.insert(program.steps.begin() + position, copies.begin(), copies.end());
+    position += static_cast<int>(copies.size());
   }
 }
 

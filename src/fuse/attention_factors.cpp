@@ -1,9 +1,75 @@
 #include "fuse/attention_factors.h"
 
+#include "ir/attention_nest.h"
+#include "ir/layout.h"
 #include "sym/polynomial.h"
 
 namespace ferrite {
 namespace {
+
+constexpr int kAlignedLineElements = 8;
+
+struct StreamedFactor {
+  DType type;
+  int line_axis, element_axis;
+  int64_t length;
+};
+
+std::map<OpId, StreamedFactor> streamed_factors(const LoopNest& nest) {
+  const int width = nest.outer_rank - 1, keys = nest.outer_rank, depth = keys + 1;
+  std::map<OpId, StreamedFactor> factors;
+  for (const Op& op : nest.body) {
+    const auto note = [&](int side, int line_axis, int element_axis) {
+      const auto [id, length] = unpadded_factor(nest, op.args[side], element_axis);
+      factors[id] = {op.stored, line_axis, element_axis, length};
+    };
+    if (op.kind == OpKind::Contract) note(0, width - 1, depth);
+    if (op.multiplies_matrices()) note(1, keys, op.kind == OpKind::Contract ? depth : width);
+  }
+  return factors;
+}
+
+bool is_streamable(const Op& op, const StreamedFactor& factor) {
+  if (op.kind != OpKind::Load || op.stored != factor.type || !op.inputs().empty()) return false;
+  const Expr element = Expr::axis(factor.element_axis, factor.length);
+  const Expr line = substitute_axis(op.index[0], factor.element_axis, element) - element;
+  return !line.uses_axis(factor.element_axis) && stride_of(line, factor.line_axis) &&
+         exact_quotient(line, kAlignedLineElements);
+}
+
+// The map that stores a factor in a new buffer, and the load from that.
+std::pair<LoopNest, Op> copy_of_factor(Program& program, const Step& step, OpId id,
+                                       const StreamedFactor& factor) {
+  const LoopNest& nest = step.nest();
+  const uint64_t varying = place(nest)[id].axes;
+  LoopNest map;
+  Shape in_map(nest.rank() + 1), in_nest;
+  const auto keep = [&](int axis, const Expr& extent) {
+    in_map[axis] = Expr::axis(map.outer_rank++, extent);
+    map.extents.push_back(extent);
+    in_nest.push_back(min(nest.axes()[axis], extent - 1));
+  };
+  for (int axis = 0; axis < nest.rank(); ++axis) {
+    if (axis != factor.element_axis && ((varying >> axis) & 1) != 0) keep(axis, nest.extents[axis]);
+  }
+  keep(factor.element_axis, factor.length);
+  Shape sizes = map.extents;
+  sizes.back() = ceil_div(factor.length, kAlignedLineElements) * kAlignedLineElements;
+  const TensorType type{factor.type, step.device, sizes, contiguous_strides(sizes)};
+  const auto buffer = static_cast<BufferId>(program.buffers.size());
+  program.buffers.push_back({.type = type, .storage = buffer, .computed = true});
+  Op access{.kind = OpKind::Store,
+            .args = {Copier(nest.body, in_map).copy(id, map.body), kNoOp, kNoOp},
+            .index = {offset_of(type, make_axes(map.extents))},
+            .ref = buffer,
+            .stored = factor.type};
+  map.body.add(access);
+  return {std::move(map),
+          {.kind = OpKind::Load,
+           .index = {offset_of(type, in_nest)},
+           .ref = buffer,
+           .stored = factor.type}};
+}
 
 // Whether the access walks lines of a matrix, each of which lies together in memory.
 bool walks_lines(const LoopNest& nest, const Op& access) {
@@ -41,23 +107,35 @@ Op stored_source(const DataFlow& flow, int position, const LoopNest& nest, Op re
 
 LoopNest with_stored_factors(const DataFlow& flow, int position, const LoopNest& nest) {
   const Body& body = nest.body;
-  std::map<OpId, DType> factors;
-  for (const Op& op : body) {
-    if (!op.multiplies_matrices()) continue;
-    for (int side = op.kind == OpKind::Contract ? 0 : 1; side < 2; ++side) {
-      const Op& factor = body[op.args[side]];
-      factors[factor.kind == OpKind::Select ? factor.args[1] : op.args[side]] = op.stored;
-    }
-  }
+  const std::map<OpId, StreamedFactor> factors = streamed_factors(nest);
   LoopNest result{nest.extents, nest.outer_rank, {}};
   Copier copier(body, nest.axes());
   for (OpId id = 0; id < body.size(); ++id) {
     Op op = copier.translate(id);
     if (op.kind == OpKind::Read && op.inputs().empty() && factors.contains(id))
-      op = stored_source(flow, position, nest, std::move(op), factors[id]);
+      op = stored_source(flow, position, nest, std::move(op), factors.at(id).type);
     copier.bind(id, result.body.add(std::move(op)));
   }
   return result;
+}
+
+std::vector<Step> copy_irregular_factors(Program& program, Step& step) {
+  const LoopNest& nest = step.nest();
+  const std::map<OpId, StreamedFactor> factors = streamed_factors(nest);
+  std::vector<Step> copies;
+  LoopNest result{nest.extents, nest.outer_rank, {}};
+  Copier copier(nest.body, nest.axes());
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    Op op = copier.translate(id);
+    if (factors.contains(id) && !is_streamable(op, factors.at(id))) {
+      auto [map, load] = copy_of_factor(program, step, id, factors.at(id));
+      copies.push_back({std::move(map), step.device, step.origins});
+      op = std::move(load);
+    }
+    copier.bind(id, result.body.add(std::move(op)));
+  }
+  step.nest() = pruned(std::move(result));
+  return copies;
 }
 
 }  // namespace ferrite

@@ -9,4 +9,8 @@ namespace ferrite {
 // and not inlined. For a kernel whose factors go from memory to the tensor cores untouched.
 LoopNest with_stored_factors(const DataFlow& flow, int position, const LoopNest& nest);
 
+// After inlining, gives each factor that is still no such load, or whose lines do not lie together
+// and aligned, a buffer of its own. Returns the maps that fill those, which must precede the step.
+std::vector<Step> copy_irregular_factors(Program& program, Step& step);
+
 }  // namespace ferrite

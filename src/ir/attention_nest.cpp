@@ -128,6 +128,17 @@ AttentionProblem attention_problem_of(const LoopNest& nest) {
           max(nest.extents.back(), nest.outer().back())};
 }
 
+UnpaddedFactor unpadded_factor(const LoopNest& nest, OpId factor, int element_axis) {
+  const Body& body = nest.body;
+  const auto [is_inside, value, zero] = body[factor].args;
+  if (body[factor].kind == OpKind::Select && body[is_inside].kind == OpKind::Inside &&
+      body[zero].kind == OpKind::Constant && body[zero].real == 0) {
+    const Expr last = body[is_inside].index[0] + nest.axes()[element_axis];
+    if (last.is_constant()) return {value, last.constant() + 1};
+  }
+  return {factor, nest.extents[element_axis].constant()};
+}
+
 std::vector<bool> following_products(const Body& body) {
   std::vector<bool> follows(body.size());
   for (OpId id = 0; id < body.size(); ++id) {

@@ -25,6 +25,13 @@ struct AttentionNest {
 // Or a gradient of it, which only a target that tiles attention is given.
 inline bool is_attention(const LoopNest& nest) { return nest.body.has(OpKind::Contract); }
 
+// A product that is shallower than its nest is padded with zeros. This is a factor without that.
+struct UnpaddedFactor {
+  OpId id = kNoOp;
+  int64_t length = 0;  // along its element axis: the depth, or for a value the width
+};
+UnpaddedFactor unpadded_factor(const LoopNest& nest, OpId factor, int element_axis);
+
 // Marks the Contracts and all that is computed from them.
 std::vector<bool> following_products(const Body& body);
 

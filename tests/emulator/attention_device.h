@@ -75,6 +75,7 @@ inline void ptx_copy_async(void* to, const void* from, unsigned bytes) {
 }
 
 inline void ptx_hold_for_copies(void*) {}
+inline void ptx_await_copies() {}
 
 inline void ptx_load_matrices(unsigned (&to)[4], const void* line, bool transposes) {
   const emulator::Words* const lanes = emulator::device.exchange({ptx_shared_address(line)});

@@ -42,9 +42,8 @@ class _Attention:
     product: fx.Node  # of the queries and the keys
     softmax: fx.Node
     result: fx.Node
-    of_weights: list[
-        fx.Node
-    ]  # from the product that gives their gradient to the softmax's backward
+    of_weights: list[fx.Node]  # the product that gives their gradient, and the copies of that
+    of_scores: fx.Node  # the softmax's backward
     forward: set[fx.Node]  # the scores, the weights and all between
     backward: set[fx.Node]  # all that is made from those, or from their gradients
 
@@ -98,35 +97,51 @@ def _product_before(scores: fx.Node) -> fx.Node | None:
     return None
 
 
-def _attention_around(gradient: Any) -> _Attention | None:
+def _made_from(sources: list[fx.Node], through: set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
+    """The maps of the sources, and the other nodes that read one."""
+    maps, readers = list(sources), set()
+    for node in maps:
+        for user in node.users:
+            if user in through or _is_elementwise(user):
+                maps += [] if user in maps else [user]
+            elif user.target is not aten.sym_size.int:
+                readers.add(user)
+    return set(maps), readers
+
+
+def _attention_around(of_scores: Any) -> _Attention | None:
     """None unless only the two products and their gradients need the scores or the weights."""
-    softmax: Any = _reshapes_before(gradient.args[1])[0]
-    of_weights = _reshapes_before(gradient.args[0])
+    softmax: Any = _reshapes_before(of_scores.args[1])[0]
+    of_weights = _reshapes_before(of_scores.args[0])
     if softmax.target is not _SOFTMAX or of_weights[0].target is not _BMM:
         return None
     product = _product_before(softmax.args[0])
     if product is None or (softmax.args[1] + 1) % _example(softmax).dim() != 0:
         return None
-    waiting, readers = [product, of_weights[0]], set()
-    for node in waiting:
-        for user in node.users:
-            if user in (softmax, gradient) or _is_elementwise(user):
-                waiting += [user] if user not in waiting else []
-            elif user.target is not aten.sym_size.int:
-                readers.add(user)
-    backward = {x for x in (*waiting, *readers) if _torch_private.autograd_origin(x)[1]}
-    results = readers - backward
-    if len(results) != 1 or any(x.target is not _BMM for x in readers):
+    maps, readers = _made_from([product, of_weights[0]], {softmax, of_scores})
+    backward = {x for x in maps | readers if _torch_private.autograd_origin(x)[1]}
+    if len(readers - backward) != 1 or any(x.target is not _BMM for x in readers):
         return None
-    result: Any = results.pop()
-    keys = (_torch_private.hint_of(_example(x).size(-1)) for x in (softmax, result.args[0]))
-    if _reshapes_before(result.args[0])[0] is not softmax or len(set(keys)) != 1:
-        return None
-    if _sizes(of_weights[0].args[0]) != _sizes(result) or _sizes(of_weights[0]) != _sizes(
-        result.args[0]
-    ):
-        return None
-    return _Attention(product, softmax, result, of_weights, set(waiting) - backward, backward)
+    (result,) = readers - backward
+    found = _Attention(product, softmax, result, of_weights, of_scores, maps - backward, backward)
+    return found if _weighs_values(found) else None
+
+
+def _weighs_values(found: _Attention) -> bool:
+    """Whether each row of the result is the softmax's times the values, in both passes."""
+    weights, values = found.result.args
+    copies, result = _reshapes_before(weights), _example(found.result)
+    transposed: Any = found.of_weights[0].args[1]
+    return (
+        copies[0] is found.softmax
+        and _sizes(weights)[-1] == _sizes(found.softmax)[-1]
+        and transposed.target is aten.transpose.int
+        and transposed.args == (values, 1, 2)
+        and all(
+            x.device == result.device and torch.promote_types(x.dtype, result.dtype) == x.dtype
+            for x in map(_example, (*copies, *found.of_weights))
+        )
+    )
 
 
 def _sizes(node: Any) -> list[int]:
@@ -153,17 +168,17 @@ class _Recomputation:
     def apply(self) -> None:
         found = self._found
         with self._graph.inserting_before(found.result.next):
-            statistics = self._statistics()
+            weighed, *statistics = self._softmax_with_statistics()
         backward = sorted(found.backward)
         self._model = backward[0]
         with self._graph.inserting_before(backward[0]):
             weights = self._weights(*statistics)
-            self._repeats[found.softmax] = self._as_type_of(found.softmax, weights)
+            self._repeats[weighed] = self._as_type_of(weighed, weights)
         for node in backward:
             sources = [x for x in node.all_input_nodes if x not in found.backward]
             with self._graph.inserting_before(node):
                 for source in sources:
-                    if source in found.forward or node.target is not _BMM:
+                    if source in found.forward or source is weighed or node.target is not _BMM:
                         node.replace_input_with(source, self._repeated(source))
         self._restate_softmax_backward(weights)
         for node in backward:
@@ -185,18 +200,18 @@ class _Recomputation:
         wide = torch.promote_types(_example(node).dtype, torch.float32)
         return node if _example(node).dtype == wide else self._call(_CAST, node, dtype=wide)
 
-    def _statistics(self) -> list[fx.Node]:
-        """Each row's greatest score and weight. A logsumexp would be absorbed by a finite fill."""
+    def _softmax_with_statistics(self) -> list[fx.Node]:
+        """With each row's greatest score and weight: a finite fill would absorb a logsumexp."""
         softmax = self._found.softmax
         with self._graph.inserting_before(softmax):
             scores = self._widened(softmax.args[0])
             weights = self._call(_SOFTMAX, scores, -1, False)
             narrowed = self._as_type_of(softmax, weights)
-        for user in self._found.forward.intersection(softmax.users):
-            user.replace_input_with(softmax, narrowed)
-        self._found.result.replace_input_with(softmax, narrowed)
-        self._repeats[narrowed] = softmax
-        return [self._call(aten.amax.default, x, [-1], True) for x in (scores, weights)]
+        softmax.replace_all_uses_with(narrowed)
+        return [
+            narrowed,
+            *(self._call(aten.amax.default, x, [-1], True) for x in (scores, weights)),
+        ]
 
     def _weights(self, greatest_score: fx.Node, greatest_weight: fx.Node) -> fx.Node:
         scores = self._widened(self._repeated(self._found.softmax.all_input_nodes[0]))
@@ -248,8 +263,6 @@ class _Recomputation:
             return node
         if node not in self._repeats:
             self._repeats[node] = self._repeat(node)
-        elif self._repeats[node] is self._found.softmax:
-            return self._repeats[self._found.softmax]
         return self._repeats[node]
 
     def _repeat(self, node: fx.Node) -> fx.Node:
@@ -274,7 +287,7 @@ class _Recomputation:
     def _restate_softmax_backward(self, weights: fx.Node) -> None:
         """The sum over a row of the weights times their gradients needs only the result's."""
         product, *reshapes = self._found.of_weights
-        (gradient,) = self._found.of_weights[-1].users
+        gradient = self._found.of_scores
         with self._graph.inserting_before(product.next):
             terms = map(self._widened, (product.args[0], self._found.result))
             along = self._call(

@@ -26,9 +26,6 @@ class AttentionConsumer : AttentionText {
     out.line("const u32 own_warp = warp - ", producer_warps(plan.has_wgmma),
              ", consumer = own_warp / 4;");
     out.line("const u32 own_row = own_warp * 16 + lane / 4, member = lane % 4;");
-    // Eager rounds the product to bf16, which is four times the error of the hardware's tanh.
-    if (plan.type == DType::BF16 && kernel.body.has(OpKind::Tanh))
-      out.line("const auto f_tanh_relaxed = [](f32 x) { return ptx_tanh(x); };");
     if (takes_turns_) out.line("u32 turn = consumer ^ 1;");
     out.open("for (u32 step = 0, round = 0;; ++round)");
     out.line("notes.await_full(step);");
@@ -202,6 +199,9 @@ class AttentionConsumer : AttentionText {
     for (const auto& [id, holds] : plan.known_if_masked) {
       if (is_masked) points.define(id, holds ? "true" : "false");
     }
+    // Eager rounds the product to bf16, which is four times the error of the hardware's tanh.
+    if (plan.type == DType::BF16 && kernel.body.has(OpKind::Tanh))
+      out.line("const auto f_tanh_relaxed = [](f32 x) { return ptx_tanh(x); };");
     points.run(terms);
     out.open("UNROLL for (int u = 0; u < ", scores_ / lanes, "; ++u)");
     for (int n = 0; n < sums_; ++n) {

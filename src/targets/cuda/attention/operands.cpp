@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/attention_nest.h"
 #include "sym/bounds.h"
 #include "sym/interval.h"
 #include "sym/polynomial.h"
@@ -40,21 +41,9 @@ std::optional<AttentionOperand::Source> copy_source(const TiledAttention& tiled,
 
 AttentionOperand operand_at(const TiledAttention& tiled, OpId id, int element_axis,
                             bool is_streamed, const Assumptions& assumptions) {
-  const Body& body = tiled.nest.body;
-  const Expr element = tiled.nest.axes()[element_axis];
-  AttentionOperand operand{id, element_axis,
-                           static_cast<int>(tiled.nest.extents[element_axis].constant()),
-                           is_streamed, std::nullopt};
-  // A product that is shallower than the nest is padded with zeros.
-  if (const auto [is_inside, value, zero] = body[id].args;
-      body[id].kind == OpKind::Select && body[is_inside].kind == OpKind::Inside &&
-      body[zero].kind == OpKind::Constant && body[zero].real == 0) {
-    if (const Expr last = body[is_inside].index[0] + element; last.is_constant()) {
-      operand.id = value;
-      operand.length = static_cast<int>(last.constant()) + 1;
-    }
-  }
-  operand.source = copy_source(tiled, body[operand.id], operand, assumptions);
+  const auto [factor, length] = unpadded_factor(tiled.nest, id, element_axis);
+  AttentionOperand operand{factor, element_axis, static_cast<int>(length), is_streamed, {}};
+  operand.source = copy_source(tiled, tiled.nest.body[factor], operand, assumptions);
   return operand;
 }
 

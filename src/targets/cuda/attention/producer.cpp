@@ -24,6 +24,7 @@ class AttentionProducer : AttentionText {
     out.line("notes.await_free(step);");
     out.line("*reinterpret_cast<u32*>(notes.at(step)) = kNoItem;");
     out.line("notes.publish(step);");
+    if (!plan.has_wgmma) out.line("ptx_await_copies();");
   }
 
  private:

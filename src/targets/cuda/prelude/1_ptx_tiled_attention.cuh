@@ -21,6 +21,9 @@ __device__ inline void ptx_hold_for_copies(u64* barrier) {
                : "memory");
 }
 
+//: ptx_await_copies
+__device__ inline void ptx_await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 //: ptx_load_matrices
 // Four matrices of 8 x 8 halves. Lane n names line n % 8 of matrix n / 8.
 __device__ inline void ptx_load_matrices(u32 (&to)[4], const void* line, bool transposes) {
