@@ -62,7 +62,7 @@ def test_an_epilogue_joins_the_matmul(name, device):
 
 
 @pytest.mark.parametrize(
-    "place", [x if x % 4 == 0 else pytest.param(x, marks=pytest.mark.long) for x in range(14)]
+    "place", [x if x % 4 == 0 else pytest.param(x, marks=pytest.mark.long) for x in range(16)]
 )
 def test_each_tile_over_ragged_edges(place, device):
     scale = 1 if device == "cpu" else 9
