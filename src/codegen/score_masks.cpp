@@ -59,6 +59,15 @@ class MaskFinder {
     return Choice{body_.apply(OpKind::Not, condition), otherwise, body_[chosen].real};
   }
 
+  bool is_loaded(OpId id) const {
+    const Op& op = body_[unrounded(id)];
+    if (op.kind != OpKind::Select) return op.kind == OpKind::Load;
+    const auto is_arm = [&](int arm, int other) {
+      return body_[op.args[other]].kind == OpKind::Constant && is_loaded(op.args[arm]);
+    };
+    return is_arm(1, 2) || is_arm(2, 1);
+  }
+
   struct AddedMask {
     OpId scores, is_shown, is_clear;
     OpId bias;  // that is added where it is clear, if any
@@ -77,7 +86,7 @@ class MaskFinder {
                        is_zero(choice->value) ? kNoOp : choice->value,
                        hides ? choice->otherwise / 2 : -HUGE_VAL};
     }
-    if (!trusts_loads_ || body_[mask].kind != OpKind::Load) return std::nullopt;
+    if (!trusts_loads_ || !is_loaded(mask)) return std::nullopt;
     const OpId is_hidden = body_.apply(OpKind::Le, mask, body_.constant(type, limit));
     return AddedMask{scores, body_.apply(OpKind::Not, is_hidden),
                      body_.apply(OpKind::Eq, mask, body_.constant(type, 0)), kNoOp, limit / 2};

@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from ferrite._attention.scores import Step
 from ferrite._attention.site import SCALES, Site
-from ferrite._core import Adjust, StepSource
+from ferrite._core import Adjust
 from ferrite._options import Options
 from ferrite._runtime import framework, targets
 from ferrite._torch_private import hint_of
@@ -30,9 +30,11 @@ def has_tiled_kernels(
     known = [x for x in widths if x is not None]
     if not targets.has_target(device.type) or dtype not in framework.DTYPES or known != widths:
         return False
+    if "attention_kernel" in options.disable or (dtype.itemsize < 4 and not options.upcast_to_fp32):
+        return False
     target = targets.targets_for([device], options)[device]
     is_enabled = "attention_kernel" in options.enable
-    return "attention_kernel" not in options.disable and target.tiles_attention(
+    return target.tiles_attention(
         framework.DTYPES.index(dtype), queries, keys, max(known), is_enabled
     )
 
@@ -44,7 +46,7 @@ def beats_the_libraries(site: Site, options: Options) -> bool:
     operands: list[Any] = [mask.operand for mask in masks]
     return (
         targets.platform_of(site.device.type) in _PLATFORMS
-        and any(hint_of(site.example(x).numel()) >= hint_of(queries * keys) for x in operands)
+        and any(hint_of(site.example(x).numel()) >= hint_of(queries * keys) > 0 for x in operands)
         and all(x >= _SHORTEST for x in (queries, keys) if isinstance(x, int))
         and len(masks) == len(site.tensor_steps)
         and site.causal_mask is None
@@ -73,26 +75,27 @@ def spelled_out(site: Site, query: Any, key: Any, value: Any, steps: list[Step])
     scores, is_empty = query.matmul(key.transpose(2, 3)).float(), None
     if found.query_scale * found.key_scale != 1:
         scores = scores * (found.query_scale * found.key_scale)
-    for kind, source, dtype, number, mask, _ in steps:
-        if kind in SCALES:
-            assert source == StepSource.NUMBER
-            scores = scores / number if kind == Adjust.DIVIDE else scores * number
-            continue
-        is_hidden = mask if kind == Adjust.FILL_WHERE else None
-        if kind == Adjust.ADD:
-            mask = mask.float() * number
-        elif is_hidden is None:
-            is_hidden = mask.logical_not()
-        # A row with no key gets them all, and then zeros, so that no NaN reaches the gradients.
-        if found.zeroes_empty_rows and kind == Adjust.ADD:
-            is_empty = mask.eq(-math.inf).all(-1, True)
-            mask = mask.masked_fill(is_empty, 0)
-        elif found.zeroes_empty_rows and number == -math.inf:
-            is_empty = is_hidden.all(-1, True)
-            is_hidden = is_hidden & is_empty.logical_not()
-        if kind == Adjust.ADD:
-            scores = (scores + mask).to(dtype).float()  # so that a mask absorbs what eager's does
+    for step in steps:
+        if step.kind in SCALES:
+            scores = scores / step.number if step.kind == Adjust.DIVIDE else scores * step.number
         else:
-            scores = scores.masked_fill(is_hidden, number)
+            scores, is_empty = _masked(scores, step, found.zeroes_empty_rows)
     result = scores.softmax(-1).to(site.dtype).matmul(value)
     return result if is_empty is None else result.masked_fill(is_empty, 0)
+
+
+def _masked(scores: Any, step: Step, zeroes_empty_rows: bool) -> tuple[Any, Any]:
+    """Also gives the rows to zero. They see every key instead, so no NaN reaches the gradients."""
+    is_empty = None
+    if step.kind == Adjust.ADD:
+        addend = step.tensor.float() * step.number
+        if zeroes_empty_rows:
+            is_empty = addend.eq(-math.inf).all(-1, True)
+            addend = addend.masked_fill(is_empty, 0)
+        # Rounded, so that a mask absorbs what eager's does.
+        return (scores + addend).to(step.dtype).float(), is_empty
+    is_hidden = step.tensor if step.kind == Adjust.FILL_WHERE else step.tensor.logical_not()
+    if zeroes_empty_rows and step.number == -math.inf:
+        is_empty = is_hidden.all(-1, True)
+        is_hidden = is_hidden & is_empty.logical_not()
+    return scores.masked_fill(is_hidden, step.number), is_empty

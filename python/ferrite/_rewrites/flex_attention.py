@@ -60,10 +60,10 @@ def _flex_attention(
         dtype, wide, weighing, order, score_mod, block_mask, scale, score_tensors, mask_tensors
     )
     learned = [x for x in score_tensors if _is_learned(x)]
-    if is_tiled and any(x.requires_grad for x in (query, key, value, *learned)):
-        result, logsumexp, greatest = _Recomputing.apply(call, query, key, value, *learned)
-    else:
-        result, logsumexp, greatest = _attend(call, query, key, value)
+    operands = (query, key, value, *learned)
+    recomputes = is_tiled and any(x.requires_grad for x in operands)
+    attend = _Recomputing.apply if recomputes else _attend
+    result, logsumexp, greatest = attend(call, *operands)
     return result, logsumexp / math.log(2), greatest / math.log(2)
 
 
@@ -112,7 +112,7 @@ class _Call:
 
 
 def _attend(
-    call: _Call, query: Tensor, key: Tensor, value: Tensor
+    call: _Call, query: Tensor, key: Tensor, value: Tensor, *_learned: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and each row's logsumexp and greatest score."""
     with torch.autocast(query.device.type, enabled=False):
@@ -134,7 +134,7 @@ class _Recomputing(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *operands: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        result, logsumexp, greatest = _attend(call, *operands[:3])
+        result, logsumexp, greatest = _attend(call, *operands)
         ctx.call = call
         ctx.save_for_backward(result, logsumexp, *operands)
         ctx.mark_non_differentiable(greatest)
