@@ -16,14 +16,22 @@ Arguments = Callable[[], tuple[Tensor, ...]]
 CASES: dict[str, tuple[Program, Arguments]] = {}
 
 
-def case(arguments: Arguments) -> Callable[[Program], Program]:
+def collector(
+    cases: dict[str, tuple[Program, Arguments]],
+) -> Callable[[Arguments], Callable[[Program], Program]]:
     """A program is also differentiated where an argument requires a gradient."""
 
-    def add(program: Program) -> Program:
-        CASES[program.__name__] = program, arguments
-        return program
+    def case(arguments: Arguments) -> Callable[[Program], Program]:
+        def add(program: Program) -> Program:
+            cases[program.__name__] = program, arguments
+            return program
 
-    return add
+        return add
+
+    return case
+
+
+case = collector(CASES)
 
 
 def normal(*shape: int, grad: bool = False, dtype: torch.dtype = DTYPE) -> Tensor:

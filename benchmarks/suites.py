@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from further_programs import CASES as FURTHER_CASES
 from kernels import KERNELS, Inputs
 from programs import CASES
 from timing import (
@@ -94,7 +95,7 @@ def kernels(name: str, backend: str, _part: str) -> Iterator[Trial]:
 
 
 def programs(name: str, backend: str, _part: str) -> Iterator[Trial]:
-    program, arguments = CASES[name]
+    program, arguments = (CASES | FURTHER_CASES)[name]
     step = differentiated(compiled(program, backend, False), arguments())
     yield Trial({}, step, lambda step: {"us": kernel_microseconds(step)})
 
@@ -160,6 +161,7 @@ def models(name: str, backend: str, task: str) -> Iterator[Trial]:
 SUITES = {
     "kernels": Suite(lambda: list(KERNELS), kernels),
     "programs": Suite(lambda: list(CASES), programs),
+    "further": Suite(lambda: list(FURTHER_CASES), programs),
     "widths": Suite(lambda: list(ROW_PROGRAMS), widths),
     "models": Suite(
         model_names,
