@@ -130,3 +130,16 @@ def test_without_triton_the_error_says_what_to_install(monkeypatch):
 def test_a_wrong_option_is_refused(options, message):
     with pytest.raises(Exception, match=message):
         compile_whole(lambda x: x + 1, options=options)(randn(3))
+
+
+@pytest.mark.long
+@on_each_description
+def test_selection_scattered_maxima_and_merged_scans(check, options):
+    def program(x, index):
+        tops = x.scatter_reduce(0, index[:, None].expand_as(x), x * 2, "amin", include_self=False)
+        return x.topk(3), tops, (x.logcumsumexp(1).cumsum(1) * x).sum(1), x.sort(stable=True)
+
+    options = options | {"enable": ["topk"]}
+    check(
+        program, randn(6, 20), torch.randint(4, (6,)), lowered="target" in options, options=options
+    )
