@@ -61,7 +61,7 @@ def test_a_scale_that_leaves_the_size(check):
     def program(x):
         return F.interpolate(x, scale_factor=1.05, mode="bilinear")
 
-    check(program, randn(1, 4, 10, 13), lowered=False)
+    check(program, randn(1, 4, 10, 13), lowered=False, dynamic=True)
 
 
 @pytest.mark.witness("write_through_expansion")
