@@ -10,10 +10,10 @@ LIBRARY = str(Path(__file__).parents[1] / "build" / "libcuda_emulator.so")
 
 
 @cache
-def emulated_target(experimental=False):
-    return _core.cuda_target(LIBRARY, LIBRARY, 0, LIBRARY, experimental)
+def emulated_target():
+    return _core.cuda_target(LIBRARY, LIBRARY, 0, LIBRARY)
 
 
-def emulated_gpu(experimental=False):
+def emulated_gpu():
     """Graphs compiled inside this context use the emulator for their CPU tensors."""
-    return targets.substituted("cpu", emulated_target(experimental))
+    return targets.substituted("cpu", emulated_target())

@@ -1,6 +1,6 @@
 """Seeded matmuls of a few rows and attention of a few queries, against float64.
 
-On the CPU an even seed takes CUDA's experimental kernels, through the emulator.
+On the CPU an even seed takes CUDA's kernels, through the emulator.
 """
 
 import math
@@ -123,7 +123,7 @@ def check(seed, device):
     is_emulated = device == "cpu" and seed % 2 == 0
     settings = {"options": {"search": "none"}} if is_emulated else {}
     try:
-        with emulated_gpu(True) if is_emulated else nullcontext(), ferrite.explain() as report:
+        with emulated_gpu() if is_emulated else nullcontext(), ferrite.explain() as report:
             got = compile_whole(program, dynamic=dynamic, **settings)(*arguments)
         eager = program(*arguments)
         exact = program(*(x.double() if x.is_floating_point() else x for x in arguments))

@@ -25,9 +25,8 @@ QUICK = {"options": {"search": "none"}}
 
 
 @pytest.fixture(autouse=True)
-def experimental(monkeypatch):
-    monkeypatch.setenv("FERRITE_EXPERIMENTAL", "1")
-    with emulated_gpu(experimental=True):
+def emulated():
+    with emulated_gpu():
         yield
 
 

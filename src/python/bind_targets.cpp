@@ -52,7 +52,8 @@ void bind_targets(nb::module_& module) {
           "beats_fused_attention",
           [](const Target& target, int dtype, const Expr& queries, const Expr& keys,
              const Expr& depth) {
-            return target.beats_fused_attention({static_cast<DType>(dtype), queries, keys, depth, true});
+            return target.beats_fused_attention(
+                {static_cast<DType>(dtype), queries, keys, depth, true});
           },
           "dtype"_a, "queries"_a, "keys"_a, "depth"_a,
           "Whether its own kernel does, under a mask.");
@@ -69,10 +70,10 @@ void bind_targets(nb::module_& module) {
       "`parallel_for` and `thread_count` are functions' addresses.");
   module.def(
       "cuda_target",
-      [](const Path& driver, const Path& nvrtc, int device, const Path& cublas, bool experimental) {
-        return make_cuda_target({driver, nvrtc, cublas}, device, experimental);
+      [](const Path& driver, const Path& nvrtc, int device, const Path& cublas) {
+        return make_cuda_target({driver, nvrtc, cublas}, device);
       },
-      "driver"_a, "nvrtc"_a, "device"_a, "cublas"_a = "", "experimental"_a = false);
+      "driver"_a, "nvrtc"_a, "device"_a, "cublas"_a = "");
   module.def(
       "offline_cuda_target", [](const Path& nvrtc) { return make_offline_cuda_target(nvrtc); },
       "nvrtc"_a);

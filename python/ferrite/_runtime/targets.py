@@ -64,8 +64,7 @@ def cuda_target(device: torch.device) -> _core.Target:
         raise RuntimeError(
             "Ferrite's CUDA kernels need an NVIDIA GPU, and this PyTorch is for ROCm"
         )
-    is_experimental = os.environ.get("FERRITE_EXPERIMENTAL") == "1"
-    return _cuda_target(nvrtc_library(), device.index or 0, is_experimental)
+    return _cuda_target(nvrtc_library(), device.index or 0)
 
 
 @cache
@@ -133,8 +132,8 @@ def _cpu_target(compiler: str, _threads: int, isa: str) -> _core.Target:
 
 
 @cache
-def _cuda_target(nvrtc: str, index: int, is_experimental: bool) -> _core.Target:
-    return _core.cuda_target("libcuda.so.1", nvrtc, index, loaded_cublas(), is_experimental)
+def _cuda_target(nvrtc: str, index: int) -> _core.Target:
+    return _core.cuda_target("libcuda.so.1", nvrtc, index, loaded_cublas())
 
 
 def loaded_cublas() -> str:

@@ -23,16 +23,15 @@ Hardware describe(const Gpu& gpu) {
       10 * gpu.attribute(Driver::kMajorVersion) + gpu.attribute(Driver::kMinorVersion);
   return {.chip = {gpu.name(), gpu.attribute(Driver::kMultiprocessors), registers * kRegisterBytes},
           .architecture = architecture,
-          .has_wgmma = !getenv("FA_AMPERE") && architecture == 90 && gpu.driver().encode_tensor_map != nullptr};
+          .has_wgmma = !getenv("FA_AMPERE") && architecture == 90 &&
+                       gpu.driver().encode_tensor_map != nullptr};
 }
 
 class CudaTarget final : public Target {
  public:
   // `gpu` is null for a target that only builds.
-  CudaTarget(Hardware hardware, std::shared_ptr<const Gpu> gpu, const CudaLibraries& libraries,
-             bool is_experimental)
+  CudaTarget(Hardware hardware, std::shared_ptr<const Gpu> gpu, const CudaLibraries& libraries)
       : hardware_(std::move(hardware)),
-        is_experimental_(is_experimental),
         backend_(gpu ? std::make_unique<CudaBackend>(std::move(gpu), libraries.cublas) : nullptr),
         nvrtc_(libraries.nvrtc, hardware_.architecture) {}
 
@@ -47,7 +46,7 @@ class CudaTarget final : public Target {
   }
 
   int64_t most_generated_rows(const LoopNest& one_row) const override {
-    return is_experimental_ ? cuda::most_generated_rows(one_row, hardware_) : 0;
+    return cuda::most_generated_rows(one_row, hardware_);
   }
 
   bool shares_launches(const LoopNest& nest) const override {
@@ -63,7 +62,7 @@ class CudaTarget final : public Target {
   }
 
   bool beats_fused_attention(const AttentionProblem& problem) const override {
-    return is_experimental_ && cuda::beats_fused_attention(problem, hardware_);
+    return cuda::beats_fused_attention(problem, hardware_);
   }
 
   bool tiles_attention(const AttentionProblem& problem, bool is_enabled) const override {
@@ -87,7 +86,7 @@ class CudaTarget final : public Target {
 
   KernelSource emit(const Phase& phase, const Assumptions& assumptions,
                     const std::string& name) const override {
-    return emit_kernel(phase, assumptions, name, is_experimental_);
+    return emit_kernel(phase, assumptions, name);
   }
 
   std::string fingerprint() const override {
@@ -139,7 +138,6 @@ class CudaTarget final : public Target {
   }
 
   Hardware hardware_;
-  bool is_experimental_;
   std::unique_ptr<CudaBackend> backend_;
   Nvrtc nvrtc_;
   mutable std::mutex loading_;
@@ -151,16 +149,15 @@ class CudaTarget final : public Target {
 
 namespace ferrite {
 
-std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device,
-                                         bool is_experimental) {
+std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device) {
   const auto gpu = std::make_shared<const cuda::Gpu>(libraries.driver, device);
-  return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu), gpu, libraries, is_experimental);
+  return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu), gpu, libraries);
 }
 
 std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc) {
   const cuda::Hardware h100{
       .chip = {"NVIDIA H100", 132, 256 << 10}, .architecture = 90, .has_wgmma = true};
-  return std::make_shared<cuda::CudaTarget>(h100, nullptr, CudaLibraries{"", nvrtc}, true);
+  return std::make_shared<cuda::CudaTarget>(h100, nullptr, CudaLibraries{"", nvrtc});
 }
 
 }  // namespace ferrite

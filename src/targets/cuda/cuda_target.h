@@ -12,9 +12,7 @@ struct CudaLibraries {
 };
 
 // Loads the driver and describes GPU number `device`. NVRTC is first loaded when a kernel needs it.
-// An experimental target also makes the kernels that have not run on a GPU: see docs/decoding.md.
-std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device,
-                                         bool is_experimental = false);
+std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device);
 
 // A target for an H100 that is not there: it emits and builds, but cannot load or time.
 std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc);

@@ -61,8 +61,7 @@ Expr write_skeleton(KernelText& kernel, const Phase& phase,
 
 }  // namespace
 
-KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std::string& name,
-                         bool starts_next_early) {
+KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std::string& name) {
   if (is_attention(phase.nest))
     phase.nest = with_word_arithmetic(phase.nest, assumptions.narrow_indices);
   std::optional<Visibility> visibility;
@@ -73,7 +72,7 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
     const AttentionNest form(phase.nest);
     visibility = add_visibility(phase.nest.body, form.score, form.product);
   }
-  KernelText kernel(phase, assumptions, starts_next_early);
+  KernelText kernel(phase, assumptions);
   if (assumptions.batch > 1) kernel.block = kBlockOfTableRow;
   KernelSource source;
   source.name = name;

@@ -6,10 +6,8 @@
 namespace ferrite::cuda {
 
 // The CUDA C++ kernel that runs a phase. One that checks indices takes a last argument beyond
-// those that KernelSource describes: whether to report a fault. One that starts the next
-// kernel early lets that one prefetch its weights meanwhile.
-KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std::string& name,
-                         bool starts_next_early);
+// those that KernelSource describes: whether to report a fault.
+KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std::string& name);
 
 // The code, after the helpers that it uses.
 std::string with_helpers(const std::string& code);

@@ -27,12 +27,11 @@ std::string join_present(Lines parts, std::string_view separator) {
 
 }  // namespace
 
-KernelText::KernelText(const Phase& phase, const Assumptions& assumptions, bool starts_next_early)
+KernelText::KernelText(const Phase& phase, const Assumptions& assumptions)
     : nest(phase.nest),
       body(phase.nest.body),
       tiling(phase.tiling),
       assumptions(assumptions),
-      starts_next_early(starts_next_early),
       placements(place_with_whole_writes(phase.nest)),
       indices(assumptions.narrow_indices) {}
 
@@ -40,12 +39,12 @@ void KernelText::await_earlier_kernels(bool decodes) {
   // Blocks that start beside a long kernel's last ones end up unevenly spread.
   constexpr int kFewBlocks = 128;
   out.line("if (!ptx_await_earlier_kernels()) return;");
-  if (starts_next_early && !getenv("FX_TRIGGER"))
+  if (!getenv("FX_TRIGGER"))
     out.line("ptx_start_next_kernel(", decodes ? "" : cat(kFewBlocks), ");");
 }
 
 void KernelText::write_part(const Phase& phase, const std::function<void(KernelText&)>& write) {
-  KernelText part(phase, assumptions, starts_next_early);
+  KernelText part(phase, assumptions);
   part.indices = std::move(indices);
   part.out = std::move(out);
   write(part);

@@ -15,7 +15,7 @@ using Lines = std::vector<std::string>;
 // axis n is the variable i<n> and buffer n is b<n>. Positions are counted in `uidx`, which has room
 // for a step past the end.
 struct KernelText {
-  KernelText(const Phase& phase, const Assumptions& assumptions, bool starts_next_early);
+  KernelText(const Phase& phase, const Assumptions& assumptions);
 
   // Must precede any load or store. The next kernel may then start, if this one is a step of
   // decoding or has few blocks.
@@ -46,7 +46,6 @@ struct KernelText {
   const Body& body;
   const Tiling& tiling;
   const Assumptions& assumptions;
-  bool starts_next_early;
   // As place(), but a write varies with all the axes of its level: an AtomicAdd is repeated even
   // along an axis that it does not mention.
   std::vector<Placement> placements;
