@@ -73,12 +73,27 @@ void for_each_recipe(const std::function<void(const Tiling&, const Recipe&)>& vi
 TEST(CudaSamples, ReachEveryKindOfTiling) {
   std::set<std::string> kinds;
   for_each_recipe([&](const Tiling& tiling, const Recipe&) { kinds.insert(kind_of(tiling)); });
-  EXPECT_EQ(kinds, (std::set<std::string>{"map", "map flat", "map tiled", "row", "row cluster",
-                                          "row sliced", "row persistent", "row persistent cluster",
-                                          "row persistent tiled", "row persistent column_sums",
-                                          "row last_axis_last", "row chunked", "column",
-                                          "column persistent", "column sliced", "row mma",
-                                          "row mma staged", "row sliced mma", "column mma"}));
+  EXPECT_EQ(kinds, (std::set<std::string>{"map",
+                                          "map flat",
+                                          "map tiled",
+                                          "row",
+                                          "row cluster",
+                                          "row sliced",
+                                          "row persistent",
+                                          "row persistent cluster",
+                                          "row persistent tiled",
+                                          "row persistent column_sums",
+                                          "row last_axis_last",
+                                          "row chunked",
+                                          "column",
+                                          "column persistent",
+                                          "column sliced",
+                                          "row mma",
+                                          "row mma staged",
+                                          "row sliced mma",
+                                          "row cluster mma",
+                                          "row cluster sliced mma",
+                                          "column mma"}));
 }
 
 void expect_launchable(const Phase& phase, const Workload& workload) {

@@ -66,7 +66,7 @@ class FewQueriesTiler {
             shaped(kMostBlocksOfARow, 4, 16, 4),
             shaped(1, warps, tile, 4),
             shaped(1, warps / 2, tile, 2),
-            shaped(1, warps, 16, 4),
+            shaped(2, 4, 16, 2),
             shaped(1, 4, 16, 2),
             shaped(1, warps, tile, 16)};
   }
