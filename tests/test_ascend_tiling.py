@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from durations import mostly_long
 from ferrite._triton import chips
 from ferrite._triton.toolchain import form_of
 from triton_plans import CASES, launches_of
@@ -36,7 +37,7 @@ def inner_extents_in_bytes(launch):
     [DESCRIPTIONS[0], *(pytest.param(x, marks=pytest.mark.long) for x in DESCRIPTIONS[1:])],
     ids=lambda chip: chip.name,
 )
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", mostly_long(CASES, 10))
 def test_launches_fit_the_chip_and_cover_each_point_once(name, chip):
     launches = launches_of(name, chip)
     assert launches or (name == "embedding_train" and not chip.fuses_gathers)

@@ -121,7 +121,7 @@ MODELS = {
     [
         ("bert", "eager", False),
         pytest.param("gpt2", "eager", True, marks=pytest.mark.long),
-        ("llama", "sdpa", True),
+        pytest.param("llama", "sdpa", True, marks=pytest.mark.long),
     ],
 )
 @torch.no_grad()

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import ferrite
 from against_eager import assert_as_accurate_as_eager, check_calls, compile_whole, leaf
 from attention_forms import FORMS
+from durations import mostly_long
 from random_attention import check_spelling
 
 MATMULS = {"aten.bmm.default", "aten.mm.default", "aten.baddbmm.default"}
@@ -30,7 +31,7 @@ def test_form_is_fused_with_its_backward(check, name):
     assert_fused(check(program, *arguments()), 2 if name == "twice" else 1)
 
 
-@pytest.mark.parametrize("name", list(FORMS)[::3])
+@pytest.mark.parametrize("name", mostly_long(list(FORMS)[::3], 4))
 def test_form_with_symbolic_sizes(check, name):
     program, arguments = FORMS[name]
     report = check(program, *arguments(grad=False), dynamic=True)
@@ -218,6 +219,6 @@ def test_rule_can_be_disabled(check):
     assert "aten.bmm.default" in report.library_calls
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", mostly_long(range(12), 3))
 def test_random_spelling_or_near_miss(device, seed):
     check_spelling(seed, device)

@@ -54,6 +54,7 @@ def unshared(program):
         ),
     ],
 )
+@pytest.mark.long
 def test_both_sides_of_every_boundary_after_tuning_ahead(device, notes, program, shape_of):
     program = unshared(program)
     compiled = compile_whole(program, dynamic=True, options={"tune_ahead": True, "search": "none"})

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from against_eager import compile_whole
+from durations import mostly_long
 from emulated_gpu import LIBRARY, emulated_gpu
 from ferrite import _core
 from ferrite._runtime import targets
@@ -18,7 +19,7 @@ def nvrtc():
     return _core.offline_cuda_target(targets.nvrtc_library())
 
 
-@pytest.mark.parametrize("seed", range(20, 36))
+@pytest.mark.parametrize("seed", mostly_long(range(20, 36), 6))
 def test_random_program_is_right_and_builds_with_nvrtc(nvrtc, seed):
     with emulated_gpu():
         report = check_program(generate(seed), options={"search": "none"})

@@ -46,6 +46,7 @@ def test_fine_tuning(capsys):
     assert float(after) < float(before) / 10
 
 
+@pytest.mark.long
 def test_serving(capsys):
     runpy.run_path("examples/serving.py", run_name="__main__")
     assert "Ferrite compiled 1 graph" in capsys.readouterr().out

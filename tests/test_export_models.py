@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import ferrite
+from durations import mostly_long
 from exported_models import CASES, SIDE
 from ferrite._runtime import targets
 from fresh_process import run_python
@@ -32,10 +33,11 @@ def on_the_processor(monkeypatch):
     monkeypatch.setattr(targets, "_substitutes", {})
 
 
-def export_all(folder):
+def export_all(folder, names):
     """Returns, by model, calls at other sizes than the example's, and eager's results."""
     calls, expected = {}, {}
-    for name, case in CASES.items():
+    for name in names:
+        case = CASES[name]
         model, program = case.exported()
         ferrite.export(program, folder / f"{name}.ferrite")
         calls[name] = [case.draw(*sizes) for sizes in case.others]
@@ -45,7 +47,7 @@ def export_all(folder):
 
 
 def check_under_python(folder, calls, expected):
-    for name in CASES:
+    for name in calls:
         torch.save(calls[name], folder / f"{name}.calls")
     cache = folder / "cache"
     process = run_python(
@@ -58,7 +60,7 @@ def check_under_python(folder, calls, expected):
     )
     assert process.returncode == 0, process.stderr
     assert not list(cache.rglob("*"))
-    assert_close({name: torch.load(folder / f"{name}.results") for name in CASES}, expected)
+    assert_close({name: torch.load(folder / f"{name}.results") for name in calls}, expected)
 
 
 def check_from_cpp(package, calls, expected):
@@ -79,7 +81,8 @@ def check_from_cpp(package, calls, expected):
         assert_close(torch.tensor(rows), logits)
 
 
-def test_models_match_eager_in_a_process_with_no_compiler(tmp_path):
-    calls, expected = export_all(tmp_path)
+@pytest.mark.parametrize("names", mostly_long([["vit", "decoder"], CASES], 1), ids=["two", "all"])
+def test_models_match_eager_in_a_process_with_no_compiler(tmp_path, names):
+    calls, expected = export_all(tmp_path, names)
     check_under_python(tmp_path, calls, expected)
     check_from_cpp(tmp_path / "vit.ferrite", calls["vit"][:2], expected["vit"][:2])

@@ -9,6 +9,7 @@ import random_view_chains
 import scaling
 from against_eager import assert_values_match, leaf
 from chains import SHAPE, chain
+from durations import mostly_long
 from ferrite._frontend import graph_compiler
 from ferrite._frontend.parse_options import parse_options
 
@@ -59,6 +60,7 @@ def test_operands_that_are_each_small_enough_do_not_make_a_huge_kernel(check):
     assert 1 < len(report.kernels) < 8
 
 
+@pytest.mark.long
 def test_a_deep_chain_of_views_needs_no_deep_stack():
     x = randn(scaling.WIDTH, scaling.WIDTH)
     graph = scaling.built("views", 20_000, x).graph
@@ -66,6 +68,6 @@ def test_a_deep_chain_of_views_needs_no_deep_stack():
     assert_values_match(result, x.sin())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", mostly_long(range(4), 1))
 def test_a_random_chain(device, seed):
     assert_kernels_are_small(random_view_chains.check(seed, device))

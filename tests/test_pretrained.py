@@ -40,6 +40,7 @@ def test_distilgpt2_continues_a_sentence(device):
     assert tokenizer.decode(logits[0, -1].argmax()) == " States"
 
 
+@pytest.mark.long
 def test_bert_fills_a_mask_in_a_padded_batch(device):
     model = load(hf.AutoModelForMaskedLM, "google-bert/bert-base-uncased", device)
     tokenizer = hf.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
@@ -53,6 +54,7 @@ def test_bert_fills_a_mask_in_a_padded_batch(device):
     assert tokenizer.convert_ids_to_tokens(guesses) == ["paris", "times"]
 
 
+@pytest.mark.long
 def test_resnet_recognises_a_cat(device):
     model = load(hf.AutoModelForImageClassification, "microsoft/resnet-50", device)
     picture = torch.from_numpy(transform.resize(data.chelsea(), (224, 224))).float()

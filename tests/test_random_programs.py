@@ -3,34 +3,35 @@ from functools import partial
 import pytest
 import torch
 
+from durations import mostly_long
 from program_text import shrunk
 from random_programs import SCENARIOS, check_program, generate
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", mostly_long(range(20), 8))
 def test_random_program(device, seed):
     check_program(generate(seed), device)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", mostly_long(range(12), 4))
 def test_random_writes(device, seed):
     # Some releases break the graph at `out=`.
     with_breaks = partial(torch.compile, backend="ferrite")
     assert check_program(generate(seed, "mutation"), device, with_breaks, lowered=False).kernels
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", mostly_long(range(4), 1))
 @pytest.mark.parametrize("kind", ["outputs", "functions", "state"])
 def test_random_scenario(device, kind, seed):
     assert SCENARIOS[kind](seed, device).kernels
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", mostly_long(range(8), 4))
 def test_random_masks(device, seed):
     assert SCENARIOS["masks"](seed, device).operator_count
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", mostly_long(range(12), 3))
 def test_random_scores(device, seed):
     assert SCENARIOS["scores"](seed, device).operator_count
 

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import ferrite
 from against_eager import compile_whole
 from autograd_functions import AuxiliaryLoss, NotLinear, Pair, Product, Reversed
+from durations import mostly_long
 from ferrite._frontend import trace_cache
 
 compile_in_parts = partial(torch.compile, backend="ferrite")
@@ -453,7 +454,7 @@ def test_a_sparse_gradient_arrives(alike, several):
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", mostly_long([False, True], 1))
 def test_a_sparse_embedding(models_alike, device, kind, dynamic):
     def use(run, model):
         for rows in ([[1, 4], [4, 0]], [[2, 2], [5, 1], [0, 3]]):

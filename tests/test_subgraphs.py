@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import ferrite
 from against_eager import assert_values_match, check_calls, compile_whole, leaf, outcome_of
 from capture_cases import unsafe
+from durations import mostly_long
 from ferrite import _core
 from ferrite._debug import verdict
 from ferrite._frontend import graph_compiler, trace_cache
@@ -73,7 +74,7 @@ def dropped(x):
     return F.dropout(x.exp(), 0.5)
 
 
-@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("trains", mostly_long([False, True], 1))
 def test_python_runs_no_function_for_an_invocation(device, trains):
     def count(layers):
         def program(x, *weights):

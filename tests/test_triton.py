@@ -9,6 +9,7 @@ from torch import randn, tensor
 
 import ferrite
 from against_eager import assert_as_accurate_as_eager, compile_whole, leaf
+from durations import mostly_long
 from ferrite._triton import compiler, targets
 from random_programs import check_program, generate
 from triton_offline import HOPPER
@@ -20,7 +21,7 @@ on_each_description = pytest.mark.parametrize("options", [STOCK, ASCEND], ids=["
 
 
 @on_each_description
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", mostly_long(range(10), 4))
 def test_random_program(device, options, seed):
     report = check_program(generate(seed), device, lowered=options is STOCK, options=options)
     assert all("@triton.jit" in kernel.source for kernel in report.kernels)
