@@ -3,7 +3,8 @@ project(ferrite VERSION 0.1.0 LANGUAGES CXX)
 
 option(FERRITE_PYTHON "Build the Python extension" ON)
 option(FERRITE_TESTS "Build the C++ tests and the CUDA emulator" OFF)
-option(FERRITE_SANITIZE "Check addresses, undefined behaviour and the one-definition rule" OFF)
+option(FERRITE_SANITIZE "Check addresses and undefined behaviour" OFF)
+option(FERRITE_ODR "Add the target odr, which checks the one-definition rule under GCC" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -15,11 +16,15 @@ if(FERRITE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
                       -fno-sanitize=null,alignment,vptr,pointer-overflow)
   add_link_options(-fsanitize=address,undefined)
-  # Only at link time can GCC see two units define one type differently.
-  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-flto>)
-  add_link_options("$<$<CXX_COMPILER_ID:GNU>:-flto=auto;-Werror=odr;-Werror=lto-type-mismatch>")
 elseif(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O1)  # quick to build, and quick enough to run
+endif()
+
+# Only at link time can GCC see two units define one type differently. Fat objects serve that check
+# at almost no cost, and the ordinary links ignore what they add.
+if(FERRITE_ODR)
+  add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-flto;-ffat-lto-objects>")
+  add_link_options($<$<CXX_COMPILER_ID:GNU>:-fno-lto>)
 endif()
 
 # GCC builds units this large 6% sooner if it seldom collects its garbage, in about 1 GiB.
@@ -91,6 +96,18 @@ target_link_libraries(ferrite PRIVATE ferrite_runtime)
 target_link_options(ferrite PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/capi/exports.map LINKER:-z,nodelete)
 set_target_properties(ferrite PROPERTIES EXCLUDE_FROM_ALL ${FERRITE_SANITIZE})
+
+if(FERRITE_ODR AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  add_custom_target(odr
+    COMMAND ${CMAKE_CXX_COMPILER} -r -nostdlib -flto -flinker-output=rel -Werror=odr
+            -Werror=lto-type-mismatch -o odr.o $<TARGET_OBJECTS:ferrite_runtime>
+            $<TARGET_OBJECTS:ferrite_core> $<TARGET_OBJECTS:ferrite>
+            $<$<TARGET_EXISTS:_core>:$<TARGET_OBJECTS:_core>>
+    DEPENDS ferrite_core ferrite $<TARGET_NAME_IF_EXISTS:_core>
+    COMMAND_EXPAND_LISTS VERBATIM)
+elseif(FERRITE_ODR)
+  add_custom_target(odr)
+endif()
 
 # The files become one string in "<name>.inc".
 function(embed name)

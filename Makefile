@@ -16,9 +16,8 @@ WHEEL_PYTHON ?= $(PYTHON)
 # For test-install: the first builds the wheel and gets the oldest PyTorch, the others the newest.
 PYTHONS ?= python3.12 python3.13
 # What leans most on PyTorch's private names, and is quick. `NEWEST_TESTS=tests` runs them all.
-NEWEST_TESTS ?= $(patsubst %,tests/test_%.py,custom_functions default global_state gradient_routes \
-	inductor_options modes progress recomputation repairs roles scalars shortcut sizes slowdowns \
-	stride_questions trace_cache training)
+NEWEST_TESTS ?= $(patsubst %,tests/test_%.py,custom_functions default gradient_routes \
+	inductor_options modes python_state recomputation repairs scalars shortcut trace_cache)
 # Packages are installed without bytecode, which every process would otherwise make again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -63,7 +62,7 @@ test-gpu: PYTEST_FLAGS += --require-cuda
 test-gpu: MARKED =
 test-gpu: $(LONG_RUNS) test
 
-test-long: build $(LONG_RUNS)
+test-long: build $(LONG_RUNS) test-asan
 	$(IN_SHARDS) FERRITE_TEST_EVERY_TILING=1 build/ferrite_tests --gtest_brief=1 \
 		--gtest_filter='*OnTheEmulator*:*OnAGpu*'
 	$(PY) -m pytest -n $(WORKERS) -m long
@@ -75,7 +74,6 @@ test-operators: build
 test-architectures: build $(LONG_RUNS)
 	$(PY) tests/architecture_run.py --processes $(WORKERS) $(ARCHITECTURE_FLAGS)
 
-# It needs no PyTorch, so it can be built while that installs.
 build-asan: $(BUILD_TOOLS)
 	$(BIN)cmake -S . -B build/asan -G Ninja -DFERRITE_TESTS=ON -DFERRITE_PYTHON=OFF \
 		-DFERRITE_SANITIZE=ON
@@ -114,6 +112,7 @@ lint: build
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
+	$(BIN)cmake --build build --target odr
 	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 $(BIN)clang-tidy -p build --quiet \
 		--config-file .clang-tidy
 
@@ -137,7 +136,7 @@ clean:
 	rm -rf build dist python/ferrite/_core*.so
 
 build/build.ninja: $(INSTALLED)
-	$(BIN)cmake -S . -B build -G Ninja -DFERRITE_TESTS=ON -DPython_EXECUTABLE=$(PY)
+	$(BIN)cmake -S . -B build -G Ninja -DFERRITE_TESTS=ON -DFERRITE_ODR=ON -DPython_EXECUTABLE=$(PY)
 	touch $@
 
 build-tools: $(BUILD_TOOLS)
@@ -154,7 +153,7 @@ build/newest/.installed: requirements-newest.txt $(BUILD_TOOLS)
 
 # The editable install holds only the path and the entry point: `build` makes the extension.
 $(VENV)/.installed: $(BUILD_TOOLS) requirements-dev.txt pyproject.toml
-	$(PY) -m pip install --quiet --no-compile --requirement requirements-dev.txt
+	$(BIN)uv pip install --quiet --python $(PY) --requirement requirements-dev.txt
 	$(PY) -m pip install --quiet --no-build-isolation --no-deps --editable . \
 		--config-settings wheel.cmake=false --config-settings wheel.py-api=py3 \
 		--config-settings editable.mode=inplace

@@ -26,6 +26,8 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-cuda: PyTorch finds no GPU")
     # TF32 would hide errors a thousand times larger than the tolerance.
     torch.backends.cudnn.allow_tf32 = False
+    # For a figure in its log, Dynamo would flush the processor's caches at every compilation.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
     # Workers share the cores, but each keeps two threads so that parallel loops are tested.
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(2, torch.get_num_threads() // workers))
