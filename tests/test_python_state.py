@@ -75,6 +75,42 @@ def test_a_dictionary_gains_a_key():
     assert_follows(read, lambda x: settings.update({x: x}))
 
 
+def or_one(holder):
+    try:
+        return holder.at_5
+    except AttributeError:
+        return 1
+
+
+@pytest.mark.witness("caught_attribute_error")
+def test_an_object_gains_an_attribute():
+    holder = new_class()()
+    assert_follows(lambda: or_one(holder), lambda x: setattr(holder, f"at_{x}", x))
+
+
+@pytest.mark.parametrize("make", [new_class, nn.Identity])
+def test_a_class_or_a_layer_gains_an_attribute(make):
+    holder = make()
+    assert_follows(lambda: or_one(holder), lambda x: setattr(holder, f"at_{x}", x))
+
+
+@pytest.mark.witness("later_global_hooks")
+def test_a_hook_for_all_modules():
+    layer, x = nn.Tanh(), torch.zeros(1)
+    compiled = compile_whole(lambda x: layer(x) + 1)
+    compiled(x)
+    with nn.modules.module.register_module_forward_hook(lambda _, __, result: result + 2):
+        assert compiled(x) == 3
+
+
+@pytest.mark.witness("replaced_method", fixed_in="2.16")
+def test_a_default_is_written():
+    def read(values=[1]):  # noqa: B006
+        return values[0]
+
+    assert_follows(read, partial(read.__defaults__[0].__setitem__, 0))
+
+
 @pytest.mark.witness("environment_variable")
 def test_an_environment_variable(monkeypatch):
     assert_follows(

@@ -21,8 +21,9 @@ def attribute_of_a_class(usual: Usual, variable: Any, translator: Any, name: str
     kind = variable.value
     if not (is_library(kind) or isinstance(kind, EnumType)):
         for each in vars(kind) if name == "__dict__" else [name]:
-            value = inspect.getattr_static(kind, each, inspect)
-            if isinstance(value, Enum) or _torch_private.is_literal(value):
+            value = inspect.getattr_static(kind, each, None)
+            is_dynamic = value is None and getattr(kind, each, None) is not None  # of a metaclass
+            if not is_dynamic and (isinstance(value, Enum) or _torch_private.is_literal(value)):
                 _torch_private.guard_attribute(translator, kind, each)
     return usual(variable, translator, name)
 
@@ -38,6 +39,22 @@ def absent_attribute(
         if is_own and isinstance(name, str) and not hasattr(holder, name):
             _torch_private.guard_attribute(translator, holder, name)
     return usual(builtin, translator, args, kwargs)
+
+
+@repair(DYNAMO, _torch_private.OBJECT_ATTRIBUTE)
+def caught_attribute_error(usual: Usual, variable: Any, translator: Any, name: str) -> Any:
+    with _torch_private.guarding_absence(translator, variable, name):
+        return usual(variable, translator, name)
+
+
+@repair(DYNAMO, _torch_private.INLINED_CALL)
+def later_global_hooks(
+    usual: Usual, variable: Any, translator: Any, args: list[Any], kwargs: Any
+) -> Any:
+    """A hook for all modules that is added after the first call would never run."""
+    if getattr(getattr(variable, "fn", None), "__name__", "") == "forward":
+        _torch_private.guard_global_hooks(translator)
+    return usual(variable, translator, args, kwargs)
 
 
 @repair(DYNAMO, _torch_private.ITEM_OF_DICTIONARY)
@@ -66,7 +83,10 @@ def replaced_method(
     """A class gets another `forward`, or a function other defaults."""
     if isinstance(function := getattr(variable, "fn", None), FunctionType):
         name, is_own = function.__name__, not is_library(function)
-        if is_own and function.__defaults__:
+        defaults = function.__defaults__ if is_own else None
+        if defaults and _torch_private.is_literal(defaults) and list in map(type, defaults):
+            _torch_private.guard_attribute(translator, function, "__defaults__")
+        elif defaults:
             _torch_private.guard_definition(translator, function, "__defaults__")
         if (is_own or name == "forward") and (operands := [*variable.self_args(), *args]):
             kind = _torch_private.class_of_object(operands[0])

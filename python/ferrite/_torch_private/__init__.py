@@ -81,6 +81,7 @@ from ferrite._torch_private.dynamo import (
     HOOK_REGISTRATION,
     INLINED_CALL,
     ITEM_OF_DICTIONARY,
+    OBJECT_ATTRIBUTE,
     REGION_CALL,
     TENSOR_ATTRIBUTE,
     active_transforms,
@@ -190,8 +191,10 @@ from ferrite._torch_private.guards import (
     guard_attribute,
     guard_definition,
     guard_empty_hooks,
+    guard_global_hooks,
     guard_signs_of_zeros,
     guard_state,
+    guarding_absence,
 )
 from ferrite._torch_private.inductor import inductor_names, inductor_setting, replace_inductor
 from ferrite._torch_private.joint import (
@@ -273,6 +276,7 @@ __all__ = [
     "ITEM_OF_DICTIONARY",
     "KERNEL_FLAGS",
     "MARK_DYNAMIC",
+    "OBJECT_ATTRIBUTE",
     "PROFILER_STATE",
     "REGION_CALL",
     "SCAN",
@@ -361,8 +365,10 @@ __all__ = [
     "guard_attribute",
     "guard_definition",
     "guard_empty_hooks",
+    "guard_global_hooks",
     "guard_signs_of_zeros",
     "guard_state",
+    "guarding_absence",
     "has_cpu_kernel",
     "has_default_attention_kernels",
     "has_exact_onednn",

@@ -76,6 +76,7 @@ ITEM_OF_DICTIONARY = Step(ConstDictVariable, "getitem_const_raise_exception_if_a
 # These take only a name. The method's own name differs between releases.
 _GETATTR = next(x for x in ("var_getattr", "tp_getattro_impl") if x in vars(TensorVariable))
 TENSOR_ATTRIBUTE = Step(TensorVariable, _GETATTR)
+OBJECT_ATTRIBUTE = Step(UserDefinedObjectVariable, _GETATTR)
 CLASS_ATTRIBUTE = Step(UserDefinedClassVariable, _GETATTR)
 
 is_literal: Callable[[Any], bool] = ConstantVariable.is_literal

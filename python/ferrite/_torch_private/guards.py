@@ -3,13 +3,17 @@
 import copy
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from itertools import repeat
 from typing import Any
 
+from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext
+from torch.nn.modules import module
 
 _ABSENT = object()
 
@@ -43,7 +47,7 @@ def guard_attribute(translator: Any, holder: Any, name: str) -> None:
         return
     noted[id(holder), name] = holder
     value = getattr(holder, name, _ABSENT)
-    expected = copy.deepcopy(value) if isinstance(value, list | set) else value
+    expected = value if value is _ABSENT else copy.deepcopy(value)
 
     def holds(_: Any) -> bool:
         now = getattr(holder, name, _ABSENT)
@@ -51,6 +55,37 @@ def guard_attribute(translator: Any, holder: Any, name: str) -> None:
 
     state = "is absent" if value is _ABSENT else f"== {value!r}"
     _guard_lazily(lambda: (holds, f"{holder.__name__}.{name} {state}"))
+
+
+@contextmanager
+def guarding_absence(translator: Any, variable: Any, name: str) -> Iterator[None]:
+    """If `x.name` raises inside, the object is guarded not to have it. `hasattr` guards itself."""
+    try:
+        yield
+    except ObservedAttributeError:
+        if variable.source and translator.current_instruction.opname.startswith("LOAD_"):
+            install_guard(variable.source.make_guard(_guard_of_absence(name)))
+        raise
+
+
+@cache
+def _guard_of_absence(name: str) -> Callable[[Any, Any], None]:
+    def build(builder: Any, guard: Any) -> None:
+        if not hasattr(builder.get(guard), name):  # else the frame itself has deleted it
+            builder.get_guard_manager(guard).add_lambda_guard(
+                lambda x: not hasattr(x, name), [f"{guard.name}.{name} is absent"], guard.user_stack
+            )
+
+    return build
+
+
+def guard_global_hooks(translator: Any) -> None:
+    """Those that every module runs."""
+    names = ("forward", "forward_pre", "backward", "backward_pre")
+    hooks = [getattr(module, f"_global_{x}_hooks") for x in names]
+    if not (noted := _noted(translator, "hooks")):
+        noted[id(module), "hooks"] = module
+        guard_state(lambda: list(map(len, hooks)), "the numbers of global module hooks")
 
 
 def guard_definition(translator: Any, holder: Any, name: str) -> None:
