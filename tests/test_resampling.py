@@ -16,7 +16,7 @@ long = pytest.mark.long
     ("shape", "settings"),
     [
         ((2, 3, 5, 9), {"mode": "bilinear", "scale_factor": 2}),
-        ((1, 2, 14, 6), {"mode": "bicubic", "size": (5, 17)}),
+        pytest.param((1, 2, 14, 6), {"mode": "bicubic", "size": (5, 17)}, marks=long),
         pytest.param((2, 2, 1, 2), {"mode": "bilinear", "size": (20, 31)}, marks=long),
         pytest.param((2, 3, 13), {"mode": "linear", "scale_factor": 1.7}, marks=long),
         pytest.param((2, 3, 13), {"mode": "linear", "size": 1, "align_corners": True}, marks=long),

@@ -87,6 +87,7 @@ def test_a_stable_sort(check, dtype, dim, descending):
     check(lambda x: x.sort(dim=dim, descending=descending, stable=True), x)
 
 
+@pytest.mark.long
 def test_a_sorting_network(check):
     check(lambda x: x.sort(descending=True), distinct(5, 6, torch.int64), **AS_CUDA)
 
