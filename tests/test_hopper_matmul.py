@@ -39,6 +39,10 @@ def needs_hopper(request):
         pytest.skip("the kernels are for Hopper")
 
 
+def long_but_for(cases, *quick):
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.long) for x in cases]
+
+
 def halves(*shape, dtype=BF16):
     return randn(shape).to(dtype)
 
@@ -56,14 +60,14 @@ def operands(m=72, n=256, k=72):
     return halves(m, k), halves(n, k).t(), halves(n, k).t(), halves(m, n), halves(n)
 
 
-@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize(
+    "name", long_but_for(EPILOGUES, "bias_gelu", "joined", "rotated", "bias_gradient")
+)
 def test_an_epilogue_joins_the_matmul(name, device):
     assert_one_matmul(assert_generated_accurately(with_epilogue(name), operands(), device))
 
 
-@pytest.mark.parametrize(
-    "place", [x if x % 4 == 0 else pytest.param(x, marks=pytest.mark.long) for x in range(16)]
-)
+@pytest.mark.parametrize("place", long_but_for(range(16), 0))
 def test_each_tile_over_ragged_edges(place, device):
     scale = 1 if device == "cpu" else 9
     report = assert_generated_accurately(
@@ -75,16 +79,14 @@ def test_each_tile_over_ragged_edges(place, device):
     assert_one_matmul(report)
 
 
-@pytest.mark.parametrize("layout", ["nn", "tn", "tt"])
+@pytest.mark.parametrize("layout", long_but_for(["nn", "tn", "tt"], "tn"))
 def test_batches_of_transposed_operands(layout, device):
     a, b = halves(2, 136, 136, dtype=torch.float16), halves(2, 136, 136, dtype=torch.float16)
     arguments = [x.mT if order == "t" else x for x, order in zip((a, b), layout, strict=True)]
     assert_one_matmul(assert_generated_accurately(lambda a, b: a @ b + 1, arguments, device))
 
 
-@pytest.mark.parametrize(
-    "seed", [x if x < 6 else pytest.param(x, marks=pytest.mark.long) for x in range(60)]
-)
+@pytest.mark.parametrize("seed", long_but_for(range(60), 3, 5))
 def test_random_shapes_layouts_and_tiles(seed, device):
     assert tiled_matmuls.check(seed, device).operator_count
 
@@ -125,7 +127,7 @@ def test_any_number_of_rows_takes_one_kernel(device):
     assert generated_sources(report)
 
 
-@pytest.mark.parametrize("name", ["residual", "norm"])
+@pytest.mark.parametrize("name", long_but_for(["residual", "norm"], "norm"))
 def test_an_unaligned_operand_takes_the_library(name, device):
     program = with_epilogue(name)
     a, *others = (x.to(device) for x in operands())
@@ -157,6 +159,7 @@ def test_by_default_a_large_one_is_timed_against_the_library(rows, options, is_t
     assert report.rewrites.get("matmul_kernel", 0) == is_timed
 
 
+@pytest.mark.long
 def test_the_library_can_run_in_place_of_a_kernel_with_a_bias(device):
     a, b, _, _, bias = operands()
     with emulated_gpu(), choosing(["unfused"]) as chosen:
@@ -174,7 +177,13 @@ def test_eager_roundings_are_kept_on_request(device):
     assert torch.equal(got, (a * 37 @ b) * r + r)
 
 
-@pytest.mark.parametrize(("kind", "is_fast"), [(E4M3, False), (E4M3, True), (E5M2, False)])
+@pytest.mark.parametrize(
+    ("kind", "is_fast"),
+    [
+        (E4M3, False),
+        *(pytest.param(*x, marks=pytest.mark.long) for x in ((E4M3, True), (E5M2, False))),
+    ],
+)
 def test_fp8_with_a_scale_for_each_row(kind, is_fast, device):
     def program(a, b, of_a, of_b):
         y = torch._scaled_mm(a, b.t(), of_a, of_b, out_dtype=BF16, use_fast_accum=is_fast)
@@ -211,7 +220,7 @@ def test_fp32_is_rounded_to_tf32_only_where_pytorch_would(device):
     assert generated_sources(reports["highest"]) == []
 
 
-@pytest.mark.parametrize("columns", [76, 74])
+@pytest.mark.parametrize("columns", long_but_for([76, 74], 76))
 def test_dropout_draws_what_its_own_kernel_would(columns, device):
     def program(x, weight):
         return F.dropout(F.linear(x, weight), 0.4)
@@ -239,6 +248,7 @@ def test_int8_sums_are_exact(device):
 ENDS = torch.tensor([0, 70, 71, 71, 216], dtype=torch.int32)
 
 
+@pytest.mark.long
 def test_experts_gate_their_own_rows(device):
     def experts(x, weights, ends):
         return EPILOGUES["halves"](grouped_product(x, weights.mT, ends), None, None, None)
@@ -292,6 +302,7 @@ def test_a_low_rank_branch_shares_the_sums(device):
     assert len(report.library_calls) == 1  # the branch's first half
 
 
+@pytest.mark.long
 def test_products_that_are_not_only_added_keep_their_own_sums(device):
     def program(a, b, c, d):
         first, second = a @ b, c @ d
@@ -328,12 +339,16 @@ def test_a_gathered_row_must_exist():
             compiled(x, order)
 
 
-def test_each_kind_builds_for_an_h100():
-    nvrtc = _core.offline_cuda_target(targets.nvrtc_library())
-    programs = [(with_epilogue(name), operands()) for name in ("rotated", "bias_gradient")]
-    programs.append((grouped_product, [halves(216, 72).t(), halves(216, 128), ENDS]))
-    programs += [(lora, lora_operands()), (routed, routed_operands())]
-    for program, arguments in programs:
-        torch.compiler.reset()
-        (source,) = generated_sources(assert_generated_accurately(program, arguments, "cpu"))
-        assert nvrtc.build(source) > 0
+KINDS = {
+    "rotated": lambda: (with_epilogue("rotated"), operands()),
+    "bias_gradient": lambda: (with_epilogue("bias_gradient"), operands()),
+    "along_k": lambda: (grouped_product, [halves(216, 72).t(), halves(216, 128), ENDS]),
+    "lora": lambda: (lora, lora_operands()),
+    "routed": lambda: (routed, routed_operands()),
+}
+
+
+@pytest.mark.parametrize("kind", long_but_for(KINDS, "routed"))
+def test_each_kind_builds_for_an_h100(kind):
+    (source,) = generated_sources(assert_generated_accurately(*KINDS[kind](), "cpu"))
+    assert _core.offline_cuda_target(targets.nvrtc_library()).build(source) > 0

@@ -1,5 +1,7 @@
 #include "targets/cuda/matmul/eligibility.h"
 
+#include <algorithm>
+
 #include "codegen/access.h"
 #include "targets/cuda/matmul/gemm_nest.h"
 
@@ -48,6 +50,17 @@ bool may_beat_library_alone(const LoopNest& nest, const GemmNest& gemm) {
          nominal(product(nest.outer())) >= kFewestPlainResults;
 }
 
+// These forms have run on the emulator, but on no GPU.
+bool is_experimental(const Body& body, const GemmNest& gemm) {
+  const auto is_not_half = [&](const TiledAccess& access) {
+    return !is_half(body[access.id].stored);
+  };
+  return gemm.gather || gemm.addend || gemm.is_grouped_along(kDepthAxis) ||
+         body[gemm.dots[0]].stored == DType::F32 || body.has(OpKind::Random) ||
+         std::ranges::any_of(gemm.loads, is_not_half) ||
+         std::ranges::any_of(gemm.stores, is_not_half);
+}
+
 }  // namespace
 
 Eligibility gemm_eligibility(const LoopNest& nest, const Hardware& hardware, bool is_forced) {
@@ -56,10 +69,7 @@ Eligibility gemm_eligibility(const LoopNest& nest, const Hardware& hardware, boo
   if (!gemm ||
       (!is_forced && !has_work_to_fuse(nest, *gemm) && !may_beat_library_alone(nest, *gemm)))
     return Eligibility::never();
-  // These forms have yet to run on a GPU.
-  if (!is_forced && (gemm->element_bytes == 4 || gemm->gather || gemm->addend ||
-                     gemm->is_grouped_along(kDepthAxis)))
-    return Eligibility::never();
+  if (!is_forced && is_experimental(nest.body, *gemm)) return Eligibility::never();
   const Expr results = product(nest.outer().subspan(gemm->is_grouped_along(kRowAxis) ? 1 : 0));
   return {.surplus = results * std::ssize(gemm->dots) - (is_forced ? 1 : kFewestResults),
           .needs_guards = true};
