@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -402,3 +403,12 @@ def test_block_masks_of_other_sizes_skip_tiles(device, block):
     want = program(q, k, v)
     v[:, :, 256:] = math.nan
     assert relative_error(compile_whole(program, options=OPTIONS)(q, k, v), want) < 0.01
+
+
+@long
+def test_the_variants_that_assume_nothing_build(device, card):
+    def program(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s - (i - j).abs() / 9)
+
+    call = operands(70, 90, 256 if card == "hopper" else 128)
+    fused(program, *call, device=device, launches=ANY, options=OPTIONS | {"tune_ahead": True})

@@ -64,11 +64,11 @@ std::pair<LoopNest, Op> copy_of_factor(Program& program, const Step& step, OpId 
             .ref = buffer,
             .stored = factor.type};
   map.body.add(access);
-  return {std::move(map),
-          {.kind = OpKind::Load,
-           .index = {offset_of(type, in_nest)},
-           .ref = buffer,
-           .stored = factor.type}};
+  Op load{.kind = OpKind::Load,
+          .index = {offset_of(type, in_nest)},
+          .ref = buffer,
+          .stored = factor.type};
+  return {std::move(map), std::move(load)};
 }
 
 // Whether the access walks lines of a matrix, each of which lies together in memory.
