@@ -38,13 +38,14 @@ Tiling attention_tiling(int keys, bool overlaps, const Hardware& hardware) {
   return tiling;
 }
 
-// What a thread loads for each of its scores, in registers.
+// What a thread loads for each of its scores in a usual tile, in registers.
 double loaded_for_each_score(const AttentionPlan& plan) {
   const TiledAttention& tiled = plan.tiled;
   const Body& body = tiled.nest.body;
   const std::vector<Placement> placements = place(tiled.nest);
   const std::vector<bool> needed = needed_by(
-      body, plan.masked_terms, [&](OpId id) { return body[id].kind == OpKind::Contract; });
+      body, plan.has_clear_tiles() || tiled.wants_survey ? plan.clear_terms : plan.masked_terms,
+      [&](OpId id) { return body[id].kind == OpKind::Contract; });
   const uint64_t plane = TiledAttention::bit(tiled.row) | TiledAttention::bit(tiled.key);
   double registers = 0;
   for (OpId id = 0; id < body.size(); ++id) {
