@@ -412,3 +412,15 @@ def test_the_variants_that_assume_nothing_build(device, card):
 
     call = operands(70, 90, 256 if card == "hopper" else 128)
     fused(program, *call, device=device, launches=ANY, options=OPTIONS | {"tune_ahead": True})
+
+
+@long
+@pytest.mark.parametrize("queries", [1, 5])
+def test_flex_attention_with_few_queries_takes_the_kernel_for_decoding(device, queries):
+    def program(q, k, v):
+        return flex_attention(q, k, v, lambda s, *_: 9 * torch.tanh(s / 9), mask, enable_gqa=True)
+
+    mask = create_block_mask(lambda b, h, i, j: j < i + 200, None, None, queries, 300, device)
+    call = operands(queries, 300, heads=2, group=4, requires_grad=False)
+    report = fused(program, *call, device=device, launches=0)
+    assert report.rewrites["attention_kernel"] == 1
