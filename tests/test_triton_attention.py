@@ -244,3 +244,10 @@ def test_random_gradients_are_as_accurate_as_eagers(device, seed):
             assert relative_error(got, want) <= max(2 * relative_error(peer, want), 1e-6), case
         else:  # as where each row sees one key
             assert got.abs().max() <= max(peer.abs().max(), 99 * torch.finfo(got.dtype).eps), case
+
+
+@long
+@pytest.mark.parametrize("options", [STOCK, ASCEND], ids=["stock", "ascend"])
+def test_spelled_out_attention_trains_without_its_scores(device, options):
+    call = [x.requires_grad_() for x in operands()]
+    trained(masked(lambda i, j: j < i - 3, LEAST), call, device=device, options=options)
