@@ -57,7 +57,7 @@ struct Tiling {
   std::vector<int> tile{};      // for a target that computes on whole tiles: each axis's extent
   std::vector<int> programs{};  // and the most programs that each outer axis is dealt out among
   int warps = 0;
-  int stages = 0;  // of shared memory, that a matmul's operands pass through
+  int stages = 0;        // of shared memory, that a matmul's operands pass through
   int shared_bytes = 0;  // the most of it that a block may take
 
   int prefetch = 0;        // how many bytes ahead memory is asked for

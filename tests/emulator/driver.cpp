@@ -1,6 +1,7 @@
 // The CUDA driver's interface over host memory. A launch runs at once and reports its own failure,
-// where a GPU would report it later. There are two devices, a Hopper and an Ampere, both small, so that small
-// tests can fill it. A device has a primary context and a partition, as a green context is.
+// where a GPU would report it later. There are two devices, a Hopper and an Ampere, both small, so
+// that small tests can fill it. A device has a primary context and a partition, as a green context
+// is.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -218,7 +219,8 @@ int cuLaunchKernelEx(const unsigned* dimensions, const emulator::Kernel* kernel,
   }
   may_be_running = true;
   ++current_context->launches;
-  const emulator::Outcome outcome = emulator::run_grid(*kernel, blocks, threads, dynamic_bytes, arguments);
+  const emulator::Outcome outcome =
+      emulator::run_grid(*kernel, blocks, threads, dynamic_bytes, arguments);
   return outcome.status == 0 ? 0 : failed(outcome.status, outcome.message);
 }
 

@@ -54,8 +54,10 @@ std::string with_hopper(const std::string& kernel, const std::string& text) {
   if (text.find("ptx_dynamic_shared") == std::string::npos) return kernel;
   const size_t start = std::min(text.find("wgmma.mma_async"), text.size());
   return "#include \"" EMULATOR_FOLDER "/hopper_device.h\"\n" + kernel +
-         "const char emulator::kWgmmaText[] = \"" + text.substr(start, text.find('"', start) - start) +
-         "\";\nconst unsigned emulator::kClusterSize = " + first_argument(text, "__cluster_dims__", "1") + ";\n";
+         "const char emulator::kWgmmaText[] = \"" +
+         text.substr(start, text.find('"', start) - start) +
+         "\";\nconst unsigned emulator::kClusterSize = " +
+         first_argument(text, "__cluster_dims__", "1") + ";\n";
 }
 
 // The first word after __global__ that is called and does not begin with an underscore.

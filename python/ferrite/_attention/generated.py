@@ -45,7 +45,8 @@ def beats_the_libraries(site: Site, options: Options) -> bool:
     masks, found = site.masks, site.found
     operands: list[Any] = [mask.operand for mask in masks]
     return (
-        targets.platform_of(site.device.type) in _PLATFORMS
+        "attention_kernel" in options.enable
+        and targets.platform_of(site.device.type) in _PLATFORMS
         and any(hint_of(site.example(x).numel()) >= hint_of(queries * keys) > 0 for x in operands)
         and all(x >= _SHORTEST for x in (queries, keys) if isinstance(x, int))
         and len(masks) == len(site.tensor_steps)

@@ -68,11 +68,13 @@ class AttentionWriter {
     main.open("extern \"C\" void ", name,
               "(const i64* arguments, idx share, idx shares, Fault& fault)");
     main.line("const i64* const sizes = arguments + ", sizes, ";");
-    main.line("constexpr AttentionForm kForm{.depth = ", depth, ", .width = ", width, ", .products = ", form_.second_product == kNoOp ? 1 : 2,
+    main.line("constexpr AttentionForm kForm{.depth = ", depth, ", .width = ", width,
+              ", .products = ", form_.second_product == kNoOp ? 1 : 2,
               ", .block = ", tiling_.rows_each, ", .strip = ", tiling_.unroll,
               ", .registers = ", chip_.vector_registers, ",");
     main.line("    .has_softmax = ", int{has_softmax}, ", .is_mask_exact = ", int{is_exact}, ",");
-    main.line("    .are_keys_transposed = {", int{are_keys_transposed}, ", ", int{are_second_keys_transposed},
+    main.line("    .are_keys_transposed = {", int{are_keys_transposed}, ", ",
+              int{are_second_keys_transposed},
               "}, .are_values_transposed = ", int{are_values_transposed}, "};");
     main.line("Attention<", name_of(type_), ", kForm, ", join(functions_), ">::run(");
     main.line("    arguments, fault, sizes[0], sizes[1], sizes[2], share, shares);");
@@ -167,7 +169,8 @@ class AttentionWriter {
     part.copy(
         {form_.score}, [&](OpId id) { return nest_.body[id].kind == OpKind::Contract; },
         [&](OpId id) {
-          return access_tile(part.body(), OpKind::Load, id == form_.product ? key : key + kTileKeys);
+          return access_tile(part.body(), OpKind::Load,
+                             id == form_.product ? key : key + kTileKeys);
         });
     access_tile(part.body(), OpKind::Store, key, part[form_.score]);
     write_function("score", part.nest(), "count", write_stores);
@@ -312,7 +315,9 @@ Tiling attention_tiling(const LoopNest& nest, const Workload& workload, const Ch
   const int64_t rows = std::max<int64_t>(evaluate(all_rows, workload.symbols), 1);
   const int64_t batches = evaluate(points_of(nest, form.batch_axes), workload.symbols);
   const int64_t row_bytes =
-      (nest.extents[form.depth_axis] * (form.second_product == kNoOp ? 1 : 2) + nest.extents[form.width_axis]).constant() *
+      (nest.extents[form.depth_axis] * (form.second_product == kNoOp ? 1 : 2) +
+       nest.extents[form.width_axis])
+          .constant() *
       byte_size(nest.body[form.attend].dtype);
   const int64_t most = std::min(kMostBlockRows, kBlockBytes / row_bytes);
   const int64_t blocks =

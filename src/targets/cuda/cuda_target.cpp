@@ -23,8 +23,7 @@ Hardware describe(const Gpu& gpu) {
       10 * gpu.attribute(Driver::kMajorVersion) + gpu.attribute(Driver::kMinorVersion);
   return {.chip = {gpu.name(), gpu.attribute(Driver::kMultiprocessors), registers * kRegisterBytes},
           .architecture = architecture,
-          .has_wgmma = !getenv("FA_AMPERE") && architecture == 90 &&
-                       gpu.driver().encode_tensor_map != nullptr};
+          .has_wgmma = architecture == 90 && gpu.driver().encode_tensor_map != nullptr};
 }
 
 class CudaTarget final : public Target {

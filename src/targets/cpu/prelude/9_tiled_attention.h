@@ -1,6 +1,6 @@
 // Attention with an online softmax. A block of queries meets one tile of keys after another, a
-// strip of rows at a time, so that a strip's scores never leave the first-level cache. A gradient is
-// the same, with weights that need no softmax and may be made from two products.
+// strip of rows at a time, so that a strip's scores never leave the first-level cache. A gradient
+// is the same, with weights that need no softmax and may be made from two products.
 
 //: for_packs INLINED
 #define INLINED __attribute__((always_inline))
@@ -123,7 +123,8 @@ struct Attention {
   static constexpr int kPaddedDepth = (kForm.depth + kLanes - 1) & -kLanes;
   static constexpr int kPaddedWidth = (kForm.width + kLanes - 1) & -kLanes;
   // A few rows do not repay transposing the keys: each takes its dot products with them instead.
-  static constexpr bool kTakesDots = kForm.has_softmax && kForm.block <= 4 && !kForm.are_keys_transposed[0];
+  static constexpr bool kTakesDots =
+      kForm.has_softmax && kForm.block <= 4 && !kForm.are_keys_transposed[0];
   static constexpr T kNothing = -infinity<T>();
   static constexpr T kNearlyMasked = sizeof(T) == 4 ? -1e36 : -1e306;
 
@@ -169,7 +170,8 @@ struct Attention {
       if constexpr (kForm.products > 1)
         second_query(arguments, fault, batch, first + row, 0, 0, queries[1][row]);
     }
-    for (auto& each : queries) __builtin_memset(each + rows, 0, sizeof each[0] * (padded_rows - rows));
+    for (auto& each : queries)
+      __builtin_memset(each + rows, 0, sizeof each[0] * (padded_rows - rows));
     for (is_careful = false, scale = 1;; is_careful = true) {
       __builtin_memset(sums, 0, sizeof sums[0] * padded_rows);
       for (idx row = 0; row < rows; ++row) weights[row] = V{}, greatest[row] = kNothing;
