@@ -96,7 +96,10 @@ std::vector<Sample> product_samples() {
       {"few_rows_split", packed(1, 8, 140)},
       {"few_rows_normed", normed(3, 264)},
       {"few_queries", attention(BF16, 3, 2200, 8, 8, -HUGE_VAL)},
-      {"few_queries_ragged", attention(F16, m, keys, 5, 3, -3.3e38), {{11, 77}, {19, 20}}},
+      {"few_queries_ragged",
+       attention(F16, Expr::symbol(0, 1, 16), keys, 9, 3, -3.3e38),
+       {{11, 77}, {16, 20}}},
+      {"tiled_attention", attention(F16, m, keys, 5, 3, -3.3e38), {{11, 77}, {19, 20}}},
   };
 }
 
