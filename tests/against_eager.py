@@ -17,6 +17,9 @@ TOLERANCE = {
     torch.bfloat16: 2 * torch.finfo(torch.bfloat16).eps,
 }
 
+# Settings under which a GPU gets the kernels that it would not by default.
+UNTRIED = {"options": {"enable": ["untried_kernels"]}}
+
 
 @dataclass
 class Outcome:

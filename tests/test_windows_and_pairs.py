@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from against_eager import check_calls, compile_whole, leaf, peak_bytes
+from against_eager import UNTRIED, check_calls, compile_whole, leaf, peak_bytes
 from emulated_gpu import emulated_gpu
 
 POOLS = {
@@ -59,7 +59,7 @@ def test_a_depthwise_convolution_of_planes(check, window, padding, dilation, cha
         return F.conv2d(x.square(), w, bias, 1, padding, dilation, channels).tanh()
 
     x, w = leaf(2, channels, 9, 24), (randn(channels, 1, *window) / 9).requires_grad_()
-    assert check(program, x, w, leaf(channels)).library_calls == []
+    assert check(program, x, w, leaf(channels), **UNTRIED).library_calls == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -72,23 +72,6 @@ def test_neighbouring_taps_share_aligned_loads_on_cuda(dtype):
     with emulated_gpu():
         report = check_calls(program, [[randn(3, 5, 32).to(dtype)]], device="cpu")
     assert "lane_of_two" in report.kernels[0].source
-
-
-@pytest.mark.parametrize(
-    ("program", "shapes"),
-    [
-        (lambda w, colour: (w.exp()[..., None] * colour).sum(1), [(600, 38), (600, 38, 3)]),
-        pytest.param(
-            lambda a, b: (a[:, None] - b).abs().min(-1),
-            [(64, 40), (64, 40)],
-            marks=pytest.mark.long,
-        ),
-    ],
-)
-def test_rows_with_work_in_common_are_jammed_on_cuda(program, shapes):
-    with emulated_gpu():
-        report = check_calls(program, [[randn(shape) for shape in shapes]], device="cpu")
-    assert any("jam" in kernel.source for kernel in report.kernels)
 
 
 def test_a_short_convolution_of_any_length(device):

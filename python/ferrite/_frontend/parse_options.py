@@ -93,9 +93,8 @@ def _switches() -> frozenset[str]:
 @cache
 def _optional() -> frozenset[str]:
     """What a target may leave to the vendor's operators."""
-    return frozenset(
-        ("matmul_kernel", "attention_kernel", *map(short_name, _core.lowered_operators()))
-    )
+    kernels = ("matmul_kernel", "attention_kernel", "untried_kernels")
+    return frozenset((*kernels, *map(short_name, _core.lowered_operators())))
 
 
 def _disabled(names: Any) -> frozenset[str]:

@@ -248,6 +248,15 @@ LoopNest cumulative(Reducer reducer, DType type, Layout layout, const Expr& rows
   return b.finish();
 }
 
+// Rows that share their weights, and so can be jammed.
+LoopNest weighted_colours() {
+  Builder b({600, 3}, {38});
+  const Expr position = b.axis(0) * 38 + b.axis(2);
+  const Value term = b.load(F32, position) * b.load(F32, position * 3 + b.axis(1));
+  b.store(F32, b.row(), b.reduce(Reducer::Sum, term));
+  return b.finish();
+}
+
 LoopNest scan_between_reductions() {
   Builder b({5}, {300});
   const Value x = apply(K::Abs, b.load(F32, b.point()));
@@ -321,6 +330,7 @@ std::vector<Sample> reduction_samples() {
        {{1, 70001}, {2, 40960}, {2, 5}, {3, 0}}},
       {"cumsum_whole_chunks", cumulative(Reducer::Sum, F32, kRows, 1, 65536)},
       {"cummax_strided", cumulative(Reducer::Max, F32, kColumns, 70, 1001)},
+      {"weighted_colours", weighted_colours()},
       {"log_cumulative", cumulative(Reducer::LogAddExp, F32, kColumns, 19, 70)},
       {"scan_between_reductions", scan_between_reductions()},
   };

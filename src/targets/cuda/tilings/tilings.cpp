@@ -23,11 +23,10 @@ Tilings candidates(const Problem& problem, const Hardware& hardware) {
   const std::optional<Contraction> contraction = Contraction::of(problem.nest);
   if (contraction) return few_row_tilings(problem, *contraction, hardware);
   Tilings plain = loop_tilings(problem);
-  Tilings shared = shared_row_tilings(problem, hardware);
-  // A thread that loops over rows already holds what they share.
-  if (shared.empty() || plain[0].rows_each > 1) return plain;
-  shared.insert(shared.begin() + 1, plain[0]);
-  return shared;
+  // No rule is known for when these win, so only a wide search tries them.
+  if (problem.workload.search == Search::Wide)
+    std::ranges::copy(shared_row_tilings(problem, hardware), std::back_inserter(plain));
+  return plain;
 }
 
 }  // namespace
