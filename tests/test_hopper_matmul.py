@@ -67,7 +67,7 @@ def test_an_epilogue_joins_the_matmul(name, device):
     assert_one_matmul(assert_generated_accurately(with_epilogue(name), operands(), device))
 
 
-@pytest.mark.parametrize("place", long_but_for(range(16), 0))
+@pytest.mark.parametrize("place", long_but_for(range(14), 0))
 def test_each_tile_over_ragged_edges(place, device):
     scale = 1 if device == "cpu" else 9
     report = assert_generated_accurately(

@@ -173,7 +173,7 @@ class GemmWriter {
     out_.line("const u64 a = ", describe(gemm_.operands.a, "own_rows"), ";");
     out_.line("const u64 b = ", describe(gemm_.operands.b[0], cat(shape_.rows)), ";");
     out_.line("pipeline.await_full();");
-    if (gemm_.gather && !getenv("GEMM_NOFENCE") /* KNOB */) out_.line("ptx_publish_shared();");
+    if (gemm_.gather) out_.line("ptx_publish_shared();");
   }
 
   // Issues a step's products for `count` blocks of rows, into the rows of the array `sums`.

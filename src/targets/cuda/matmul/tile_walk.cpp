@@ -73,10 +73,8 @@ void open_tile_loop(GemmText& text, const std::string& phase, int period) {
            "; ", counts_tiles ? "" : cat("tile < ", kernel.count(tile_count(text))),
            "; tile += ", period * clusters, ")");
   if (counts_tiles) advance_to_group(text);
-  out.line(
-      "const TilePlace place = place_tile<",
-      (getenv("GEMM_BAND") ? atoi(getenv("GEMM_BAND")) : kBandRows) /* KNOB */ / cluster_rows(text),
-      ">(", counts_tiles ? "tile + down * across - group_end" : "tile", ", down, across);");
+  out.line("const TilePlace place = place_tile<", kBandRows / cluster_rows(text), ">(",
+           counts_tiles ? "tile + down * across - group_end" : "tile", ", down, across);");
   out.line("const u32 batch = ", counts_tiles ? "next_group - 1" : "place.batch", ";");
   out.line("const u32 first_row = (place.row * ", cluster, " + rank) * ", text.shape.rows,
            ", first_column = place.column * ", text.width(), ";");

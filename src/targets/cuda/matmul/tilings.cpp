@@ -23,7 +23,7 @@ struct TileForm {
 constexpr std::array kTileForms{
     TileForm{128, 256, 64, 1.0},   TileForm{128, 192, 64, 1.025}, TileForm{128, 128, 128, 1.045},
     TileForm{256, 128, 128, 1.02}, TileForm{128, 128, 64, 1.1},   TileForm{64, 256, 64, 1.065},
-    TileForm{64, 128, 64, 1.4},    TileForm{128, 192, 128, 1.2},
+    TileForm{64, 128, 64, 1.4},
 };
 constexpr double kSlownessWithoutCluster = 1.02;
 
@@ -89,8 +89,6 @@ std::optional<GemmShape> filled_out(GemmShape shape, const LoopNest& nest, const
     return {};
   for (shape.stages = kMostStages; shape.stages >= kFewestStages; --shape.stages) {
     for (const int columns : {64, 32}) {
-      if (getenv("GEMM_STAGES") && shape.stages > atoi(getenv("GEMM_STAGES"))) continue;  // KNOB
-      if (getenv("GEMM_PIECE") && columns != atoi(getenv("GEMM_PIECE"))) continue;        // KNOB
       shape.piece_columns = columns;
       const auto shared = SharedLayout::of(nest.body, gemm, shape);
       if (width % columns == 0 && shared &&

@@ -129,29 +129,6 @@ __device__ inline void ptx_prefetch_box(const TensorMap& map, int x, int y, int 
                "r"(y), "r"(z));
 }
 
-//: ptx_load_box_once
-// Likewise for data that the second-level cache should give up first.
-__device__ inline void ptx_load_box_once(char* to, const TensorMap& map, int x, int y, int z,
-                                         u64* barrier) {
-  asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], policy;}" ::"r"(ptx_shared_address(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(ptx_shared_address(barrier))
-      : "memory");
-}
-
-//: ptx_store_box_once
-__device__ inline void ptx_store_box_once(const char* from, const TensorMap& map, int x, int y,
-                                          int z) {
-  asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
-      "[%0, {%1, %2, %3}], [%4], policy;}" ::"l"(&map),
-      "r"(x), "r"(y), "r"(z), "r"(ptx_shared_address(from))
-      : "memory");
-}
-
 //: ptx_prefetch_near
 __device__ inline void ptx_prefetch_near(const void* place) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(place));
