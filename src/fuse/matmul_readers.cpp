@@ -50,8 +50,8 @@ std::optional<LoopNest> with_sums_over_rows(const LoopNest& host, const LoopNest
 // The axis becomes three: pairs of runs, an axis of one point, and a run. The body does both runs.
 std::optional<LoopNest> with_runs_paired(const LoopNest& nest, int axis, int64_t run) {
   const Expr& extent = nest.extents[axis];
-  if (!extent.is_constant() || extent.constant() % (2 * run) != 0 ||
-      nest.body.has_atomics() || nest.body.has(OpKind::SumOverRows)) {
+  if (!extent.is_constant() || extent.constant() % (2 * run) != 0 || nest.body.has_atomics() ||
+      nest.body.has(OpKind::SumOverRows)) {
     return std::nullopt;
   }
   const LoopNest split = with_axis_split(with_axis_split(nest, axis, run), axis, 2);

@@ -12,7 +12,7 @@ struct Launch {
   std::span<int64_t> arguments;  // as KernelSource describes
   int64_t tasks = 0;             // positive
   void* stream = nullptr;
-  bool report_faults = true;  // false while tuning on made-up data
+  bool report_faults = true;           // false while tuning on made-up data
   std::span<const int64_t> symbols{};  // for the tensor maps
 };
 

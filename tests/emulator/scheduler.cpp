@@ -173,7 +173,7 @@ void run_cluster(unsigned first_block) {
   machine.blocks.assign(kernel.cluster, {{},
                                          std::vector<Warp>(machine.threads / kWarp + 1),
                                          {kernel.shared_begin, kernel.shared_end},
- std::vector<char>(machine.dynamic_bytes, '\xff')});
+                                         std::vector<char>(machine.dynamic_bytes, '\xff')});
   machine.block_in_place = 0;
   machine.cluster_barrier = {};
   const unsigned whole_warps = (count + kWarp - 1) / kWarp * kWarp;
@@ -205,11 +205,12 @@ const Device& running_device() { return *machine.kernel->device; }
 
 std::span<char> dynamic_shared() { return machine.blocks[machine.running->block].dynamic; }
 
-Outcome run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, unsigned dynamic_bytes, void** arguments) {
+Outcome run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, unsigned dynamic_bytes,
+                 void** arguments) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   *kernel.device = {{},    {},       exchange, sync_block, arrive_at_cluster, wait_for_cluster,
-                    yield, in_block, fail, &hopper()};
+                    yield, in_block, fail,     &hopper()};
   machine.kernel = &kernel;
   machine.arguments = arguments;
   machine.threads = threads;

@@ -52,7 +52,7 @@ Nvrtc::Nvrtc(std::string path, int architecture, Output output)
     : path_(std::move(path)),
       output_(output),
       flags_{cat("--gpu-architecture=", output == Output::Ptx ? "compute_" : "sm_", architecture,
- output == Output::Cubin && architecture == 90 ? "a" : ""),
+                 output == Output::Cubin && architecture == 90 ? "a" : ""),
              "--std=c++17", "--fmad=false", "--disable-warnings"} {}
 
 Nvrtc::~Nvrtc() = default;

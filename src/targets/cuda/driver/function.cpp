@@ -30,11 +30,13 @@ class Function final : public LoadedKernel {
     // Refused by a GPU without clusters, whose kernels have none.
     driver.set_function_attribute(function_, Driver::kAllowLargeClusters, 1);
     if (shared_bytes_ > 0) {
-      driver.check(driver.set_function_attribute(function_, Driver::kMostDynamicSharedBytes, source.shared_bytes),
+      driver.check(driver.set_function_attribute(function_, Driver::kMostDynamicSharedBytes,
+                                                 source.shared_bytes),
                    "reserve shared memory for kernel ", name_);
     }
     for (const TensorMap& map : source.tensor_maps)
-      maps_.emplace_back(map, std::ranges::find(source.buffers, map.buffer) - source.buffers.begin());
+      maps_.emplace_back(map,
+                         std::ranges::find(source.buffers, map.buffer) - source.buffers.begin());
     fits_whole_gpu_ = cluster_ == 1 || holds_a_cluster(nullptr);
   }
 

@@ -168,9 +168,7 @@ __device__ inline void ptx_await_stores() {
 
 //: ptx_give_registers
 // One warpgroup gives up what two others then take.
-__device__ inline void ptx_give_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-}
+__device__ inline void ptx_give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
 
 //: ptx_take_registers
 __device__ inline void ptx_take_registers() {

@@ -24,7 +24,8 @@ __device__ inline u32 narrow_fp8(f32 x) {
   const u32 magnitude = bit_cast<u32>(fabsf(x));
   const u32 subnormal = bit_cast<u32>(fabsf(x) + kAnchor) & 0xff;
   const u32 normal = (magnitude - ((127 - kBias) << 23) + ((1 << (kDropped - 1)) - 1) +
-                      (magnitude >> kDropped & 1)) >> kDropped;
+                      (magnitude >> kDropped & 1)) >>
+                     kDropped;
   const u32 number = magnitude < (128 - kBias) << 23 ? subnormal : normal < kMost ? normal : kMost;
   return (x != x ? 0x7f : number) | (bit_cast<u32>(x) >> 24 & 0x80);
 }
@@ -42,7 +43,8 @@ __device__ inline u32 narrow_e4m3_pair(f32 low, f32 high) {
 __device__ inline u32 narrow_e5m2_pair(f32 low, f32 high) {
 #if __CUDA_ARCH__ >= 890
   // The instruction can only saturate, to the code before infinity's.
-  return ptx_saturate_e5m2x2(low, high) + (fabsf(low) >= 61440.0f ? 1 : 0) + (fabsf(high) >= 61440.0f ? 0x100 : 0);
+  return ptx_saturate_e5m2x2(low, high) + (fabsf(low) >= 61440.0f ? 1 : 0) +
+         (fabsf(high) >= 61440.0f ? 0x100 : 0);
 #else
   return narrow_fp8<2, 15, 0x7c>(low) | narrow_fp8<2, 15, 0x7c>(high) << 8;
 #endif

@@ -71,17 +71,13 @@ __device__ inline u64 describe_operand(const char* start, u32 slab_bytes) {
 //: pin_sums
 template <class T, int kBlocks, int kSums>
 __device__ inline void pin_sums(T (&sums)[kBlocks][kSums]) {
-  UNROLL for (auto& block : sums) {
-    UNROLL for (T& sum : block) ptx_pin(sum);
-  }
+  UNROLL for (auto& block : sums) { UNROLL for (T& sum : block) ptx_pin(sum); }
 }
 
 //: scale_sums
 template <int kBlocks, int kSums>
 __device__ inline void scale_sums(f32 (&sums)[kBlocks][kSums], f32 factor) {
-  UNROLL for (auto& block : sums) {
-    UNROLL for (f32& sum : block) sum *= factor;
-  }
+  UNROLL for (auto& block : sums) { UNROLL for (f32& sum : block) sum *= factor; }
   pin_sums(sums);
 }
 
@@ -131,7 +127,8 @@ __device__ inline Pack<T, 2>& staged_pair(char* box, int u) {
   constexpr u32 kRowBytes = kWidth * sizeof(T);
   const u32 row = threadIdx.x % 32 / 4 * kRowBytes;
   const u32 own = row + threadIdx.x % 4 * 2 * sizeof(T) ^ row / 128 % (kRowBytes / 16) * 16;
-  return *reinterpret_cast<Pack<T, 2>*>(box + (own ^ u / 2 * 8 * sizeof(T)) + u % 2 * 8 * kRowBytes);
+  return *reinterpret_cast<Pack<T, 2>*>(box + (own ^ u / 2 * 8 * sizeof(T)) +
+                                        u % 2 * 8 * kRowBytes);
 }
 
 //: sum_over_quads

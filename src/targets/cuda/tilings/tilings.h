@@ -8,7 +8,7 @@ namespace ferrite::cuda {
 
 struct Hardware {
   Chip chip;
-  int architecture = 0;  // compute capability times ten
+  int architecture = 0;    // compute capability times ten
   bool has_wgmma = false;  // and a driver that makes tensor maps
 };
 
