@@ -52,7 +52,8 @@ def operands(queries=150, keys=300, depth=32, width=None, heads=1, group=1, **ki
 
 
 def tiled_launches(report):
-    launches = (x for kernel in report.kernels for x in kernel.source.split("// ---- next launch"))
+    between = "// ---- next launch ----"
+    launches = (x for kernel in report.kernels for x in kernel.source.split(between))
     return [x for x in launches if "TileWalk" in x]
 
 
@@ -88,7 +89,7 @@ def test_flex_attention_trains_under_a_block_mask_with_empty_rows(device, card):
     )
     report = fused(program, *operands(300, 280, group=2), device=device)
     nvrtc = _core.cuda_target(LIBRARY, targets.nvrtc_library(), int(card == "ampere"))
-    assert nvrtc.build(tiled_launches(report)[0].partition("\n")[2]) > 0
+    assert nvrtc.build(tiled_launches(report)[0]) > 0
 
 
 def test_capped_scores_train_under_an_added_mask_that_hides_whole_rows(device):
