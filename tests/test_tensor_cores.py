@@ -144,8 +144,8 @@ def test_a_step_of_decoding(name, device):
 
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(BF16).min])
 def test_what_a_mask_hides_is_not_read(fill, device):
-    q, k, v = (x.to(device) for x in cache(keys=512))
-    mask = torch.where(torch.arange(512, device=device) // 128 == 1, 0, fill).to(BF16)
+    q, k, v = (x.to(device) for x in cache(1, 1, keys=512))
+    mask = torch.where(torch.arange(512, device=device) // 32 == 5, 0, fill).to(BF16)
     want = attend(q, k, v, mask)
     for x in (k, v):
         x[:, :, mask != 0] = math.nan

@@ -185,14 +185,9 @@ Strided PythonFramework::inspect(const Object& tensor) {
 int64_t PythonFramework::read(const Object& object, const Binding& binding) {
   const Gil gil;
   const nb::handle held = handle_of(object);
-  // `item` is an operator, which fails under a dispatch mode on a number that autograd has saved.
-  const auto number = [&] {
-    const bool is_scalar = nb::hasattr(held, "ndim") && nb::cast<int>(held.attr("ndim")) == 0;
-    return is_scalar ? held.attr("tolist")() : nb::borrow(held);
-  };
   switch (binding.source) {
-    case Binding::Source::Integer: return nb::cast<int64_t>(nb::int_(number()));
-    case Binding::Source::FloatBits: return std::bit_cast<int64_t>(nb::cast<double>(number()));
+    case Binding::Source::Integer: return nb::cast<int64_t>(nb::int_(held));
+    case Binding::Source::FloatBits: return std::bit_cast<int64_t>(nb::cast<double>(held));
     case Binding::Source::Size: return nb::cast<int64_t>(held.attr("size")(binding.dimension));
     default: return nb::cast<int64_t>(held.attr("stride")(binding.dimension));
   }

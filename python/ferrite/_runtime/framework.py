@@ -66,7 +66,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     # The seed comes from the device's generator and stays there, so no launch waits for it.
     "ferrite.draw_seed": partial(torch.randint, -(2**63), 2**63 - 1, (), dtype=torch.int64),
     "ferrite.is_idle": _is_idle,
-    "ferrite.item": torch.Tensor.item,
+    # `item` is an operator, which fails under a dispatch mode on a number that autograd has saved.
+    "ferrite.item": torch.Tensor.tolist,
     **ARITHMETIC,
 }
 

@@ -43,13 +43,14 @@ class FewQueriesWriter {
               layout_.columns + kSharedPadding, "> results;");
     TileResults results(kernel_, rows_, height_, width_, layout_.columns, {form_.attend});
     if (cluster_ > 1) {
-      out_.line("__shared__ ClusterResults<", cluster_, ", ", results.points_per_block(),
-                "> blocks;");
+      out_.line("__shared__ ClusterResults<", cluster_, ", ", height_, ", ",
+                results.points_per_block(), "> blocks;");
       out_.line("blocks.open();");
     }
     out_.line("const uidx warps_tile = (warp * ", kernel_.count(nest_.slices), " + slice) * ",
               cluster_, " + rank;");
     prefetch_first_tile();
+    if (cluster_ > 1) out_.line("ptx_cluster_wait();");
     kernel_.await_earlier_kernels(true);
     results.fetch();
     Fragment(kernel_, "_q", rows_, depth_, {groups_, layout_.run, layout_.runs}, false)
@@ -101,8 +102,13 @@ class FewQueriesWriter {
     write_tile_loop();
     out_.line("softmax.share<", layout_.lanes, ">(results);");
     out_.line("bool needs_care = softmax.has_overflowed();");
-    if (skips() && !visibility_.is_exact)
-      out_.line("if (__syncthreads_or(has_skipped)) needs_care |= results.has_hidden_row();");
+    if (skips() && !visibility_.is_exact) {
+      out_.line("has_skipped = __syncthreads_or(has_skipped);");
+      const std::string test =
+          cluster_ > 1 ? cat("blocks.has_hidden_row<", kernel_.block_threads(), ">(results)")
+                       : "results.has_hidden_row()";
+      out_.line("if (!is_careful) needs_care |= ", test, " && has_skipped;");
+    }
     out_.line("if (!__syncthreads_or(needs_care) || is_careful) break;");
     if (type_ == DType::BF16) {
       out_.line("while (scale * f32(", kernel_.count(keys_.group.points()),

@@ -59,9 +59,6 @@ class FewRowsWriter {
   void prefetch_weights() {
     out_.line("#pragma unroll 1");
     out_.open("for (uidx start = first_step, left = ", kernel_.tiling.prefetch, "; left > 0 && ",
-              getenv("FX_WAVE")
-                  ? cat("blockIdx.x < ", 132 * 16 * 32 / kernel_.block_threads(), " && ")
-                  : "",
               has_step(), "; --left, ", next_step(), ")");
     weight_fragment().prefetch_if("", contraction_.weights);
     out_.close();
@@ -175,7 +172,7 @@ void prefetch_prologue(KernelText& kernel, const Prologue& prologue) {
       continue;
     const auto [low, high] = interval_of(op.index[0]);
     const int bytes = byte_size(op.stored);
-    if (low < 0 || high >= kMostBytes / bytes || getenv("FX_LATE")) continue;
+    if (low < 0 || high >= kMostBytes / bytes) continue;
     kernel.out.line("if (const u64 at = ", low, " + (u64(blockIdx.x) * ", kernel.block_threads(),
                     " + threadIdx.x) * ", kSectorsBytes / bytes, "; at <= ", high,
                     ") ptx_prefetch(&b", op.ref, "[at]);");

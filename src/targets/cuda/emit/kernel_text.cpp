@@ -39,8 +39,7 @@ void KernelText::await_earlier_kernels(bool decodes) {
   // Blocks that start beside a long kernel's last ones end up unevenly spread.
   constexpr int kFewBlocks = 128;
   out.line("if (!ptx_await_earlier_kernels()) return;");
-  if (!getenv("FX_TRIGGER"))
-    out.line("ptx_start_next_kernel(", decodes ? "" : cat(kFewBlocks), ");");
+  out.line("ptx_start_next_kernel(", decodes ? "" : cat(kFewBlocks), ");");
 }
 
 void KernelText::write_part(const Phase& phase, const std::function<void(KernelText&)>& write) {

@@ -32,7 +32,7 @@ Lines TileResults::locate(const std::string& point) {
 }
 
 void TileResults::fetch() {
-  if (points_ > kernel_.block_threads() || getenv("FX_LATE")) return;
+  if (points_ > kernel_.block_threads()) return;
   const Body& body = kernel_.body;
   const std::vector<bool> needed = needed_by(
       body, writes_of(body), [&](OpId id) { return std::ranges::find(sums_, id) != sums_.end(); });

@@ -46,20 +46,39 @@ struct WarpResults {
 
 //: ClusterResults
 // What the blocks of a cluster have found at the kPoints points that this one finishes.
-template <int kBlocks, int kPoints>
+template <int kBlocks, int kRows, int kPoints>
 struct ClusterResults {
   u32 means[kBlocks][kPoints], greatest[kBlocks][kPoints], weights[kBlocks][kPoints];
-  u64 barrier;
+  u32 peaks[kBlocks][kRows];
+  u64 barrier, peaks_barrier;
 
+  // ptx_cluster_wait must come between this and the rest.
   __device__ void open() {
-    if (threadIdx.x == 0) ptx_expect_bytes(&barrier, 3 * sizeof means);
+    if (threadIdx.x == 0) {
+      ptx_expect_bytes(&barrier, 3 * sizeof means);
+      ptx_expect_bytes(&peaks_barrier, sizeof peaks);
+    }
     ptx_cluster_arrive();
+  }
+
+  // As WarpResults' own, but over all the blocks. It may be called once.
+  template <int kThreads, class Results>
+  __device__ bool has_hidden_row(const Results& own) {
+    for (u32 at = threadIdx.x; at < kBlocks * kRows; at += kThreads) {
+      ptx_send(at / kRows, &peaks[blockIdx.x % kBlocks][at % kRows],
+               bit_cast<u32>(own.greatest_of(at % kRows)), &peaks_barrier);
+    }
+    await_cluster(&peaks_barrier);
+    bool is_hidden = threadIdx.x < kRows;
+    UNROLL for (int block = 0; block < kBlocks; ++block) {
+      is_hidden = is_hidden && bit_cast<f32>(peaks[block][threadIdx.x]) < -1e36f;
+    }
+    return is_hidden;
   }
 
   // No block can finish before all that was sent to it has arrived, so none is sent to once gone.
   template <int kColumns, int kThreads, class Results>
   __device__ void exchange(const Results& own, f32 scale) {
-    ptx_cluster_wait();
     const u32 rank = blockIdx.x % kBlocks;
 #pragma unroll 2
     for (u32 point = threadIdx.x; point < kBlocks * kPoints; point += kThreads) {

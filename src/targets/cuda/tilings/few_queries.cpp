@@ -15,7 +15,7 @@ constexpr int kNarrowHeads = 128, kWideHeads = 256;  // a key's elements and a v
 constexpr int64_t kMostQueries = 16, kWidestKey = 256;
 constexpr int64_t kFewestKeyElements = 1 << 12;  // that repay building a kernel
 constexpr int kMostBlocksOfARow = 8, kClusterWarps = 32, kFewestBlockKeys = 64,
-              kAlignmentBytes = 16;
+              kPeakBytes = 1 << 10;
 
 class FewQueriesTiler {
  public:
@@ -53,13 +53,6 @@ class FewQueriesTiler {
     const int64_t each = ceil_quotient(int64_t{problem_.chip.cores} * 16, blocks);
     const int warps = static_cast<int>(std::clamp<int64_t>(power_of_two_at_most(each), 4, 16));
     const int tile = head_elements() <= kNarrowHeads && layout_.rows == kQuads ? 32 : 16;
-    if (const char* knob = getenv("FX_ATT")) {
-      int c, w, t, l, f;
-      sscanf(knob, "%d,%d,%d,%d,%d", &c, &w, &t, &l, &f);
-      Tiling tiling = shaped(c, w, t, l);
-      tiling.prefetch = f;
-      return {tiling};
-    }
     const Tiling first = shaped(cluster, cluster > 1 ? kClusterWarps / cluster : warps, tile, 4);
     if (problem_.workload.search != Search::Wide) return {first};
     return {first,
@@ -81,9 +74,9 @@ class FewQueriesTiler {
         layout.held_rows(rows_) * (layout.columns + kSharedPadding + 2) * byte_size(DType::F32);
     // A cluster's blocks send each other a mean, a greatest score and a sum of weights.
     const int sent_bytes = 3 * layout.held_rows(rows_) * layout.columns * byte_size(DType::F32);
-    if (sent_bytes + 4 * warp_bytes > kMostSharedBytes) cluster = 1;
+    if (sent_bytes + kPeakBytes + 4 * warp_bytes > kMostSharedBytes) cluster = 1;
     cluster = std::min(cluster, problem_.most_cluster);
-    const int room = kMostSharedBytes - (cluster > 1 ? sent_bytes + kAlignmentBytes : 0);
+    const int room = kMostSharedBytes - (cluster > 1 ? sent_bytes + kPeakBytes : 0);
     // A core has 128 registers for each thread of 16 warps, and 168 for each of 12.
     const bool is_light = head_elements() <= kNarrowHeads && (layout.rows == kQuads || tile == 16);
     layout.depth_warps = static_cast<int>(

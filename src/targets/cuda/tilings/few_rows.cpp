@@ -29,7 +29,7 @@ constexpr int kSlotBytes = 4 << 10;  // of shared memory, for merging its sums
 
 constexpr int kMostJammedRows = 4;
 // Where cuBLAS, which shares activations through shared memory, is expected to catch up.
-constexpr int64_t kMostPlainRows = 16, kMostWidenedRows = 64;
+constexpr int64_t kMostPlainRows = 32, kMostWidenedRows = 64;
 constexpr double kFewestStreamed = 32;  // elements along the weight's contiguous axis, and along K
 
 bool suits_tensor_cores(const LoopNest& nest, const Contraction& contraction, int axis,
@@ -166,7 +166,7 @@ class FewRowsTiler {
     while (layout.shared_bytes(dots_, rows_) > kMostSharedBytes)
       (layout.column_warps > 1 ? layout.column_warps : layout.depth_warps) /= 2;
     Tiling tiling = layout.tiling(is_along_k() ? Skeleton::Row : Skeleton::Column);
-    tiling.prefetch = getenv("FX_PREFETCH") ? atoi(getenv("FX_PREFETCH")) : 1;
+    tiling.prefetch = 1;
     if (!is_along_k()) tiling.last_outer_axis = axis_;
     // Else the assembler decodes far ahead, in all the registers that it can have.
     if (sums <= kMostSums / 4)
@@ -231,7 +231,7 @@ Tilings staged_tilings(const Problem& problem, const Contraction& contraction,
         !stages_activations(problem.nest, hardware))
       continue;
     const WarpLayout layout = WarpLayout::of(tiling);
-    tiling.stages_on_chip = layout.row_threads(rows.constant()) > 0 && !getenv("FX_APART") &&
+    tiling.stages_on_chip = layout.row_threads(rows.constant()) > 0 &&
                             layout.shared_bytes(std::ssize(contraction.dots), rows) + 2 * elements <
                                 kMostSharedBytes - kSlotBytes;
   }
@@ -288,7 +288,7 @@ int64_t most_generated_rows(const LoopNest& one_row, const Hardware& hardware) {
   const bool is_widened = byte_size(body[contraction->streamed].stored) <
                           byte_size(body[contraction->dots[0]].stored) * weights;
   if (suits_tensor_cores(one_row, *contraction, axis, hardware))
-    return is_widened ? kMostWidenedRows : getenv("FX_ROWS") ? 64 : kMostPlainRows;
+    return is_widened ? kMostWidenedRows : kMostPlainRows;
   return is_widened ? 4 * kMostJammedRows : kMostJammedRows;
 }
 

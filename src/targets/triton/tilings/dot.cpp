@@ -128,10 +128,6 @@ class DotTiler {
 
 }  // namespace
 
-Tilings dot_tilings(const Problem& problem) {
-  Tilings all = DotTiler(problem).all();
-  if (getenv("FX_NTH")) return {all.at(atoi(getenv("FX_NTH")))};
-  return all;
-}
+Tilings dot_tilings(const Problem& problem) { return DotTiler(problem).all(); }
 
 }  // namespace ferrite::triton
