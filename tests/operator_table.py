@@ -26,8 +26,8 @@ is listed as a fallback.
 
 ## Untried kernels
 
-These have run on the CPU and on the emulator of CUDA, but on no GPU. Other devices than the CPU get
-them only with `"untried_kernels"` in the option `enable`:
+These are little tested on a GPU, where one order of ties in bf16 differs from eager's. Other
+devices than the CPU get them only with `"untried_kernels"` in the option `enable`:
 
 - `topk`, `sort`, `logcumsumexp`, `embedding_bag`, `grid_sampler_2d`, and scattered extremes;
 - a depthwise convolution of an image, and `interpolate` by dimensions;

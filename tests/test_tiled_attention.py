@@ -33,6 +33,9 @@ OPTIONS = {"search": "none", "enable": ["attention_kernel"]}
 long = pytest.mark.long
 
 
+DEVICES = {"hopper": 0, "ampere": 2}  # the emulator's
+
+
 @pytest.fixture(autouse=True, params=["hopper", pytest.param("ampere", marks=long)])
 def card(request, device):
     """The emulator has one of each."""
@@ -40,7 +43,7 @@ def card(request, device):
         major = torch.cuda.get_device_capability()[0]
         if major < 8 or (major == 9) != (request.param == "hopper"):
             pytest.skip("the GPU is of another kind")
-    target = _core.cuda_target(LIBRARY, LIBRARY, int(request.param == "ampere"), LIBRARY)
+    target = _core.cuda_target(LIBRARY, LIBRARY, DEVICES[request.param], LIBRARY)
     with targets.substituted("cpu", target), flex_training_anywhere():
         yield request.param
 
@@ -88,7 +91,7 @@ def test_flex_attention_trains_under_a_block_mask_with_empty_rows(device, card):
         lambda b, h, i, j: (i > j + 129) & (ids[i] == ids[j]), None, None, 300, 280, device
     )
     report = fused(program, *operands(300, 280, group=2), device=device)
-    nvrtc = _core.cuda_target(LIBRARY, targets.nvrtc_library(), int(card == "ampere"))
+    nvrtc = _core.cuda_target(LIBRARY, targets.nvrtc_library(), DEVICES[card])
     assert nvrtc.build(tiled_launches(report)[0]) > 0
 
 

@@ -1,7 +1,7 @@
 // The CUDA driver's interface over host memory. A launch runs at once and reports its own failure,
-// where a GPU would report it later. There are two devices, a Hopper and an Ampere, both small, so
-// that small tests can fill it. A device has a primary context and a partition, as a green context
-// is.
+// where a GPU would report it later. There are three devices, two Hoppers and an Ampere, all small,
+// so that small tests can fill it. A device has a primary context and a partition, as a green
+// context is.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -43,8 +43,8 @@ struct Context {
   std::atomic<int> launches = 0;
 };
 
-std::array<Context, 2> primary_contexts{{{0}, {1}}};
-std::array<Context, 2> partitions{{{0, 1, true}, {1, 1, true}}};
+std::array<Context, 3> primary_contexts{{{0}, {1}, {2}}};
+std::array<Context, 3> partitions{{{0, 1, true}, {1, 1, true}, {2, 1, true}}};
 std::mutex devices_mutex;
 std::map<const void*, int> device_of;  // by module and by function
 std::atomic<int> loaded_modules = 0;
@@ -91,7 +91,7 @@ int cuGetErrorString(int, const char** text) {
 
 int cuDeviceGet(int* device, int ordinal) {
   *device = ordinal;
-  return ordinal < 2 ? 0 : failed(kInvalidDevice, "there are two devices");
+  return ordinal < 3 ? 0 : failed(kInvalidDevice, "there are three devices");
 }
 
 int cuDeviceGetName(char* name, int length, int) {
@@ -102,7 +102,7 @@ int cuDeviceGetName(char* name, int length, int) {
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   switch (attribute) {
     case 16: *value = kMultiprocessors; return 0;
-    case 75: *value = device == 0 ? 9 : 8; return 0;  // compute capability: Hopper and Ampere
+    case 75: *value = device < 2 ? 9 : 8; return 0;  // compute capability: Hopper and Ampere
     case 76: *value = 0; return 0;
     case 82: *value = 64 << 10; return 0;  // registers
     default: return failed(kInvalidValue, "unknown attribute");

@@ -50,7 +50,7 @@ bool may_beat_library_alone(const LoopNest& nest, const GemmNest& gemm) {
          nominal(product(nest.outer())) >= kFewestPlainResults;
 }
 
-// These forms have run on the emulator, but on no GPU.
+// These forms are not yet trusted on a GPU: see docs/matmul.md.
 bool is_experimental(const Body& body, const GemmNest& gemm) {
   const auto is_not_half = [&](const TiledAccess& access) {
     return !is_half(body[access.id].stored);
