@@ -40,6 +40,7 @@ def test_commands_in_the_readme(capsys):
     assert Path("report.html").exists()
 
 
+@pytest.mark.long
 def test_fine_tuning(capsys):
     runpy.run_path("examples/fine_tuning.py", run_name="__main__")
     before, after = re.search(r"fell from (\S+) to (\S+)\.", capsys.readouterr().out).groups()
@@ -52,6 +53,7 @@ def test_serving(capsys):
     assert "Ferrite compiled 1 graph" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_generate(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["generate.py", "--tokens", "8"])
     runpy.run_path("examples/generate.py", run_name="__main__")

@@ -214,6 +214,7 @@ def test_dropout(device, case, dtype):
 
 @both_types
 @pytest.mark.parametrize("layout", ["BSH", "BNSD", "TND"])
+@pytest.mark.long
 def test_opcheck(device, layout, dtype):
     settings = settings_for(3, device, None)
     if layout == "TND":

@@ -313,6 +313,7 @@ def wgan_steps(run, model):
     ],
     ids=["batch norm", "spectral norm", "instance norm"],
 )
+@pytest.mark.long
 def test_a_gradient_penalty(models_alike, middle):
     models_alike(lambda: critic(*middle()), wgan_steps)
 

@@ -52,7 +52,8 @@ LoopNest normed(int64_t rows, int64_t k) {
   const Value x = b.load(BF16, b.axis(0) * k + b.axis(2));
   const Value positives = b.reduce(Reducer::Sum, apply(OpKind::Lt, x.like(0), x).to(F32));
   const Value scale =
-      apply(OpKind::Select, apply(OpKind::Lt, x.like(k / 2), positives), x.like(0.5), x.like(1));
+      apply(OpKind::Select, apply(OpKind::Lt, x.like(0.5 * static_cast<double>(k)), positives),
+            x.like(0.5), x.like(1));
   const Value is_first = b.inside(-past - 1), is_second = b.inside(past);
   const Value first = b.load(BF16, b.axis(1) * k + b.axis(2), {.mask = is_first});
   const Value second = b.load(BF16, past * k + b.axis(2), {.mask = is_second});
