@@ -14,12 +14,11 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import Tensor, nn
 
-from race import Compile, Job
+from race import Compile, Job, torch_compiler
 from timing import (
     DEVICE,
     ON_GPU,
     Step,
-    compiled,
     microseconds,
     step_of,
     undisturbed_microseconds,
@@ -108,9 +107,8 @@ def decoding_step(model: nn.Module, batch: int, length: int, compiler: Compile) 
     return step_of(compiler(logits), (prompt[:, :1].clone(),), [])
 
 
-def torch_compiler(backend: str) -> Compile:
-    """A sliding window counts its tokens in Python, and so must be left to become dynamic."""
-    return partial(compiled, backend=backend, dynamic=None)
+# A sliding window counts its tokens in Python, and so must be left to become dynamic.
+compiler_for = partial(torch_compiler, dynamic=None)
 
 
 def job(name: str, weights: str, batch: int) -> Job:
@@ -123,7 +121,7 @@ def job(name: str, weights: str, batch: int) -> Job:
     return Job(
         lambda compiler: decoding_step(decoder(name, weights), batch, 2048, compiler),
         backends,
-        compiler=torch_compiler,
+        compiler=compiler_for,
     )
 
 
@@ -146,7 +144,7 @@ def logits_by_step(model: nn.Module, ids: Tensor, backend: str) -> Tensor:
     def logits(ids: Tensor) -> Tensor:
         return model(ids, past_key_values=cache, use_cache=True).logits
 
-    step = torch_compiler(backend)(logits)
+    step = compiler_for(backend)(logits)
     with torch.no_grad():
         first, *rest = (x.clone() for x in ids.split(1, 1))
         return torch.cat([logits(first), *(step(x).clone() for x in rest)], 1).double()
@@ -179,7 +177,7 @@ def main() -> None:
         for batch in settings.batches:
             figures, first = [], None
             for backend in settings.backends.split(","):
-                step = decoding_step(model, batch, settings.cache, torch_compiler(backend))
+                step = decoding_step(model, batch, settings.cache, compiler_for(backend))
                 logits = step()[0].float()
                 first = logits if first is None else first
                 taken = (

@@ -38,8 +38,8 @@ SAMPLED_ELEMENTS = 4093
 TIMED_SECONDS = 0.05
 
 
-def torch_compiler(backend: str) -> Compile:
-    return partial(compiled, backend=backend, dynamic=False)
+def torch_compiler(backend: str, dynamic: bool | None = False) -> Compile:
+    return partial(compiled, backend=backend, dynamic=dynamic)
 
 
 @dataclass(frozen=True)

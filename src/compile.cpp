@@ -32,6 +32,16 @@ std::optional<std::string> reason_to_decline(const Target* target, const LoopNes
   return is_enabled ? std::nullopt : target->reason_to_avoid(nest);
 }
 
+// Puts a question to a device's target. A device that has none answers false, or zero.
+template <typename Answer, typename... Arguments>
+auto asking(const std::vector<DeviceTarget>& targets,
+            Answer (Target::*question)(Arguments...) const) {
+  return [&targets, question](const Device& device, Arguments... arguments) {
+    const auto target = find_target(targets, device);
+    return target ? ((*target).*question)(arguments...) : Answer{};
+  };
+}
+
 TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Options& options,
                            const Rewrites& rewrites) {
   const auto tile_target = [&targets](const Device& device) {
@@ -50,47 +60,23 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
             const auto target = find_target(targets, device);
             return target && target->gemm_library() != nullptr;
           },
-      .most_generated_rows =
-          [&](const Device& device, const LoopNest& one_row) {
-            const auto target = find_target(targets, device);
-            return target ? target->most_generated_rows(one_row) : 0;
-          },
-      .shares_launches =
-          [&](const Device& device, const LoopNest& nest) {
-            const auto target = find_target(targets, device);
-            return target && target->shares_launches(nest);
-          },
-      .stages_activations =
-          [&](const Device& device, const LoopNest& nest) {
-            const auto target = find_target(targets, device);
-            return target && target->stages_activations(nest);
-          },
+      .most_generated_rows = asking(targets, &Target::most_generated_rows),
+      .shares_launches = asking(targets, &Target::shares_launches),
+      .stages_activations = asking(targets, &Target::stages_activations),
       .batches_launches =
           [&](const Device& device) {
             const auto target = find_target(targets, device);
             return target && target->batches_launches() && allows_untried_kernels(options, device);
           },
-      .generates_attention =
-          [&](const Device& device) {
-            const auto target = find_target(targets, device);
-            return target && target->generates_attention();
-          },
-      .beats_fused_attention =
-          [&](const Device& device, const AttentionProblem& problem) {
-            const auto target = find_target(targets, device);
-            return target && target->beats_fused_attention(problem);
-          },
+      .generates_attention = asking(targets, &Target::generates_attention),
+      .beats_fused_attention = asking(targets, &Target::beats_fused_attention),
       .tiles_attention =
           [&](const Device& device, const AttentionProblem& problem) {
             const auto target = find_target(targets, device);
             return target &&
                    target->tiles_attention(problem, options.enabled.contains("attention_kernel"));
           },
-      .streams_factors =
-          [&](const Device& device, const LoopNest& nest) {
-            const auto target = find_target(targets, device);
-            return target && target->streams_factors(nest);
-          },
+      .streams_factors = asking(targets, &Target::streams_factors),
       .is_tiled = [=](const Device& device) { return tile_target(device) != nullptr; },
       .generates_matmuls =
           [&](const Device& device) {

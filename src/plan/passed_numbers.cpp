@@ -104,8 +104,7 @@ class NumberPasser {
 
 }  // namespace
 
-bool pass_numbers_in_memory(Program& program, const Device& device, const TargetInfo& target_info,
-                            MemoryBudget& budget) {
+bool pass_numbers_in_memory(Program& program, const Device& device, const TargetInfo& target_info) {
   NumberPasser passer(program, device);
   std::vector<int> origins;
   for (Step& step : program.steps) {
@@ -119,7 +118,6 @@ bool pass_numbers_in_memory(Program& program, const Device& device, const Target
   const auto buffer = static_cast<BufferId>(program.buffers.size());
   const TensorType type{DType::I64, device, {std::ssize(passer.numbers())}, {1}};
   program.buffers.push_back({.type = type, .storage = buffer, .computed = true});
-  budget.costs.emplace_back();
   program.steps.insert(program.steps.begin(), {passer.storing(), device, origins});
   return true;
 }

@@ -147,8 +147,8 @@ std::optional<Segment::Cut> first_cut(const Program& program, const Graph& graph
 }
 
 std::vector<Segment> partition(Program& program, const Graph& graph, const Device& device,
-                               const TargetInfo& target_info, MemoryBudget& budget) {
-  const bool passes_numbers = pass_numbers_in_memory(program, device, target_info, budget);
+                               const TargetInfo& target_info, const MemoryBudget& budget) {
+  const bool passes_numbers = pass_numbers_in_memory(program, device, target_info);
   const Judge judge(program, graph, device);
   std::vector<std::optional<Segment::Cut>> cuts;
   std::vector<bool> captured;

@@ -16,6 +16,6 @@ std::optional<Segment::Cut> first_cut(const Program& program, const Graph& graph
 // Reorders the steps so that those that can be captured make few runs, if the budget allows. The
 // segments' boundaries are left for the planner. `graph` is what the program was lowered from.
 std::vector<Segment> partition(Program& program, const Graph& graph, const Device& device,
-                               const TargetInfo& target_info, MemoryBudget& budget);
+                               const TargetInfo& target_info, const MemoryBudget& budget);
 
 }  // namespace ferrite

@@ -82,7 +82,6 @@ class FewQueriesWriter {
 
   // The mask cannot be read yet, and mostly shows a cache's first keys.
   void prefetch_first_tile() {
-    if (kernel_.tiling.prefetch == 0) return;
     out_.open("if (warps_tile < ", tile_count(), ")");
     out_.line("const uidx first_key = warps_tile * ", tile_, ";");
     key_fragment().prefetch_if("", {form_.key});

@@ -84,7 +84,6 @@ class FewQueriesTiler {
     Tiling tiling = layout.tiling(Skeleton::Row);
     tiling.rows_each = tile;
     tiling.cluster = cluster;
-    tiling.prefetch = 1;
     const int fitting = is_light                                               ? 16
                         : head_elements() * layout.rows <= kWideHeads * kQuads ? 12
                                                                                : 8;
