@@ -598,7 +598,10 @@ def test_a_penalty_leaves_nothing_to_the_collector(device, program):
     step()
     gc.disable()
     try:
-        assert not any(x() for x in step())
+        leaves = step()
+        # A GPU's autograd thread may hold its last task until it takes the next.
+        torch.ones((), device=device, requires_grad=True).neg().backward()
+        assert all(x() is None for x in leaves)
     finally:
         gc.enable()
 

@@ -1,6 +1,7 @@
 #include "targets/cuda/driver/function.h"
 
 #include <algorithm>
+#include <chrono>
 #include <limits>
 
 #include "support/error.h"
@@ -10,8 +11,11 @@
 namespace ferrite::cuda {
 namespace {
 
-// About 30 microseconds: time for the host to queue a job, so that its own pace is not measured.
-constexpr int64_t kHeadStartCycles = 50'000;
+// The device is held back while the host queues a job, so that the host's pace is not measured. One
+// launch needs the least; a call of cuDNN, or a step in several parts, needs more.
+constexpr double kLeastHeadStartSeconds = 30e-6, kMostHeadStartSeconds = 300e-6;
+constexpr double kHeadStartMargin = 1.5;
+constexpr double kCyclesPerSecond = 2e9;
 
 class Function final : public LoadedKernel {
  public:
@@ -126,12 +130,16 @@ std::vector<double> time_jobs(const Gpu& gpu, const LoadedKernel& delay, void* s
   const Driver& driver = gpu.driver();
   const Gpu::Entered entered(gpu);
   std::vector<std::pair<Event, Event>> intervals;
+  double head_start = kLeastHeadStartSeconds;
   for (const auto& job : jobs) {
-    int64_t cycles = kHeadStartCycles;
+    auto cycles = static_cast<int64_t>(head_start * kCyclesPerSecond);
     delay.launch({.arguments = {&cycles, 1}, .tasks = 1, .stream = stream});
+    const auto began = std::chrono::steady_clock::now();
     Event start = record_event(driver, stream);
     job();
     intervals.emplace_back(std::move(start), record_event(driver, stream));
+    const std::chrono::duration<double> queuing = std::chrono::steady_clock::now() - began;
+    head_start = std::clamp(queuing.count() * kHeadStartMargin, head_start, kMostHeadStartSeconds);
   }
   std::vector<double> seconds;
   for (const auto& [start, end] : intervals) {
