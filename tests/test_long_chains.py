@@ -42,8 +42,25 @@ def test_the_gradient_of_a_reflection_is_one_kernel(check, padding):
     assert len(check(lambda x: F.pad(x, padding, "reflect"), x).kernels) == 2
 
 
-def test_the_gradient_of_a_reflection_that_also_crops(check):
-    check(lambda x: F.pad(x, (2, -1), "reflect"), leaf(2, 5), lowered=False)
+@pytest.mark.parametrize("padding", [(4, 0), (0, 3, 1, 2), (1, 1, 0, 0, 3, 1)])
+def test_circular_padding_takes_a_kernel_a_dimension(check, padding):
+    rank = len(padding) // 2
+    report = check(lambda x: F.pad(x, padding, "circular"), leaf(2, *[4] * rank))
+    assert report.rewrites["circular_padding"] == 1
+    assert len(report.kernels) <= rank + 1
+
+
+def test_circular_padding_is_contiguous_and_ignores_autocast(check):
+    def program(x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return F.pad(input=x, pad=(1, 2, 0, 1), mode="circular", value=0)
+
+    check(program, randn(2, 3, 4, 5).half().contiguous(memory_format=torch.channels_last))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "circular"])
+def test_the_gradient_of_a_padding_that_also_crops(check, mode):
+    check(lambda x: F.pad(x, (2, -1), mode), leaf(2, 5), lowered=False)
 
 
 def test_operands_that_are_each_small_enough_do_not_make_a_huge_kernel(check):

@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 from ferrite._attention import rewrite as attention
 from ferrite._options import Options
 from ferrite._report import Decisions
-from ferrite._rewrites import flex_attention, interpolation, saved_pooling, saved_scores
+from ferrite._rewrites import (
+    circular_padding,
+    flex_attention,
+    interpolation,
+    saved_pooling,
+    saved_scores,
+)
 
 
 class Stage(Enum):
@@ -33,6 +39,7 @@ _REWRITES = (
     _Rewrite(attention.NAMES, Stage.DYNAMO, attention.fuse_attention),
     _Rewrite(("flex_attention",), Stage.DYNAMO, flex_attention.spell_out),
     _Rewrite(("interpolation",), Stage.DYNAMO, interpolation.keep_whole),
+    _Rewrite(("circular_padding",), Stage.DYNAMO, circular_padding.concatenate),
     _Rewrite(("recomputed_scores",), Stage.JOINT, saved_scores.recompute),
     _Rewrite(("pooling_input",), Stage.JOINT, saved_pooling.spare_inputs),
     _Rewrite(("pooling_indices",), Stage.PARTITION, saved_pooling.narrow_indices),
