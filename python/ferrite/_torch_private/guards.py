@@ -113,8 +113,15 @@ def _guards_made_by(*builders: Any) -> Sequence[Any]:
 
 def guard_empty_hooks() -> None:
     """Guards the empty hooks of each module that the frame calls."""
-    for guard in _guards_made_by(GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT):
-        install_guard(guard.originating_source.make_guard(_guard_no_hooks))
+    sources = [
+        x.originating_source for x in _guards_made_by(GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT)
+    ]
+    empty = {(x.base, x.member) for x in sources}
+    for source in sources:
+        # Every guard takes time, and which hooks take keywords is moot while there are none.
+        hooks = source.member.removesuffix("_with_kwargs")
+        if hooks == source.member or (source.base, hooks) not in empty:
+            install_guard(source.make_guard(_guard_no_hooks))
 
 
 def _guard_no_hooks(builder: Any, guard: Any) -> None:
