@@ -164,6 +164,7 @@ def trained(program, *calls, device, kernels=3, **settings):
         report = check_calls(program, calls, device=device, **settings)
     assert report.rewrites.get("attention_gradient", 0) == kernels
     assert ("aten.bmm.default" in report.library_calls) == (kernels == 0)
+    return report
 
 
 @long
@@ -198,6 +199,16 @@ def test_keys_that_the_batch_shares_train_under_autocast(device):
     with flex_training_anywhere():
         report = assert_as_accurate_as_eager(program, *call, device=device, options=STOCK)
     assert report.rewrites["attention_gradient"] == 3
+
+
+def test_the_gradients_of_the_keys_and_the_values_share_their_scores(device):
+    def program(q, k, v):
+        return flex_attention(q, k, v, block_mask=mask)
+
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 70, 150, device)
+    call = [x.requires_grad_() for x in operands()]
+    report = trained(program, call, device=device, options=STOCK)
+    assert sum("tl.dot" in kernel.source for kernel in report.kernels) == 3
 
 
 def test_only_the_gradients_that_are_needed_are_computed(device):

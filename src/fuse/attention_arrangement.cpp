@@ -47,7 +47,7 @@ bool merge_with_later_gradient(Program& program, int first, const TargetInfo& ta
     if (!steps[second].is_nest() || steps[second].device != steps[first].device) continue;
     const std::optional<LoopNest> both =
         with_shared_scores(steps[first].nest(), steps[second].nest());
-    if (!both || !target_info.streams_factors(steps[first].device, *both)) continue;
+    if (!both || !target_info.takes(steps[first].device, *both)) continue;
     const bool rises = can_pass(program, second, first, second);
     if (!rises && !can_pass(program, first, first + 1, second + 1)) continue;
     const int kept = rises ? first : second, dropped = rises ? second : first;
@@ -66,7 +66,7 @@ void arrange_attention(Program& program, const TargetInfo& target_info) {
     const Step& step = program.steps[position];
     if (!step.is_nest() || !is_attention(step.nest())) continue;
     const bool streams = target_info.streams_factors(step.device, step.nest());
-    if (streams && step.nest().body.has(OpKind::Weigh) &&
+    if ((streams || target_info.is_tiled(step.device)) && step.nest().body.has(OpKind::Weigh) &&
         merge_with_later_gradient(program, position, target_info)) {
       --position;
       continue;

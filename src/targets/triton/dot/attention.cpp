@@ -6,6 +6,7 @@
 
 #include "ir/attention_nest.h"
 #include "sym/interval.h"
+#include "targets/triton/dot/footprint.h"
 #include "targets/triton/dot/key_ranges.h"
 #include "targets/triton/dot/plane.h"
 #include "targets/triton/dot/skeletons.h"
@@ -28,6 +29,7 @@ class AttentionWriter {
       : kernel_(kernel),
         tiled_(tiled),
         products_(tiled.products),
+        sums_(products_.sums()),
         visibility_(visibility),
         key_axis_(products_.terms),
         has_softmax_(tiled.nest.body.has(OpKind::Attend)) {
@@ -46,10 +48,12 @@ class AttentionWriter {
       kernel_.line("peak = tl.full([", rows, "], ", kLeastScore, ", tl.float32)");
       kernel_.line("total = tl.full([", rows, "], 0.0, tl.float32)");
     }
-    kernel_.line("acc = tl.full([", rows, ", ", side(products_.columns), "], 0.0, tl.float32)");
+    for (const auto& [sum, product] : sums_)
+      kernel_.line(accumulator(sum), " = tl.full([", rows, ", ", side(product.columns),
+                   "], 0.0, tl.float32)");
     Plane plane(kernel_, tiled_, "_s", {products_.rows, key_axis_});
     plane.mask(products_.rows);
-    plane.hoist(products_.left, key_axis_);
+    for (const auto& [sum, product] : sums_) plane.hoist(product.left, key_axis_);
 
     if (ranges.has_clear_tiles()) {
       open_keys(ranges.clear_start, ranges.clear_end, "step");
@@ -61,6 +65,9 @@ class AttentionWriter {
 
  private:
   int side(int axis) const { return tiled_.tile[tiled_.offset_of(axis)]; }
+  std::string accumulator(OpId sum) const {
+    return sum == products_.result ? "acc" : cat("acc", sum);
+  }
 
   void open_keys(const std::string& start, const std::string& end, const std::string& number) {
     kernel_.line("for step in range(", start, ", ", end, "):");
@@ -93,15 +100,22 @@ class AttentionWriter {
       write_factor(kernel_, tiled_, cat("k", contract), product, Side::Right, whole_axis);
       plane.define(contract, dot(cat("q", contract), cat("k", contract), product.type));
     }
-    const std::string left = plane.spread(is_clear ? visibility_.unmasked : products_.left);
-    if (has_softmax_) {
-      write_softmax(plane.selected(key_axis_, left, kLeastScore));
-    } else {
-      kernel_.line("weights = ", plane.selected(key_axis_, left, "0.0"));
+    for (size_t i = 0; i < sums_.size(); ++i) {
+      const auto& [sum, product] = sums_[i];
+      const std::string left = plane.spread(is_clear ? visibility_.unmasked[i] : product.left);
+      if (has_softmax_) {
+        write_softmax(plane.selected(key_axis_, left, kLeastScore));
+      } else {
+        kernel_.line("weights = ", plane.selected(key_axis_, left, "0.0"));
+      }
+      if (reuses_tile(product, kernel_.description)) {
+        kernel_.line("v = tl.trans(k", products_.inner[product.transpose_of].first, ")");
+      } else {
+        write_factor(kernel_, tiled_, "v", product, Side::Right, whole_axis);
+      }
+      const std::string weights = converted("weights", DType::F32, product.type);
+      kernel_.line(accumulator(sum), " = ", dot(weights, "v", product.type, accumulator(sum)));
     }
-    write_factor(kernel_, tiled_, "v", products_, Side::Right, whole_axis);
-    kernel_.line("acc = ",
-                 dot(converted("weights", DType::F32, products_.type), "v", products_.type, "acc"));
     --kernel_.depth;
   }
 
@@ -129,9 +143,9 @@ class AttentionWriter {
     Plane plane(kernel_, tiled_, "", {products_.rows, products_.columns});
     plane.mask(products_.rows);
     plane.mask(products_.columns);
-    const OpId sum = products_.result;
-    plane.define(sum, "acc");
+    for (const auto& [sum, product] : sums_) plane.define(sum, accumulator(sum));
     if (has_softmax_) {
+      const OpId sum = products_.result;
       kernel_.line(component(sum, kGreatestScore), " = peak[:, None]");
       kernel_.line(component(sum, kDivisor), " = total[:, None]");
       kernel_.line(component(sum, kSumOfWeights), " = total[:, None] * ",
@@ -143,6 +157,7 @@ class AttentionWriter {
   KernelText& kernel_;
   const TiledNest& tiled_;
   const Products& products_;
+  const std::vector<NamedProduct> sums_;
   const TileVisibility& visibility_;
   int key_axis_;
   bool has_softmax_;

@@ -77,10 +77,12 @@ DotFootprint footprint_of(const LoopNest& nest, const Products& products, const 
   const int stages = is_npu ? 2 : tiling.unroll;  // an NPU's compiler double-buffers by itself
   const auto add_product = [&](const TileProduct& product, int left_copies) {
     add_factor(product.left, product, product.rows, left_copies);
-    add_factor(product.right, product, product.columns, stages);
+    add_factor(product.right, product, product.columns,
+               reuses_tile(product, description) ? 0 : stages);
     needs.accumulator += area(product.rows, product.columns) * kAccumulatorBytes;
   };
-  add_product(products, products.inner.empty() || is_npu ? stages : 0);
+  for (const auto& [sum, product] : products.sums())
+    add_product(product, products.inner.empty() || is_npu ? stages : 0);
   for (const auto& [contract, product] : products.inner) add_product(product, is_npu ? stages : 1);
   const int64_t for_factors = needs.vector;
   const std::vector<OpId> writes = writes_of(nest.body);

@@ -12,6 +12,12 @@ struct DotFootprint {
   int64_t most_vector = 0;
 };
 
+// Whether a sum takes its right factor from an inner product. An NPU's cube unit holds the two in
+// different layouts.
+inline bool reuses_tile(const TileProduct& sum, const Description& description) {
+  return sum.transpose_of >= 0 && description.dialect == Family::Stock;
+}
+
 DotFootprint footprint_of(const LoopNest& nest, const Products& products, const Tiling& tiling,
                           const Description& description);
 

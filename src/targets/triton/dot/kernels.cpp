@@ -40,7 +40,14 @@ std::optional<std::string> reason_to_decline_dot(const LoopNest& nest) {
 std::optional<std::string> reason_to_avoid_dot(const LoopNest& nest,
                                                const Description& description) {
   const std::optional<Products> products = Products::of(nest);
-  if (!products || description.family != Family::Ascend) return {};
+  if (!products) return {};
+  const bool is_npu = description.family == Family::Ascend;
+  constexpr int64_t kWidestSharingHead = 128;
+  if (!products->others.empty() &&
+      (is_npu || nest.extents[products->columns].constant() > kWidestSharingHead)) {
+    return "two gradients' sums would leave it only small tiles";
+  }
+  if (!is_npu) return {};
   std::vector<TileProduct> all{*products};
   for (const auto& [contract, inner] : products->inner) all.push_back(inner);
   for (const TileProduct& product : all) {

@@ -5,6 +5,7 @@
 #include "codegen/nest_part.h"
 #include "ir/attention_nest.h"
 #include "ir/contraction.h"
+#include "sym/substitute.h"
 
 namespace ferrite::triton {
 namespace {
@@ -66,6 +67,18 @@ std::optional<Products> products_of_matmul(const LoopNest& nest) {
   return Products{product, found->dots[0], {}, limit_of(nest, product)};
 }
 
+bool loads_transpose(const LoopNest& nest, const TileProduct& sum, const TileProduct& inner) {
+  const Body& body = nest.body;
+  if (!is_plain_factor(body, sum.right, inner.type) || sum.type != inner.type ||
+      !is_plain_factor(body, inner.right, inner.type) ||
+      nest.extents[sum.columns] != nest.extents[inner.terms]) {
+    return false;
+  }
+  const Op &ours = body[sum.right], &theirs = body[inner.right];
+  return ours.ref == theirs.ref &&
+         ours.index[0] == substitute_axis(theirs.index[0], inner.terms, nest.axes()[sum.columns]);
+}
+
 // See ir/attention_nest.h for the axes.
 std::optional<Products> products_of_attention(const LoopNest& nest) {
   const Body& body = nest.body;
@@ -80,16 +93,30 @@ std::optional<Products> products_of_attention(const LoopNest& nest) {
   const auto product = [&](OpId id, int columns, int terms) {
     return TileProduct{body[id].args[0], body[id].args[1], rows, columns, terms, body[id].stored};
   };
-  Products products{product(all.back(), width, keys), all.back()};
-  for (const OpId id : std::span(all).first(all.size() - 1))
-    products.inner.emplace_back(id, product(id, keys, depth));
-  return products;
+  std::vector<NamedProduct> inner, sums;
+  for (const OpId id : all) {
+    if (body[id].kind == OpKind::Contract) inner.emplace_back(id, product(id, keys, depth));
+  }
+  for (const OpId id : all) {
+    if (body[id].kind == OpKind::Contract) continue;
+    TileProduct& sum = sums.emplace_back(id, product(id, width, keys)).second;
+    for (int i = 0; i < inner.size(); ++i) {
+      if (loads_transpose(nest, sum, inner[i].second)) sum.transpose_of = i;
+    }
+  }
+  return Products{sums[0].second, sums[0].first, inner, {}, {sums.begin() + 1, sums.end()}};
 }
 
 }  // namespace
 
 std::optional<Products> Products::of(const LoopNest& nest) {
   return is_attention(nest) ? products_of_attention(nest) : products_of_matmul(nest);
+}
+
+std::vector<NamedProduct> Products::sums() const {
+  std::vector<NamedProduct> all = others;
+  all.emplace(all.begin(), result, *this);
+  return all;
 }
 
 bool is_plain_factor(const Body& body, OpId factor, DType type) {

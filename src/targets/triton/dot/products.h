@@ -12,7 +12,11 @@ struct TileProduct {
   OpId left = kNoOp, right = kNoOp;
   int rows = 0, columns = 0, terms = 0;
   DType type = DType::F32;  // that the factors are multiplied in
+  // The inner product whose right factor is this one's transposed, as in a backward, or -1.
+  int transpose_of = -1;
 };
+
+using NamedProduct = std::pair<OpId, TileProduct>;  // with the operation that gives it
 
 // A grouped matmul masks all but the start of an axis, up to a length that it loads. Only the tiles
 // below that need be visited.
@@ -25,8 +29,13 @@ struct Limit {
 struct Products : TileProduct {
   OpId result = kNoOp;  // the Dot, the Attend or the Weigh
   // Products that the left factor is a function of, by their Contracts.
-  std::vector<std::pair<OpId, TileProduct>> inner{};
+  std::vector<NamedProduct> inner{};
   Limit limit{};
+  // Further Weighs of those products: the keys' gradient shares them with the values'.
+  std::vector<NamedProduct> others{};
+
+  // This product, and the others.
+  std::vector<NamedProduct> sums() const;
 
   // Empty if the nest is of another form.
   static std::optional<Products> of(const LoopNest& nest);

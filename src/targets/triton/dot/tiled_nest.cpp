@@ -30,6 +30,7 @@ TiledNest::TiledNest(const LoopNest& whole, const Products& products, std::vecto
   };
   translate(this->products.result, this->products);
   for (auto& [id, product] : this->products.inner) translate(id, product);
+  for (auto& [id, product] : this->products.others) translate(id, product);
   this->products.limit.length = copier[found.length];
 }
 
@@ -49,6 +50,8 @@ std::vector<uint64_t> TiledNest::varying() const {
   const auto both_parts = [&](int axis) {
     return uint64_t{1} << axis | uint64_t{1} << offset_of(axis);
   };
+  std::vector<NamedProduct> all = products.sums();
+  all.insert(all.end(), products.inner.begin(), products.inner.end());
   std::vector<uint64_t> axes(nest.body.size());
   for (OpId id = 0; id < nest.body.size(); ++id) {
     const Op& op = nest.body[id];
@@ -59,9 +62,8 @@ std::vector<uint64_t> TiledNest::varying() const {
       axes[id] |= both_parts(product.rows) | both_parts(product.columns);
       axes[id] &= ~both_parts(product.terms);
     };
-    if (id == products.result) multiply(products);
-    for (const auto& [contract, product] : products.inner) {
-      if (id == contract) multiply(product);
+    for (const auto& [result, product] : all) {
+      if (id == result) multiply(product);
     }
   }
   return axes;

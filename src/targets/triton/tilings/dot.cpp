@@ -19,6 +19,7 @@ constexpr int kLongestNpuStep = 256;
 // Of a GPU's accumulators: what a warp holds in ease, and how many fewer fp32 takes, whose factors
 // are in registers too.
 constexpr int kWarpAccumulatorBytes = 16 << 10, kSingleShare = 4;
+constexpr int kMostWarpAccumulatorBytes = 24 << 10;
 
 class DotTiler {
  public:
@@ -76,7 +77,10 @@ class DotTiler {
       for (const auto& [id, inner] : products_.inner) tiling.tile[inner.terms] = whole(inner.terms);
     }
     tiling.unroll = is_npu_ ? 1 : kUsualStages;
-    tiling.warps = accumulator_bytes(footprint(tiling)) > 4 * kWarpAccumulatorBytes ? 8 : 4;
+    // Warps that split the scores' columns would pass their weights through shared memory.
+    const bool may_have_eight = products_.inner.empty() || rows == kTallestTile;
+    const bool needs_eight = accumulator_bytes(footprint(tiling)) > 4 * kWarpAccumulatorBytes;
+    tiling.warps = may_have_eight && needs_eight ? 8 : 4;
     return tiling;
   }
 
@@ -91,8 +95,11 @@ class DotTiler {
   bool fits(const Tiling& tiling) const {
     const DotFootprint needs = footprint(tiling);
     const MatrixUnit& unit = description_.matrix;
+    const int64_t most_sums = is_npu_ || products_.inner.empty()
+                                  ? unit.accumulator_bytes
+                                  : int64_t{tiling.warps} * kMostWarpAccumulatorBytes;
     return needs.staging <= unit.staging_bytes && needs.operand <= unit.operand_bytes &&
-           accumulator_bytes(needs) <= unit.accumulator_bytes && needs.vector <= needs.most_vector;
+           accumulator_bytes(needs) <= most_sums && needs.vector <= needs.most_vector;
   }
 
   // By a matmul's step along K, and then by one stage of the pipeline.
