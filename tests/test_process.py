@@ -128,3 +128,14 @@ def test_the_users_names_stay_out_of_generated_source(device):
         assert_values_match(torch.compile(model, backend="ferrite")(x), model(x))
     assert report.kernels
     assert not any("oops" in kernel.source + kernel.name for kernel in report.kernels)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_tracing_leaves_the_collector_as_it_was(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        with pytest.raises(RuntimeError, match="broadcast"):
+            torch.compile(lambda x, y: x + y, backend="ferrite")(torch.ones(2), torch.ones(3))
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()

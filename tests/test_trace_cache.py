@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from against_eager import check_calls, leaf
 from ferrite._frontend import graph_compiler, trace_cache
+from fresh_process import run_python
 
 
 @pytest.fixture
@@ -35,6 +36,20 @@ def test_a_second_start_traces_nothing_and_reports_the_same(imports, device, dyn
     assert len(imports) == 2
     assert [k.ops for k in second.kernels] == [k.ops for k in first.kernels]
     assert (second.library_calls, second.rewrites) == (first.library_calls, first.rewrites)
+
+
+def test_a_key_is_made_without_importing_inductors_code_generators():
+    source = """
+        import sys, torch
+        from ferrite._frontend import trace_cache
+        trace_cache._FEWEST_NODES = 0
+        torch.compile(lambda x: x + 1, backend="ferrite")(torch.ones(3))
+        print(dict(torch._dynamo.utils.counters["aot_autograd"]))
+        print("torch._inductor.lowering" in sys.modules)
+    """
+    counters, is_imported = run_python(source).stdout.splitlines()
+    assert "autograd_cache_miss" in counters or "autograd_cache_hit" in counters
+    assert is_imported == "False"
 
 
 def test_other_options_are_traced_again(imports):

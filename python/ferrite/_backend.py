@@ -1,9 +1,7 @@
 """The function that `torch.compile(backend="ferrite")` calls."""
 
 import functools
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,18 +13,6 @@ from ferrite._frontend.graph_compiler import GraphCompiler
 from ferrite._frontend.parse_options import parse_options
 from ferrite._frontend.snapshot import Snapshot
 from ferrite._runtime.capture import marks, rules
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Tracing makes many objects that all stay alive, and the collector would keep walking them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def compile_graph(
@@ -110,7 +96,7 @@ def trace(
         backward=compiler.backward,
         cache_tag=trace_cache.tag_for(module, example_inputs, settings),
     )
-    with _report.stage("autograd"), _without_collections(), _repairs.mending_autograd(snapshot):
+    with _report.stage("autograd"), _repairs.mending_autograd(snapshot):
         compiled = _torch_private.through_autograd(module, example_inputs, stages)
     # Only now, as AOTAutograd may have had Dynamo start again.
     _report.record_decisions(decisions)

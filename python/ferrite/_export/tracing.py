@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from ferrite import _backend, _core, _repairs, _torch_private
+from ferrite._cpython import run_tracer
 from ferrite._export.dimensions import Conditions, Dimension, Point
 from ferrite._export.program import FlatProgram, dense_strides
 from ferrite._frontend import roles
@@ -131,7 +132,7 @@ class Trace:
             with self._trace.compiling():
                 snapshot = Snapshot(module)
                 _repairs.check_calls(module)
-                _backend.trace(snapshot, tensors, settings, compiler)
+                run_tracer(_backend.trace, snapshot, tensors, settings, compiler)
         except (_repairs.Declined, _torch_private.TracingError) as reason:
             raise RuntimeError(f"cannot export the program, because {reason}") from reason
         assert compiler.traced is not None

@@ -18,7 +18,7 @@ from ferrite._runtime.capture import rules
 
 # Their decompositions and derivatives change only with PyTorch or Ferrite.
 _KNOWN_NAMESPACES = ("aten.", "prims.", "ferrite.", "_c10d_functional.")
-# PyTorch takes about a second over its first key, which is longer than a small graph's trace.
+# PyTorch reads all its own source for its first key, which outlasts a small graph's trace.
 _FEWEST_NODES = 50
 
 # What composite operators, autocast and the fake kernels read, beyond what PyTorch's key has.

@@ -3,7 +3,8 @@
 import hashlib
 import pickle
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from types import CodeType
@@ -23,7 +24,7 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._functorch._aot_autograd.utils import copy_fwd_metadata_to_bw_nodes
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch._guards import TracingContext
-from torch._inductor.codecache import CacheBase
+from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
@@ -157,10 +158,22 @@ def inputs_written_by(joint: fx.Graph) -> list[fx.Node]:
     ]
 
 
-def _system_without_triton(_usual: Any) -> Any:
-    """PyTorch reads all of Triton's library for the cache's key, which no trace here rests on."""
-    name = torch.cuda.get_device_name() if torch.cuda.is_initialized() else ""
-    return {"device": {"name": name}, "hash": hashlib.sha256(name.encode()).hexdigest()}
+@contextmanager
+def _quick_cache_keys() -> Iterator[None]:
+    """Leaves out of the key what only Inductor's code rests on, and takes long to find out."""
+
+    def without_tritons_library(_usual: Any) -> Any:
+        name = torch.cuda.get_device_name() if torch.cuda.is_initialized() else ""
+        return {"device": {"name": name}, "hash": hashlib.sha256(name.encode()).hexdigest()}
+
+    with (
+        on_this_thread(codecache.CacheBase, "get_system", without_tritons_library),
+        # It imports all of Inductor, to ask for each device's custom passes.
+        on_this_thread(codecache, "init_backend_registration", lambda _: None),
+        # They hash each part of the key again, for a log.
+        on_this_thread(codecache.FxGraphCachePickler, "debug_lines", lambda *_: []),
+    ):
+        yield
 
 
 def through_autograd(
@@ -235,7 +248,7 @@ def through_autograd(
 
     tag = f"{torch.compiler.config.cache_key_tag} {stages.cache_tag} {float_guards}"
     with (
-        on_this_thread(CacheBase, "get_system", _system_without_triton),
+        _quick_cache_keys(),
         # Inputs are traced as separate. PyTorch would fix their overlap in the graph, unguarded.
         on_this_thread(runtime_wrappers, "compute_overlapping_inputs", lambda *_, **__: set()),
         before_dead_code_goes(_tag_custom_backwards),

@@ -17,6 +17,7 @@ from torch._dynamo import convert_frame, eval_frame, external_utils
 from torch._dynamo.exc import Unsupported, get_stack_above_dynamo
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
+from ferrite._cpython import run_tracer
 from ferrite._torch_private.dynamo import backend_inside
 
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
@@ -138,7 +139,7 @@ def watch_frames(
             frame = _current.frame = Frame(given["code"])
             with around(frame):
                 try:
-                    result = usual_compile(*args, **kwargs)
+                    result = run_tracer(usual_compile, *args, **kwargs)
                 except Unsupported as error:
                     frame.is_over_limit = error.gb_type == _RECOMPILE_LIMIT
                     raise
