@@ -14,8 +14,8 @@ namespace {
 
 // Other work that PyTorch hands to its matrix and attention libraries.
 bool is_library_call(const Node& node) {
-  static constexpr std::array<std::string_view, 6> kNames{"addmm", "baddbmm", "addbmm",
-                                                          "mv",    "addmv",   "dot"};
+  static constexpr std::array<std::string_view, 7> kNames{"addmm", "addmm_", "baddbmm", "addbmm",
+                                                          "mv",    "addmv",  "dot"};
   const std::string_view name = node.short_name();
   if (node.op.starts_with("ferrite.") || reads_packed_weight(node)) return true;
   return node.op.starts_with("aten.") && (std::ranges::count(kNames, name) > 0 ||

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "passes/accumulation.h"
 #include "passes/batch_norm_folding.h"
 #include "passes/channels_last.h"
 #include "passes/collectives.h"
@@ -49,6 +50,7 @@ constexpr std::array kRewrites{
     Rewrite{"packed_weight", pack_weights, kNeedsCopies, kNeedsFolding},
     Rewrite{"small_image", unfold_small_images, kNeedsCopies},
     Rewrite{"pad_matmul", pad_matmuls, kNeedsCopies},
+    Rewrite{"accumulating_matmul", accumulate_matmuls_in_place},
     // Before lowering.
     Rewrite{"constant_folding"},
     // Around fusion.
@@ -59,6 +61,7 @@ constexpr std::array kRewrites{
     Rewrite{"norm_prologue"},
     Rewrite{"attention_epilogue"},
     Rewrite{"matmul_kernel"},
+    Rewrite{"row_scale"},
     Rewrite{"matmul_epilogue"},
     Rewrite{"batched_launch"},
     // While planning.

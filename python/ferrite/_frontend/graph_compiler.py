@@ -41,6 +41,8 @@ class GraphCompiler:
 
     def forward(self, graph: fx.Graph, public_outputs: int | None) -> Callable[[list[Any]], Any]:
         """Outputs after the public ones are only saved for the backward."""
+        if public_outputs is None:
+            self._decisions += _rewrites.apply(_rewrites.Stage.INFERENCE, graph, self._settings)
         imported = _imported(graph)
         if public_outputs is not None:
             imported.graph.public_outputs = public_outputs

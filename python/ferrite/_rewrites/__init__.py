@@ -12,6 +12,7 @@ from ferrite._attention import rewrite as attention
 from ferrite._options import Options
 from ferrite._report import Decisions
 from ferrite._rewrites import (
+    chunked_loss,
     circular_padding,
     flex_attention,
     interpolation,
@@ -25,6 +26,7 @@ class Stage(Enum):
 
     DYNAMO = auto()  # Dynamo's module, before autograd derives the backward
     JOINT = auto()  # the joint graph, before the partitioner chooses what to save
+    INFERENCE = auto()  # a graph that has no backward
     PARTITION = auto()  # the `Partition` into a forward and a backward
 
 
@@ -41,7 +43,10 @@ _REWRITES = (
     _Rewrite(("interpolation",), Stage.DYNAMO, interpolation.keep_whole),
     _Rewrite(("circular_padding",), Stage.DYNAMO, circular_padding.concatenate),
     _Rewrite(("recomputed_scores",), Stage.JOINT, saved_scores.recompute),
+    _Rewrite(("chunked_loss",), Stage.JOINT, chunked_loss.chunk),
+    _Rewrite(("chunked_loss",), Stage.INFERENCE, chunked_loss.chunk),
     _Rewrite(("pooling_input",), Stage.JOINT, saved_pooling.spare_inputs),
+    _Rewrite(("chunked_loss",), Stage.PARTITION, chunked_loss.unpin),
     _Rewrite(("pooling_indices",), Stage.PARTITION, saved_pooling.narrow_indices),
 )
 
