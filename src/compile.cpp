@@ -216,8 +216,8 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   rewrites.apply("norm_prologue", [&] { return attach_norm_prologues(program, target_info); });
   rewrites.apply("attention_epilogue",
                  [&] { return attach_attention_epilogues(program, target_info); });
-  rewrites.apply("matmul_kernel", [&] { return generate_matmuls(program, target_info); });
-  budget.costs.resize(program.buffers.size());  // those that it adds are too small to count
+  rewrites.apply("matmul_kernel", [&] { return generate_matmuls(program, target_info, rewrites); });
+  budget.costs.resize(program.buffers.size());  // those that it adds last for one step
   rewrites.apply("matmul_epilogue", [&] { return attach_epilogues(program, options); });
   detach_unfusable(program);
   rewrites.apply("batched_launch", [&] { return batch_launches(program, target_info, budget); });

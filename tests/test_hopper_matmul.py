@@ -23,10 +23,13 @@ from internals import choosing
 from tiled_matmuls import (
     EPILOGUES,
     FORCED,
+    as_tuple,
     assert_generated_accurately,
     generated_sources,
     generating,
     grouped_product,
+    rotated,
+    with_norm,
 )
 
 BF16, E4M3, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
@@ -61,13 +64,14 @@ def operands(m=72, n=256, k=72):
 
 
 @pytest.mark.parametrize(
-    "name", long_but_for(EPILOGUES, "bias_gelu", "joined", "rotated", "bias_gradient")
+    "name",
+    long_but_for(EPILOGUES, "bias_gelu", "joined", "rotated", "bias_gradient", "row_statistics"),
 )
 def test_an_epilogue_joins_the_matmul(name, device):
     assert_one_matmul(assert_generated_accurately(with_epilogue(name), operands(), device))
 
 
-@pytest.mark.parametrize("place", long_but_for(range(14), 0))
+@pytest.mark.parametrize("place", long_but_for(range(17), 0))
 def test_each_tile_over_ragged_edges(place, device):
     scale = 1 if device == "cpu" else 9
     report = assert_generated_accurately(
@@ -101,6 +105,81 @@ def test_a_gated_block_trains_with_no_pass_of_its_own(device):
         report = assert_as_accurate_as_eager(block, *arguments, device=device, options=FORCED)
     assert len(generated_sources(report)) == len(report.kernels)
     assert report.library_calls == []
+
+
+def first_with(text):
+    return lambda names: next((x for x in names if text in x), names[0])
+
+
+@pytest.mark.parametrize("layout", long_but_for(["nt", "nn", "tn", "tt"], "tn"))
+def test_the_loop_for_gpus_without_wgmma(layout, device):
+    a, b, other = (halves(2, 136, 136) for _ in range(3))
+    a, b, other = (x.mT if layout[i] == "t" else x for x, i in ((a, 0), (b, 1), (other, 1)))
+    arguments = a[..., :130], b[:, :130], other[:, :130], halves(2, 136, 136), halves(136)
+    report = assert_generated_accurately(
+        with_epilogue("gate"), arguments, device, first_with("warps=")
+    )
+    (source,) = generated_sources(report)
+    assert "multiply_stage" in source
+
+
+@pytest.mark.parametrize("name", long_but_for(["residual", "gate", "rotated"], "residual"))
+def test_k_is_split_among_blocks(name, device):
+    report = assert_generated_accurately(
+        with_epilogue(name),
+        operands(72, 128 if name != "rotated" else 192, 512),
+        device,
+        first_with("depth_slices"),
+    )
+    assert_one_matmul(report)
+    assert "depth_slices" in generated_sources(report)[0]
+
+
+def projections(x, q, k, v, bias, angles):
+    turned = (rotated(F.linear(x, weight), angles) for weight in (q, k))
+    return *turned, F.linear(x, v, bias) + angles[:, :1]
+
+
+def projection_operands(rows=136):
+    return [halves(*x) for x in ((rows, 72), (384, 72), (192, 72), (72, 72), (72,), (rows, 64))]
+
+
+@pytest.mark.parametrize("place", long_but_for(range(8), 0))
+def test_products_of_one_input_share_a_launch(place, device):
+    arguments = projection_operands(264 if device == "cpu" else 9000)
+    report = assert_generated_accurately(
+        projections, arguments, device, lambda names: names[place % len(names)]
+    )
+    assert len(generated_sources(report)) == report.rewrites["shared_launch"] == 1
+    assert report.library_calls == []
+
+
+def around_a_norm(x, first, skip, gain, gate, up):
+    y, hidden = with_norm(skip + F.linear(x, first), gain)
+    return F.silu(F.linear(y, gate)) * F.linear(y, up), hidden
+
+
+def norm_operands(dtype=BF16):
+    shapes = (2, 70, 72), (96, 72), (2, 70, 96), (96,), (128, 96), (128, 96)
+    return [halves(*x, dtype=dtype) for x in shapes]
+
+
+@pytest.mark.parametrize("dtype", long_but_for([BF16, torch.float16], BF16))
+def test_a_norms_scale_moves_through_a_bf16_product(dtype, device):
+    report = assert_generated_accurately(around_a_norm, norm_operands(dtype), device)
+    assert report.rewrites.get("row_scale", 0) == (dtype == BF16)
+    assert report.library_calls == []
+
+
+@pytest.mark.long
+def test_a_moved_scale_passes_the_accuracy_check_and_leaves_the_library_its_norm(device):
+    arguments = [x.to(device) for x in norm_operands()]
+    with generating(device):
+        got = compile_whole(around_a_norm, options=FORCED | {"check_accuracy": True})(*arguments)
+    with emulated_gpu(), choosing(["unfused"]) as chosen:
+        parts = compile_whole(around_a_norm, options=FORCED | {"search": "quick"})(*arguments)
+    assert chosen == ["unfused"]
+    assert relative_error(got[0], parts[0]) < 2 * torch.finfo(BF16).eps
 
 
 def test_infinities_and_nans_reach_only_their_own_sums(device):
@@ -141,16 +220,14 @@ def test_an_unaligned_operand_takes_the_library(name, device):
             assert relative_error(ours, eager) < torch.finfo(BF16).eps
 
 
-def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
-
-
 @pytest.mark.parametrize(
     ("rows", "options", "is_timed"),
-    [(1024, {}, True), (256, {}, False), (1024, {"deterministic": True}, False)],
+    [(2048, {}, True), (1024, {}, False), (2048, {"deterministic": True}, False)],
 )
 def test_by_default_a_large_one_is_timed_against_the_library(rows, options, is_timed, device):
-    arguments = halves(rows, 8), halves(8, 1024)
+    if device == "cpu" and is_timed:
+        pytest.skip("the emulator would take minutes to tune it")
+    arguments = halves(rows, 8), halves(8, 2048 if device == "cuda" else 128)
     with emulated_gpu(), choosing(["unfused"]) as chosen:
         report = check_calls(
             lambda a, b: (a @ b).relu(), [arguments], device=device, options=options
@@ -197,6 +274,48 @@ def test_fp8_with_a_scale_for_each_row(kind, is_fast, device):
     exact = a.double() @ b.double().t() * of_a * of_b
     assert relative_error(got, exact.relu()) <= 2 * relative_error(exact.to(BF16), exact)
     assert relative_error(codes, exact) <= 2 * relative_error(exact.to(E4M3), exact)
+
+
+def block_scaled(a, b, of_a, of_b):
+    return torch._scaled_mm(a, b.t(), of_a, of_b, out_dtype=BF16).relu()
+
+
+def block_scaled_operands(rows=1, columns=128):
+    def scales(count, block):
+        values = torch.rand(-(-count // block), 4) + 0.5
+        return values.t().contiguous().t() if block == 1 else values
+
+    a, b = halves(144, 512).to(E4M3), halves(256, 512).to(E4M3)
+    return a, b, scales(144, rows), scales(256, columns).t()
+
+
+@pytest.mark.parametrize("blocks", long_but_for([(1, 128), (1, 1), (128, 1)], (1, 128)))
+def test_fp8_with_a_scale_for_each_block(blocks, device):
+    a, b, of_a, of_b = arguments = [x.to(device) for x in block_scaled_operands(*blocks)]
+    with generating(device), ferrite.explain() as report:
+        got = compile_whole(block_scaled, options=FORCED)(*arguments)
+    assert_one_matmul(report)
+    a, b = (
+        x.double() * scales.repeat_interleave(block, 0).repeat_interleave(128, 1)[: len(x)]
+        for x, scales, block in zip((a, b), (of_a, of_b.t()), blocks, strict=True)
+    )
+    exact = (a @ b.t()).relu()
+    assert relative_error(got, exact) <= 2 * relative_error(exact.to(BF16), exact)
+
+
+@pytest.mark.long
+def test_an_epilogue_quantises_and_takes_the_next_scales_maximum(device):
+    def program(a, b, scale):
+        y = (a @ b).relu()
+        return (y * scale).clamp(max=448).to(E4M3), y.amax()
+
+    a, b = halves(80, 64).round(), halves(64, 160).round()
+    arguments = [x.to(device) for x in (a, b, torch.tensor(4.0))]
+    with generating(device), ferrite.explain() as report:
+        got = compile_whole(program, options=FORCED)(*arguments)
+    assert_one_matmul(report)
+    for ours, eager in zip(got, program(*arguments), strict=True):
+        assert torch.equal(ours.float(), eager.float())
 
 
 def test_fp32_is_rounded_to_tf32_only_where_pytorch_would(device):
@@ -343,6 +462,8 @@ KINDS = {
     "rotated": lambda: (with_epilogue("rotated"), operands()),
     "bias_gradient": lambda: (with_epilogue("bias_gradient"), operands()),
     "along_k": lambda: (grouped_product, [halves(216, 72).t(), halves(216, 128), ENDS]),
+    "shared": lambda: (projections, projection_operands()),
+    "row_statistics": lambda: (with_epilogue("row_statistics"), operands()),
     "lora": lambda: (lora, lora_operands()),
     "routed": lambda: (routed, routed_operands()),
 }

@@ -1,4 +1,4 @@
-"""Programs for the generated Hopper matmul, a way to pick its tile, and a seeded scenario of both.
+"""Programs for the generated matmuls, a way to pick its tile, and a seeded scenario of both.
 
 On the CPU the kernels run through the emulator.
 """
@@ -19,7 +19,7 @@ FORCED = {"enable": "matmul_kernel", "search": "wide"}
 
 def generated_sources(report):
     launches = (x for k in report.kernels for x in k.source.split("// ---- next launch ----"))
-    return [x for x in launches if "wgmma" in x]
+    return [x for x in launches if "place_tile" in x]
 
 
 @contextmanager
@@ -37,6 +37,10 @@ def generating(device, pick_tile=lambda names: names[0]):
             yield
     finally:
         _core.override_choices(None)
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
 
 
 def rotated(y, angles):
@@ -68,8 +72,13 @@ EPILOGUES = {
     "joined": lambda y, again, r, v: torch.cat((y * r, y + v), -1),
     "rotated": lambda y, again, r, v: rotated(y, r),
     "bias_gradient": lambda y, again, r, v: gelu_gradients(y, r),
+    "row_statistics": lambda y, again, r, v: ((y + r).square().mean(-1), (y + r).amax(-1)),
+    "scaled_by_maximum": lambda y, again, r, v: (y * r) / (y * r).abs().amax(),
     "norm": lambda y, again, r, v: with_norm(y + r, v),
 }
+
+
+_BY_BLOCKS = ("rotated", "halves", "row_statistics", "scaled_by_maximum")
 
 
 def matrix(pick, *shape, dtype):
@@ -85,16 +94,17 @@ def matrix(pick, *shape, dtype):
 def random_dense(pick, dtype, scale):
     name = pick(list(EPILOGUES))
     batch = pick([(), (), (), (2,)])
-    m, k = pick([65, 128, 200, 257, 520]) * scale, pick([8, 64, 72, 200])
-    n = pick([192, 320] if name in ("rotated", "halves") else [66, 72, 128, 200, 264]) * scale
+    m, k = pick([65, 128, 200, 257, 520]) * scale, pick([8, 64, 72, 200, 512])
+    n = pick([192, 320] if name in _BY_BLOCKS else [66, 72, 128, 200, 264]) * scale
 
-    form, rank = pick(["plain", "plain", "plain", "gathered", "summed"]), pick([8, k])
+    form, rank = pick(["plain", "plain", "plain", "gathered", "summed", "shared"]), pick([8, k])
 
     def program(a, b, other, r, v):
         if form == "gathered":
             a = a[..., torch.arange(m, device=a.device).square() % m - 1, :]
         y = a @ b - 3 * (a[..., -rank:] @ other[..., :rank, :]) if form == "summed" else a @ b
-        return EPILOGUES[name](y, lambda: a @ other, r, v)
+        results = as_tuple(EPILOGUES[name](y, lambda: a @ other, r, v))
+        return (*results, (a @ other[..., :72]).relu()) if form == "shared" else results
 
     b = matrix(pick, *batch, k, n, dtype=dtype)
     other = torch.empty_strided(b.shape, b.stride(), dtype=dtype).normal_()
@@ -138,8 +148,7 @@ def assert_generated_accurately(program, arguments, device, pick_tile=lambda x: 
         got = compile_whole(program, options=FORCED, **settings)(*arguments)
     eager = program(*arguments)
     exact = program(*(x.double() if x.is_floating_point() else x for x in arguments))
-    results = [x if isinstance(x, tuple) else (x,) for x in (got, eager, exact)]
-    for ours, peer, want in zip(*results, strict=True):
+    for ours, peer, want in zip(*map(as_tuple, (got, eager, exact)), strict=True):
         assert (ours.dtype, ours.shape) == (peer.dtype, peer.shape)
         assert relative_error(ours, want) <= max(2 * relative_error(peer, want), 1e-6)
     return report

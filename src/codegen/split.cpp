@@ -10,6 +10,7 @@
 #include "codegen/row_block_sums.h"
 #include "codegen/scan_chunks.h"
 #include "codegen/slices.h"
+#include "codegen/split_k.h"
 #include "codegen/tile_queue.h"
 #include "ir/attention_nest.h"
 #include "ir/axes.h"
@@ -51,6 +52,7 @@ class Splitter {
     if (tiling.tile_queue) return add_queued(nest, tiling);
     if (is_attention(nest) && tiling.slices != 1) return add_sliced_attention(nest, tiling);
     if (tiling.summed_rows > 0) return add_by_row_blocks(nest, tiling);
+    if (tiling.depth_slices > 1) return add_split_k(nest, tiling);
     if (const auto matmul = Contraction::of(nest); matmul && !matmul->statistics.empty())
       return add_staged(nest, *matmul, tiling);
     const bool has_columns = nest.body.has(OpKind::ColumnSum);
@@ -132,6 +134,12 @@ class Splitter {
     RowsAndColumns parts = sum_by_row_blocks(nest, tiling.summed_rows, workspaces_);
     phases_.push_back({std::move(parts.rows), tiling});
     add_merge(parts.columns);
+  }
+
+  void add_split_k(const LoopNest& nest, const Tiling& tiling) {
+    SlicedPass pass = split_k(nest, tiling.depth_slices, workspaces_);
+    phases_.push_back({std::move(pass.partial), tiling});
+    add_derived(pass.merge);
   }
 
   void add_by_last_axis(const LoopNest& nest) {

@@ -57,6 +57,7 @@ void append(std::string& out, const Tiling& tiling) {
   list("jam", tiling.jam);
   number("last_outer_axis", tiling.last_outer_axis, -1);
   number("summed_rows", tiling.summed_rows, 0);
+  number("depth_slices", tiling.depth_slices, 1);
   list("tile", tiling.tile);
   list("programs", tiling.programs);
   number("warps", tiling.warps, 0);

@@ -44,6 +44,7 @@ struct Tiling {
   std::vector<int> jam{};       // by axis, the factors for `unrolled`
   int last_outer_axis = -1;     // the one that goes after the others, once they are unrolled
   int summed_rows = 0;          // if positive, the rows of a block for sum_by_row_blocks
+  int depth_slices = 1;         // of a matmul's K: see split_k.h
 
   int lanes = 1;            // elements in a pack
   int unroll = 1;           // packs that a thread has in flight

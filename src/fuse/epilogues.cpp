@@ -131,7 +131,8 @@ std::optional<std::pair<int, LoopNest>> EpilogueMerger::merged(int position,
 }
 
 std::optional<LoopNest> EpilogueMerger::finished(const LoopNest& both,
-                                                 std::span<const int> positions) const {
+                                                 std::span<const int> positions,
+                                                 const std::vector<BufferId>& still_read) const {
   const std::vector<Placement> placements = place(both);
   for (const OpId write : writes_of(both.body)) {
     if (placements[write].level != Level::Row) return std::nullopt;
@@ -141,7 +142,8 @@ std::optional<LoopNest> EpilogueMerger::finished(const LoopNest& both,
     results = united(results, footprint_of(program_, program_.steps[position]).writes);
   const std::vector<BufferId> read = footprint_of(program_, program_.steps[positions.back()]).reads;
   std::erase_if(results, [&](BufferId id) {
-    return users_[id] > 2 || program_.buffers[id].kept || !std::ranges::binary_search(read, id);
+    return users_[id] > 2 || program_.buffers[id].kept || !std::ranges::binary_search(read, id) ||
+           std::ranges::count(still_read, id) > 0;
   });
   return with_final_roundings(without_stores(both, results));
 }

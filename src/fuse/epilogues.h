@@ -25,8 +25,10 @@ class EpilogueMerger {
   std::optional<std::pair<int, LoopNest>> merged(int position, const LoopNest& host) const;
 
   // `both` does the work of the steps at `positions`, of which the last reads the others. This
-  // drops the stores that only that one needed. Empty unless each write is made once a row.
-  std::optional<LoopNest> finished(const LoopNest& both, std::span<const int> positions) const;
+  // drops the stores that only that one needed, unless they are `still_read`. Empty unless each
+  // write is made once a row.
+  std::optional<LoopNest> finished(const LoopNest& both, std::span<const int> positions,
+                                   const std::vector<BufferId>& still_read = {}) const;
 
   int users_of(BufferId buffer) const { return users_[buffer]; }
 

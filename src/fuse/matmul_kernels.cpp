@@ -8,14 +8,20 @@
 #include "fuse/matmul_gather.h"
 #include "fuse/matmul_nest.h"
 #include "fuse/matmul_readers.h"
+#include "fuse/matmul_statistics.h"
+#include "fuse/rounding.h"
 #include "fuse/scaled_nest.h"
 #include "ir/axes.h"
+#include "ir/contraction.h"
+#include "ir/joined_matmuls.h"
 #include "support/interrupt.h"
 #include "sym/bounds.h"
 #include "sym/interval.h"
 
 namespace ferrite {
 namespace {
+
+constexpr size_t kMostJoinedMatmuls = 4;
 
 bool have_common_buffer(const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
   return std::ranges::find_first_of(a, b) != a.end();
@@ -27,6 +33,8 @@ bool stops_moves(const Step& step) {
          (!step.is_nest() && step.typed() == nullptr && step.call()->kind != CallKind::Bookkeeping);
 }
 
+bool may_run(const Step& fused) { return interval_of(fused.eligibility.surplus).high >= 0; }
+
 class TiledMatmulGenerator {
  public:
   TiledMatmulGenerator(Program& program, const TargetInfo& target_info)
@@ -36,22 +44,19 @@ class TiledMatmulGenerator {
         epilogues_(program),
         made_(program.steps.size()) {}
 
-  int run() {
+  int run(Rewrites& rewrites) {
     const auto count_matmuls = [&] {
       return std::ranges::count_if(steps_, [](const Step& step) {
         return std::holds_alternative<Typed<Matmul>>(step.work);
       });
     };
     const auto matmuls = count_matmuls();
-    for (const auto generate :
-         {&TiledMatmulGenerator::generate_with, &TiledMatmulGenerator::generate_with_gather,
-          &TiledMatmulGenerator::generate_alone}) {
-      for (int position = 0; position < steps_.size(); ++position) {
-        check_interrupt();
-        const auto before = std::ssize(steps_);
-        if ((this->*generate)(position)) position -= static_cast<int>(before - std::ssize(steps_));
-      }
-    }
+    sweep(&TiledMatmulGenerator::generate_with);
+    sweep(&TiledMatmulGenerator::generate_with_gather);
+    rewrites.apply("shared_launch", [&] { return sweep(&TiledMatmulGenerator::join_with_later); });
+    rewrites.apply("row_scale", [&] { return sweep(&TiledMatmulGenerator::move_row_scale); });
+    sweep(&TiledMatmulGenerator::generate_alone);
+    settle();
     return static_cast<int>(matmuls - count_matmuls());
   }
 
@@ -64,6 +69,41 @@ class TiledMatmulGenerator {
   struct Host : OpenNest {
     int position = 0;
   };
+
+  // Offers each step to a function that may replace it, and others. Returns how many it took.
+  int sweep(bool (TiledMatmulGenerator::*generate)(int)) {
+    int count = 0;
+    for (int position = 0; position < steps_.size(); ++position) {
+      check_interrupt();
+      const auto before = std::ssize(steps_);
+      if (!(this->*generate)(position)) continue;
+      ++count;
+      position = std::max(position - static_cast<int>(before - std::ssize(steps_)), 0);
+    }
+    return count;
+  }
+
+  // A nest that is too small to run was kept in case it could share a launch. Its parts return.
+  void settle() {
+    std::vector<Step> settled;
+    for (Step& step : steps_) {
+      if (!step.unfused.empty() && !may_run(step)) {
+        std::ranges::move(step.unfused, std::back_inserter(settled));
+        continue;
+      }
+      if (!step.unfused.empty()) {
+        mark_computed(step);
+        attach_biases_of_parts(step);
+      }
+      settled.push_back(std::move(step));
+    }
+    steps_ = std::move(settled);
+  }
+
+  void mark_computed(const Step& step) {
+    for (const BufferId id : footprint_of(program_, step).writes)
+      program_.buffers[id].computed = true;
+  }
 
   const Typed<Matmul>* matmul_at(int position) const {
     const auto* const matmul = std::get_if<Typed<Matmul>>(&steps_[position].work);
@@ -133,7 +173,7 @@ class TiledMatmulGenerator {
 
   std::optional<LoopNest> whole_nest_at(int position) {
     const Step& step = steps_[position];
-    if (!step.unfused.empty() && !step.sequel) return step.nest();
+    if (!step.unfused.empty() && step.sequels.empty()) return step.nest();
     const Typed<Matmul>* const matmul = matmul_at(position);
     if (matmul == nullptr) return std::nullopt;
     return matmul->operation.kind == Matmul::Kind::Grouped
@@ -173,10 +213,65 @@ class TiledMatmulGenerator {
     const Step& map = steps_[source];
     const std::optional<GatheringMatmul> both = with_gathered_rows(nest, map.nest(), checked);
     if (!both) return false;
-    const Buffer buffer{.type = TensorType{DType::I64, map.device, {map.nest().extents[0]}, {1}},
-                        .storage = checked};
-    program_.buffers.push_back(buffer);
-    return try_replacing({source, position}, both->nest, both->checks);
+    add_buffer(program_, map.device, DType::I64, map.nest().extents[0]);
+    std::vector<LoopNest> sequels;
+    if (both->checks) sequels.push_back(*both->checks);
+    return try_replacing({source, position}, both->nest, sequels);
+  }
+
+  // Later matmuls of the same activations move up to this one.
+  bool join_with_later(int first) {
+    const Device device = steps_[first].device;
+    const std::optional<LoopNest> nest = whole_nest_at(first);
+    if (!nest || target_info_.is_tiled(device)) return false;
+    std::vector<LoopNest> nests{*nest};
+    std::vector<int> positions{first};
+    std::vector<BufferId> written = footprint_of(program_, steps_[first]).writes;
+    for (int position = first + 1;
+         position < steps_.size() && position <= first + kFarthestEpilogue &&
+         nests.size() < kMostJoinedMatmuls;
+         ++position) {
+      const Step& step = steps_[position];
+      if (step.mutates || (!step.is_nest() && matmul_at(position) == nullptr)) break;
+      const Footprint own = footprint_of(program_, step);
+      const auto next =
+          have_common_buffer(buffers_of(own), written) ? std::nullopt : whole_nest_at(position);
+      if (next && can_join_matmuls(*nest, *next)) {
+        nests.push_back(*next);
+        positions.push_back(position);
+      }
+      written = united(written, own.writes);
+    }
+    if (nests.size() < 2 || !try_replacing(positions, join_matmuls(nests), {}, true)) return false;
+    const auto joined = steps_.begin() + positions.back() + 1 - std::ssize(positions);
+    std::rotate(steps_.begin() + first, joined, joined + 1);
+    return true;
+  }
+
+  // The matmul before a norm takes its statistics, and the one after it applies them. The two are
+  // one step, since neither is of use without the other.
+  bool move_row_scale(int last) {
+    const std::optional<LoopNest> matmul = whole_nest_at(last);
+    if (!matmul || !target_info_.options.upcast_to_fp32) return false;
+    const std::vector<BufferId> reads = footprint_of(program_, steps_[last]).reads;
+    std::vector<BufferId> touched;  // on the way
+    for (int first = last - 1; first >= std::max(last - kFarthestEpilogue, 0); --first) {
+      const Step& step = steps_[first];
+      if (stops_moves(step)) break;
+      const Footprint own = footprint_of(program_, step);
+      if (step.sequels.size() == 1 && step.sequels[0].has_inner() &&
+          have_common_buffer(own.writes, reads) && !have_common_buffer(own.writes, touched)) {
+        const auto moved = with_row_scale_moved(program_, step.sequels[0], *matmul);
+        if (!moved || !is_only_for(moved->normalised, last)) return false;
+        auto whole = with_block_reductions(program_, step.device, step.nest(), moved->norm);
+        if (!whole) return false;
+        whole->sequels.push_back(moved->matmul);
+        return try_replacing({first, last}, with_final_roundings(whole->nest), whole->sequels,
+                             true);
+      }
+      touched = united(touched, buffers_of(own));
+    }
+    return false;
   }
 
   // With nothing to fuse, a tiled target's vendor is too likely to win, unless it is grouped.
@@ -197,41 +292,53 @@ class TiledMatmulGenerator {
         try_epilogue(host, with_reader_of_pairs(program_, host.nest, reader), positions)) {
       return true;
     }
+    if (!host.grouped && gains_from_block_reductions(reader)) {
+      const Device device = steps_[positions.back()].device;
+      const auto whole = with_block_reductions(program_, device, host.nest, reader);
+      if (whole && try_epilogue(host, whole->nest, positions, whole->sequels)) return true;
+    }
     const std::optional<PeeledReader> parts = peel_stored_elements(host.nest, reader);
-    return parts &&
-           try_epilogue(host, with_reader(program_, host.nest, parts->map), positions, parts->rest);
+    return parts && try_epilogue(host, with_reader(program_, host.nest, parts->map), positions,
+                                 {parts->rest});
   }
 
   bool try_epilogue(const OpenNest& host, const std::optional<LoopNest>& merged,
-                    const std::vector<int>& positions, const std::optional<LoopNest>& sequel = {}) {
-    const auto open = merged ? epilogues_.finished(*merged, positions) : std::nullopt;
+                    const std::vector<int>& positions, const std::vector<LoopNest>& sequels = {}) {
+    std::vector<BufferId> still_read;
+    for (const LoopNest& sequel : sequels)
+      still_read = united(still_read, footprint_of(program_, {sequel}).reads);
+    const auto open = merged ? epilogues_.finished(*merged, positions, still_read) : std::nullopt;
     const auto nest =
         open && host.grouped ? with_rows_in_groups(program_, *host.grouped, *open) : open;
     if (!nest ||
-        !(try_replacing(positions, *nest, sequel) ||
-          try_replacing(positions, with_divided_axes_split(*nest, nest->outer_rank), sequel))) {
+        !(try_replacing(positions, *nest, sequels) ||
+          try_replacing(positions, with_divided_axes_split(*nest, nest->outer_rank), sequels))) {
       return false;
     }
-    if (!sequel && !open->body.has(OpKind::SumOverRows))
+    if (sequels.empty() && !open->body.has(OpKind::SumOverRows))
       made_[positions.back() + 1 - positions.size()] = OpenNest{*open, host.grouped};
     return true;
   }
 
   // The nest takes the last of the positions, and the others go.
   bool try_replacing(const std::vector<int>& positions, const LoopNest& nest,
-                     const std::optional<LoopNest>& sequel = {}) {
+                     const std::vector<LoopNest>& sequels = {}, bool must_be_large = false) {
     Step fused{nest, steps_[positions.back()].device};
-    fused.sequel = sequel;
+    fused.sequels = sequels;
     const auto is_taken = [&](const LoopNest* part) {
       return target_info_.takes(fused.device, *part);
     };
     if (!std::ranges::all_of(fused.nests(), is_taken)) return false;
     fused.eligibility = target_info_.eligibility_of(fused.device, nest);
-    const auto& [surplus, needs_guards, is_timed] = fused.eligibility;
-    if (interval_of(surplus).high < 0) return false;
-    const bool needs_parts = is_timed || needs_guards || !is_nonnegative(surplus) || sequel;
-    for (const BufferId id : footprint_of(program_, fused).writes)
-      program_.buffers[id].computed = true;
+    auto& [surplus, needs_guards, is_timed] = fused.eligibility;
+    for (const LoopNest& sequel : sequels) {
+      if (Contraction::of(sequel))
+        surplus = min(surplus, target_info_.eligibility_of(fused.device, sequel).surplus);
+    }
+    if (!may_run(fused) && (must_be_large || !needs_guards)) return false;
+    const bool needs_parts =
+        is_timed || needs_guards || !is_nonnegative(surplus) || !sequels.empty();
+    if (!needs_parts) mark_computed(fused);
     for (const int position : positions) {
       const Step& part = steps_[position];
       fused.origins = united(fused.origins, part.origins);
@@ -239,7 +346,6 @@ class TiledMatmulGenerator {
       if (part.unfused.empty()) fused.unfused.push_back(part);
       fused.unfused.insert(fused.unfused.end(), part.unfused.begin(), part.unfused.end());
     }
-    attach_bias_of_parts(fused);
     steps_[positions.back()] = std::move(fused);
     for (size_t i = positions.size() - 1; i-- > 0;) {
       steps_.erase(steps_.begin() + positions[i]);
@@ -249,14 +355,19 @@ class TiledMatmulGenerator {
   }
 
   // The kernel's rival keeps the library's own way of adding a bias.
-  void attach_bias_of_parts(Step& fused) const {
+  void attach_biases_of_parts(Step& fused) const {
     std::vector<Step>& parts = fused.unfused;
     const Options& options = target_info_.options;
-    if (parts.size() == 2 && options.allows("matmul_epilogue") &&
-        !have_common_buffer(footprint_of(program_, parts[0]).writes,
-                            footprint_of(program_, fused).writes) &&
-        try_attaching_bias(program_, options, parts[0], parts[1])) {
-      parts.pop_back();
+    for (size_t i = 0; i + 1 < parts.size() && options.allows("matmul_epilogue"); ++i) {
+      const std::vector<BufferId> product = footprint_of(program_, parts[i]).writes;
+      const auto reads_it = [&](const Step& part) {
+        return have_common_buffer(footprint_of(program_, part).reads, product);
+      };
+      if (!have_common_buffer(product, footprint_of(program_, fused).writes) &&
+          std::ranges::count_if(parts, reads_it) == 1 &&
+          try_attaching_bias(program_, options, parts[i], parts[i + 1])) {
+        parts.erase(parts.begin() + static_cast<int>(i) + 1);
+      }
     }
   }
 
@@ -269,8 +380,8 @@ class TiledMatmulGenerator {
 
 }  // namespace
 
-int generate_matmuls(Program& program, const TargetInfo& target_info) {
-  return TiledMatmulGenerator(program, target_info).run();
+int generate_matmuls(Program& program, const TargetInfo& target_info, Rewrites& rewrites) {
+  return TiledMatmulGenerator(program, target_info).run(rewrites);
 }
 
 }  // namespace ferrite

@@ -2,6 +2,7 @@
 
 #include "ir/program.h"
 #include "ir/target_info.h"
+#include "passes/rewrite.h"
 
 namespace ferrite {
 
@@ -10,7 +11,7 @@ namespace ferrite {
 // candidate.
 //
 // Runs after fusion, so that a nest's epilogue is the very kernel that would follow the library.
-// It may add small buffers. Returns how many matmuls it took.
-int generate_matmuls(Program& program, const TargetInfo& target_info);
+// It may add buffers. Returns how many matmuls it took.
+int generate_matmuls(Program& program, const TargetInfo& target_info, Rewrites& rewrites);
 
 }  // namespace ferrite

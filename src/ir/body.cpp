@@ -214,7 +214,7 @@ void append(std::string& out, const Body& body) {
       operands.emplace_back(name_of(op.stored));
     if (op.kind == OpKind::Read || op.kind == OpKind::Part) operands.push_back(cat(op.ref));
     if (op.kind == OpKind::Random) operands.push_back(cat("stream ", op.integer));
-    if (op.kind == OpKind::Reduce || op.kind == OpKind::Scan) {
+    if (op.kind == OpKind::Reduce || op.kind == OpKind::Scan || op.kind == OpKind::ReduceColumns) {
       operands.emplace_back(name_of(op.reducer()));
     }
     if (!op.index.empty()) operands.push_back(cat("[", join(op.index), "]"));

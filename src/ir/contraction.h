@@ -4,6 +4,8 @@
 
 namespace ferrite {
 
+inline constexpr int kScaleBlock = 128;  // terms of an fp8 Dot that may share their scales
+
 // The matmuls in a nest: its Dots, whose terms are each an activation times a weight. All that
 // precedes a factor is its prologue, and all that follows a Dot is the epilogue.
 struct Contraction {

@@ -63,7 +63,7 @@ std::vector<bool> kept_buffers(const Program& program) {
 std::vector<const LoopNest*> Step::nests() const {
   std::vector<const LoopNest*> parts;
   if (is_nest()) parts.push_back(&nest());
-  if (sequel) parts.push_back(&*sequel);
+  for (const LoopNest& sequel : sequels) parts.push_back(&sequel);
   for (const LoopNest& member : batch) parts.push_back(&member);
   const TypedCall* const call = typed();
   if (call != nullptr && call->prologue) parts.push_back(&*call->prologue);
@@ -106,8 +106,8 @@ Footprint footprint_of(const Program& program, const Step& step) {
     std::erase(footprint.reads, id);
     std::erase(footprint.writes, id);
   }
-  // Nor does the step wait for what its nest hands to its sequel.
-  if (step.sequel) {
+  // Nor does the step wait for what its nest hands to its sequels.
+  if (!step.sequels.empty()) {
     for (const BufferId id : footprint.writes) std::erase(footprint.reads, id);
   }
   sort_unique(footprint.reads);
@@ -184,7 +184,7 @@ void append(std::string& out, const Step& step) {
   if (typed != nullptr && typed->generated)
     out += cat("or up to ", typed->generated->most_rows, " rows, ", typed->generated->nest);
   if (typed != nullptr && typed->epilogue) out += cat("epilogue ", *typed->epilogue);
-  if (step.sequel) out += cat("and then ", *step.sequel);
+  for (const LoopNest& sequel : step.sequels) out += cat("and then ", sequel);
   for (const LoopNest& member : step.batch) out += cat("and ", member);
   for (const Step& part : step.unfused) out += cat("or unfused, ", part);
 }

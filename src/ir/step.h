@@ -61,8 +61,8 @@ struct Step {
   // Steps that do a nest's work with a library's help. They run unless it is eligible.
   std::vector<Step> unfused{};
   Eligibility eligibility{};
-  // What such a nest leaves of their work. It follows the nest, and only the nest.
-  std::optional<LoopNest> sequel{};
+  // What such a nest leaves of their work. These follow the nest, and only the nest.
+  std::vector<LoopNest> sequels{};
   // Independent nests that share this one's launch. They differ from it only in buffers and
   // symbols.
   std::vector<LoopNest> batch{};
@@ -77,7 +77,7 @@ struct Step {
   TypedCall* typed() { return part<TypedCall>(*this); }
   const TypedCall* typed() const { return part<const TypedCall>(*this); }
 
-  // The step's own nest with its sequel or batch, or a typed call's prologue and epilogue.
+  // The step's own nest with its sequels or batch, or a typed call's prologue and epilogue.
   std::vector<const LoopNest*> nests() const;
 
  private:

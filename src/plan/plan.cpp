@@ -134,9 +134,11 @@ class Planner {
     instruction.work = KernelCall{};
     const Step& step = program_.steps[index];
     if (step.unfused.empty()) return;
-    std::optional<KernelCall> sequel;
-    if (step.sequel) sequel = plan_part(step, *step.sequel, index, instruction);
-    instruction.work = FusedCall{{}, plan_unfused(index), step.eligibility, std::move(sequel)};
+    FusedCall call{.kernel = {}, .unfused = {}, .eligibility = step.eligibility};
+    for (const LoopNest& sequel : step.sequels)
+      call.sequels.push_back(plan_part(step, sequel, index, instruction));
+    call.unfused = plan_unfused(index);
+    instruction.work = std::move(call);
   }
 
   KernelCall plan_part(const Step& step, const LoopNest& nest, int index,
@@ -149,10 +151,11 @@ class Planner {
   // What passes between the parts is their own to allocate and release.
   std::vector<Instruction> plan_unfused(int index) {
     std::vector<Instruction> parts;
-    std::vector<BufferId> touched;
+    std::map<BufferId, size_t> last_parts;
     for (const Step& step : program_.steps[index].unfused) {
+      for (const BufferId id : buffers_of(footprint_of(program_, step)))
+        last_parts[id] = parts.size();
       Instruction& part = parts.emplace_back();
-      touched = united(touched, buffers_of(footprint_of(program_, step)));
       if (step.is_nest()) {
         part.work = plan_part(step, step.nest(), index, part);
       } else {
@@ -160,10 +163,10 @@ class Planner {
       }
     }
     const std::vector<BufferId> shared = buffers_of(footprint_of(program_, program_.steps[index]));
-    for (const BufferId id : touched) {
+    for (const auto& [id, last] : last_parts) {
       if (std::ranges::binary_search(shared, id)) continue;
       uses_[id] = {};
-      parts.back().released.push_back(id);
+      parts[last].released.push_back(id);
     }
     return parts;
   }

@@ -125,7 +125,7 @@ struct FusedCall {
   KernelCall kernel;
   std::vector<Instruction> unfused;
   Eligibility eligibility{};
-  std::optional<KernelCall> sequel{};  // does what the kernel leaves of that work
+  std::vector<KernelCall> sequels{};  // do what the kernel leaves of that work
 };
 
 struct Allocation {

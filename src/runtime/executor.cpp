@@ -193,12 +193,19 @@ std::vector<Upcoming> Executor::upcoming(const Device& device,
   const auto add_fused = [&](const FusedCall& call) {
     const auto& [surplus, needs_guards, is_timed] = call.eligibility;
     if (!needs_guards || !is_known(call.kernel)) return;
-    std::vector<int64_t> own;
-    for (const int symbol : call.kernel.symbols) own.push_back(symbols[symbol]);
-    const bool passes = kernels_[call.kernel.kernel]->passes_guards(own, {});
+    const auto passes_guards = [&](const KernelCall& launch) {
+      if (!is_known(launch)) return false;
+      std::vector<int64_t> own;
+      for (const int symbol : launch.symbols) own.push_back(symbols[symbol]);
+      return kernels_[launch.kernel]->passes_guards(own, {});
+    };
+    const bool passes =
+        passes_guards(call.kernel) && std::ranges::all_of(call.sequels, passes_guards);
     const bool is_eligible = passes && evaluate(surplus, symbols) >= 0;
     if (passes) add(call.kernel, !is_eligible);
-    if (passes && call.sequel) add(*call.sequel, !is_eligible);
+    for (const KernelCall& sequel : call.sequels) {
+      if (passes) add(sequel, !is_eligible);
+    }
     for (const Instruction& part : call.unfused) {
       if (const auto* map = std::get_if<KernelCall>(&part.work))
         add(*map, is_eligible && !is_timed);

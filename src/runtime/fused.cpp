@@ -14,12 +14,13 @@ class FusedRunner final : public Runner {
  public:
   FusedRunner(const FusedCall& call, const RunnerContext& context)
       : call_(call),
-        code_(context.executable.kernels[call.kernel.kernel]),
-        runtime_(runtime_for(context.devices, code_.device)),
+        codes_(context.executable.kernels),
+        runtime_(runtime_for(context.devices, codes_[call.kernel.kernel].device)),
         choices_(context.choices),
-        guarded_(*context.kernels[call.kernel.kernel]),
-        kernel_(make_runner(call.kernel, context)),
-        sequel_(call.sequel ? make_runner(*call.sequel, context) : nullptr) {
+        kernels_(context.kernels),
+        launches_{&call.kernel} {
+    for (const KernelCall& sequel : call.sequels) launches_.push_back(&sequel);
+    for (const KernelCall* launch : launches_) generated_.push_back(make_runner(*launch, context));
     for (const Instruction& part : call.unfused) parts_.push_back(make_runner(part, context));
   }
 
@@ -30,38 +31,45 @@ class FusedRunner final : public Runner {
     const std::array candidates{Candidate{"unfused", [&] { run_parts(frame); }},
                                 Candidate{"generated", [&] { run_generated(frame); }}};
     const std::optional<int> chosen =
-        choices_.choose(runtime_, key_in(frame), candidates, {}, frame.stream(code_.device),
-                        frame.host(code_.device));
+        choices_.choose(runtime_, key_in(frame), candidates, {}, frame.stream(runtime_.device),
+                        frame.host(runtime_.device));
     candidates[chosen.value_or(0)].launch();
   }
 
  private:
   bool is_eligible(const Frame& frame) const {
     if (evaluate(call_.eligibility.surplus, frame.symbols()) < 0) return false;
-    if (!call_.eligibility.needs_guards) return true;
-    const auto& [kernel, buffers, symbols, batch] = call_.kernel;
+    return !call_.eligibility.needs_guards ||
+           std::ranges::all_of(
+               launches_, [&](const KernelCall* launch) { return passes_guards(*launch, frame); });
+  }
+
+  bool passes_guards(const KernelCall& launch, const Frame& frame) const {
+    const auto& [kernel, buffers, symbols, batch] = launch;
     Words<int64_t> values(symbols.size());
     Words<void*> pointers(buffers.size());
     std::ranges::transform(symbols, values.span().begin(),
                            [&](int symbol) { return frame.symbols()[symbol]; });
     std::ranges::transform(buffers, pointers.span().begin(),
                            [&](BufferId buffer) { return frame.data(buffer); });
-    return guarded_.passes_guards(values.span(), pointers.span());
+    return kernels_[kernel]->passes_guards(values.span(), pointers.span());
   }
 
   // Sizes between two powers of two share a choice.
   std::string key_in(const Frame& frame) const {
-    std::string key = code_.name;
-    for (const int symbol : call_.kernel.symbols)
-      key +=
-          cat(" ",
-              static_cast<int>(std::bit_width(static_cast<uint64_t>(frame.symbols()[symbol] - 1))));
+    std::string key;
+    for (const KernelCall* launch : launches_) {
+      key += cat(key.empty() ? "" : ", ", codes_[launch->kernel].name);
+      for (const int symbol : launch->symbols) {
+        const auto size = static_cast<uint64_t>(frame.symbols()[symbol]);
+        key += cat(" ", static_cast<int>(std::bit_width(size - 1)));
+      }
+    }
     return key;
   }
 
   void run_generated(Frame& frame) const {
-    kernel_->run(frame);
-    if (sequel_) sequel_->run(frame);
+    for (const auto& runner : generated_) runner->run(frame);
   }
 
   void run_parts(Frame& frame) const {
@@ -76,12 +84,12 @@ class FusedRunner final : public Runner {
   }
 
   const FusedCall& call_;
-  const KernelCode& code_;
+  const std::vector<KernelCode>& codes_;
   const DeviceRuntime& runtime_;
   Choices& choices_;
-  const Kernel& guarded_;
-  std::unique_ptr<Runner> kernel_, sequel_;
-  std::vector<std::unique_ptr<Runner>> parts_;
+  std::span<const std::shared_ptr<Kernel>> kernels_;
+  std::vector<const KernelCall*> launches_;  // the kernel and its sequels
+  std::vector<std::unique_ptr<Runner>> generated_, parts_;
 };
 
 }  // namespace

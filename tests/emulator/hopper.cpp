@@ -84,7 +84,8 @@ void for_each_element(const BoxMap& map, Box box, const char* start,
                       const std::function<void(char*, char*)>& visit) {
   uint64_t offset = start - shared_at(0);
   require(offset % (uint64_t{8} * map.swizzle_bytes) == 0, "a box that its swizzle does not fit");
-  for (uint64_t y = box.y; y < box.y + map.box[1]; ++y) {
+  for (unsigned line = 0; line < map.box[1]; ++line) {
+    const uint64_t y = box.y + line;  // a negative one wraps, and so lies outside
     for (uint64_t x = box.x; x < box.x + map.box[0]; ++x, offset += map.strides[0]) {
       const bool is_inside = x < map.sizes[0] && y < map.sizes[1] && box.z < map.sizes[2];
       const uint64_t place = x * map.strides[0] + y * map.strides[1] + box.z * map.strides[2];
@@ -110,6 +111,7 @@ void load_box(unsigned rank, char* to, Box box, void* barrier) {
 }
 
 void store_box(const char* from, Box box) {
+  require(static_cast<int>(box.x | box.y | box.z) >= 0, "a store that starts before its tensor");
   groups_of(kStores).back().emplace_back([=, map = *static_cast<const BoxMap*>(box.map)] {
     for_each_element(map, box, from, [&](const char* shared, char* global) {
       if (global != nullptr) std::memcpy(global, shared, map.strides[0]);

@@ -61,12 +61,8 @@ inline void ptx_store_box(const char* from, const TensorMap& map, unsigned x, un
   emulator::device.hopper->store_box(from, {&map, x, y, z});
 }
 
-inline void ptx_copy_sixteen(char* to, const void* from, bool exists) {
-  struct alignas(16) Bytes {
-    char each[16];
-  };
-  *reinterpret_cast<Bytes*>(to) = exists ? *static_cast<const Bytes*>(from) : Bytes{};
-}
+inline void ptx_commit_copies() {}
+inline void ptx_await_copy_groups(int) {}
 
 inline void ptx_arrive_after_copies(void* barrier) { ptx_barrier_arrive(barrier); }
 

@@ -36,9 +36,12 @@ class CudaTarget final : public Target {
 
   const Chip& chip() const override { return hardware_.chip; }
 
-  // Only a timing can promise that a kernel beats the library.
+  // Only a timing can promise that a kernel beats the library. On Blackwell's data centre chips,
+  // mma.sync reaches too little of the tensor cores' peak to be worth timing.
   bool generates_matmuls(const Options& options) const override {
-    return hardware_.has_wgmma && (options.may_time() || options.enabled.contains("matmul_kernel"));
+    const int major = hardware_.architecture / 10;
+    if (options.enabled.contains("matmul_kernel")) return major >= 8;
+    return options.may_time() && (hardware_.has_wgmma || major == 8 || major == 12);
   }
   Eligibility eligibility_of(const LoopNest& nest, bool is_forced) const override {
     return gemm_eligibility(nest, hardware_, is_forced);

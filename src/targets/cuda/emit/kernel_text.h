@@ -53,7 +53,7 @@ struct KernelText {
   SourceWriter out{1};
   std::string block = "blockIdx.x";       // its number, as a map or a reduction takes it
   std::string definitions;                // of the kernel's own helpers
-  std::map<OpId, TensorMap> tensor_maps;  // that of operation n is the argument m<n>
+  std::map<OpId, TensorMap> tensor_maps;  // number n is the argument m<n>
   int shared_bytes = 0;                   // given at launch
 };
 

@@ -2,17 +2,20 @@
 
 #include <algorithm>
 
+#include <cstdlib>
 #include "codegen/access.h"
 #include "targets/cuda/matmul/gemm_nest.h"
+#include "targets/cuda/matmul/mma_loop.h"
 
 namespace ferrite::cuda {
 namespace {
 
-// Fewer results than this are read back too quickly for fusion to matter.
-constexpr int64_t kFewestResults = 1 << 20;
-// With nothing to fuse the gain is a few percent, and only where the tiles fill the chip.
-constexpr double kFewestPlainResults = 1 << 21;
-constexpr double kFewestPlainMultiplications = int64_t{1} << 33;
+// Below either of these the gain is a few microseconds, which does not repay a build, unless the
+// matmul is as long as the third says.
+constexpr int64_t kFewestResults = 1 << 22, kFewestRows = 2048;
+constexpr int64_t kManyMultiplications = int64_t{1} << 36;
+// With nothing to fuse, a kernel gains only where its epilogue is a good part of its time.
+constexpr int64_t kLongestPlainDepth = 1280;
 
 // The libraries scale a product and add a bias for nothing.
 bool has_work_to_fuse(const LoopNest& nest, const GemmNest& gemm) {
@@ -44,35 +47,35 @@ bool has_work_to_fuse(const LoopNest& nest, const GemmNest& gemm) {
 bool may_beat_library_alone(const LoopNest& nest, const GemmNest& gemm) {
   const DType type = nest.body[gemm.dots[0]].stored;
   if (gemm.groups || type == DType::I8) return true;
-  const Expr multiplications = product(nest.extents);
-  return is_half(type) && multiplications.is_constant() &&
-         nominal(multiplications) >= kFewestPlainMultiplications &&
-         nominal(product(nest.outer())) >= kFewestPlainResults;
+  return is_half(type) && product(nest.extents).is_constant() &&
+         (nest.extents[kDepthAxis].constant() <= kLongestPlainDepth || std::getenv("GEMM_PLAIN"));
 }
 
-// These forms are not yet trusted on a GPU: see docs/matmul.md.
-bool is_experimental(const Body& body, const GemmNest& gemm) {
-  const auto is_not_half = [&](const TiledAccess& access) {
-    return !is_half(body[access.id].stored);
-  };
-  return gemm.gather || gemm.addend || gemm.is_grouped_along(kDepthAxis) ||
-         body[gemm.dots[0]].stored == DType::F32 || body.has(OpKind::Random) ||
-         std::ranges::any_of(gemm.loads, is_not_half) ||
-         std::ranges::any_of(gemm.stores, is_not_half);
+// How far the matmuls are above the least size that is worth a kernel.
+Expr surplus_of(std::span<const GemmPart> parts) {
+  const auto& [nest, gemm] = parts[0];
+  Expr columns = 0;
+  for (const GemmPart& part : parts)
+    columns = columns + part.nest.extents[kColumnAxis] * std::ssize(part.gemm.dots);
+  const Expr batches = gemm.is_grouped_along(kRowAxis) ? 1 : nest.extents[kBatchAxis];
+  const Expr rows = batches * nest.extents[kRowAxis];
+  const Expr surplus = min(rows - kFewestRows, rows * columns - kFewestResults);
+  if (gemm.groups) return surplus;
+  return max(surplus, rows * columns * nest.extents[kDepthAxis] - kManyMultiplications);
 }
 
 }  // namespace
 
 Eligibility gemm_eligibility(const LoopNest& nest, const Hardware& hardware, bool is_forced) {
   const int lanes = natural_lanes(nest, hardware.chip);
-  const auto gemm = GemmNest::of(nest, {true, true, lanes, alignment_sizes(nest, lanes)});
-  if (!gemm ||
-      (!is_forced && !has_work_to_fuse(nest, *gemm) && !may_beat_library_alone(nest, *gemm)))
-    return Eligibility::never();
-  if (!is_forced && is_experimental(nest.body, *gemm)) return Eligibility::never();
-  const Expr results = product(nest.outer().subspan(gemm->is_grouped_along(kRowAxis) ? 1 : 0));
-  return {.surplus = results * std::ssize(gemm->dots) - (is_forced ? 1 : kFewestResults),
-          .needs_guards = true};
+  const std::vector<GemmPart> parts =
+      gemm_parts(nest, {true, true, lanes, alignment_sizes(nest, lanes)});
+  if (parts.empty() || (!hardware.has_wgmma && !suits_mma_loop(parts))) return Eligibility::never();
+  if (is_forced) return {.surplus = product(nest.outer()) - 1, .needs_guards = true};
+  const GemmNest& gemm = parts[0].gemm;
+  const bool may_gain = parts.size() > 1 || has_work_to_fuse(parts[0].nest, gemm) ||
+                        (hardware.has_wgmma && may_beat_library_alone(parts[0].nest, gemm));
+  return {.surplus = may_gain ? surplus_of(parts) : -1, .needs_guards = true};
 }
 
 }  // namespace ferrite::cuda

@@ -5,7 +5,7 @@
 
 namespace ferrite::cuda {
 
-// As Target::eligibility_of: when a Hopper matmul may gain enough over the library to repay a
+// As Target::eligibility_of: when a generated matmul may gain enough over the library to repay a
 // build.
 Eligibility gemm_eligibility(const LoopNest& nest, const Hardware& hardware, bool is_forced);
 

@@ -1,6 +1,9 @@
 #include "targets/cuda/matmul/emit.h"
 
+#include "support/error.h"
+#include "targets/cuda/matmul/block_scales.h"
 #include "targets/cuda/matmul/epilogue.h"
+#include "targets/cuda/matmul/mma_loop.h"
 #include "targets/cuda/matmul/row_gather.h"
 #include "targets/cuda/matmul/tile_walk.h"
 #include "targets/cuda/matmul/wgmma.h"
@@ -10,34 +13,79 @@ namespace {
 
 constexpr int kDescriptorUnit = 16;  // bytes
 
+// Writes one matmul's share of each of a kernel's roles.
 class GemmWriter {
  public:
-  explicit GemmWriter(KernelText& kernel)
-      : text_(kernel),
-        kernel_(kernel),
-        out_(kernel.out),
-        gemm_(text_.gemm),
-        shape_(text_.shape),
-        epilogue_(text_),
-        line_(text_.line()) {}
-
-  Expr write() {
-    kernel_.definitions = wgmma_definition(kernel_.body, gemm_, shape_.columns);
+  explicit GemmWriter(GemmText& text)
+      : text_(text),
+        kernel_(text.kernel),
+        out_(text.out),
+        gemm_(text.gemm),
+        shape_(text.shape),
+        epilogue_(text),
+        line_(text.line()) {
     add_maps(gemm_.operands);
     if (gemm_.addend) add_maps(gemm_.addend->operands);
-    write_setup();
-    out_.open("if (warp < ", kWarpgroupWarps, ")");
-    write_producer();
+  }
+
+  Expr tiles() const { return tile_count(text_); }
+
+  // For the whole launch, from any of its parts.
+  void declare() {
+    out_.line("char* const shared = ptx_dynamic_shared();");
+    out_.line("u64* const turns = reinterpret_cast<u64*>(shared + ", text_.shared.barriers, ");");
+    out_.line("u64* const staging_barriers = turns + ", kConsumers + 2 * shape_.stages, ";");
+    out_.line("Pipeline<", shape_.stages, ", ", shape_.stage_bytes(), ", ", shape_.cluster,
+              "> pipeline{shared, turns + ", kConsumers, "};");
+    // The shuffle tells the compiler that a warp's threads agree.
+    out_.line(
+        "const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32), lane = threadIdx.x % 32;");
+    out_.line("const u32 rank = blockIdx.x % ", shape_.cluster, ";");
+    declare_steps("steps", gemm_.operands);
+    if (gemm_.addend) declare_steps("addend_steps", gemm_.addend->operands);
+  }
+
+  void init_barriers() {
+    epilogue_.init_barriers();
+    if (text_.part > 0) return;
+    out_.line("pipeline.init(", shape_.takes_turns() ? kWarpgroupWarps : kConsumerWarps,
+              gemm_.gather ? cat(", ", kWarpgroupWarps * kWarp) : "", ");");
+    for (int consumer = 0; consumer < kConsumers && shape_.takes_turns(); ++consumer)
+      out_.line("ptx_barrier_init(turns + ", consumer, ", ", kWarpgroupWarps, ");");
+  }
+
+  void produce() {
+    out_.open();
+    open_tile_loop(text_, 1);
+    if (gemm_.gather) locate_gathered_rows(text_);
+    if (gemm_.addend) fill_stages("addend_steps", gemm_.addend->operands);
+    fill_stages("steps", gemm_.operands);
+    close_tile_loop(text_);
     out_.close();
-    out_.open("else");
-    write_consumer();
-    out_.close();
-    if (shape_.cluster > 1) {
-      // No block may end while another can still arrive at its barriers.
-      out_.line("__syncwarp();");
-      out_.line("ptx_cluster_sync();");
+  }
+
+  void consume(bool is_last) {
+    const bool turns = shape_.takes_turns();
+    const char* const all_steps = gemm_.addend ? "(addend_steps + steps)" : "steps";
+    if (turns && text_.part == 0) out_.line("pipeline.ring.skip(consumer * ", all_steps, ");");
+    out_.open();
+    epilogue_.declare();
+    open_tile_loop(text_, turns ? kConsumers : 1);
+    epilogue_.start_loads();
+    out_.line(name_of(kernel_.body[gemm_.dots[0]].dtype), " sums[", shape_.row_blocks(), "][",
+              shape_.columns / 2, gemm_.promotes ? "] = {};" : "];");
+    if (turns) out_.line("ptx_barrier_wait(turns + consumer, turn);");
+    gemm_.promotes ? write_promoting_loop() : write_main_loops();
+    if (turns) {
+      out_.line("if (lane == 0) ptx_barrier_arrive(turns + (consumer ^ 1));");
+      out_.line("turn ^= 1;");
+      out_.line("pipeline.ring.skip(", all_steps, ");");
     }
-    return block_count(text_);
+    if (!gemm_.promotes) finish_products();
+    epilogue_.write();
+    close_tile_loop(text_);
+    epilogue_.finish(is_last);
+    out_.close();
   }
 
  private:
@@ -75,52 +123,16 @@ class GemmWriter {
     out_.line("const u32 ", name, " = ", kernel_.count(ceil_div(operands.depth, line_)), ";");
   }
 
-  void write_setup() {
-    const int warps = shape_.takes_turns() ? kWarpgroupWarps : kConsumerWarps;
-    out_.line("char* const shared = ptx_dynamic_shared();");
-    out_.line("u64* const turns = reinterpret_cast<u64*>(shared + ", text_.shared.barriers, ");");
-    out_.line("u64* const staging_barriers = turns + ", kConsumers + 2 * shape_.stages, ";");
-    out_.line("Pipeline<", shape_.stages, ", ", shape_.stage_bytes(), ", ", shape_.cluster,
-              "> pipeline{shared, turns + ", kConsumers, "};");
-    // The shuffle tells the compiler that a warp's threads agree.
-    out_.line(
-        "const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0, 32), lane = threadIdx.x % 32;");
-    out_.line("const u32 rank = blockIdx.x % ", shape_.cluster, ";");
-    declare_steps("steps", gemm_.operands);
-    if (gemm_.addend) declare_steps("addend_steps", gemm_.addend->operands);
-    out_.open("if (threadIdx.x == 0)");
-    for (const auto& [id, map] : kernel_.tensor_maps) out_.line("ptx_prefetch_map(m", id, ");");
-    out_.line("pipeline.init(", warps, gemm_.gather ? cat(", ", kWarpgroupWarps * kWarp) : "",
-              ");");
-    for (int consumer = 0; consumer < kConsumers && shape_.takes_turns(); ++consumer)
-      out_.line("ptx_barrier_init(turns + ", consumer, ", ", kWarpgroupWarps, ");");
-    epilogue_.init_barriers();
-    out_.line("ptx_publish_barriers();");
-    out_.close();
-    out_.line("__syncthreads();");
-    if (shape_.cluster > 1) kernel_.write({"ptx_cluster_arrive();", "ptx_cluster_wait();"});
-    kernel_.await_earlier_kernels();
-  }
-
   void open_step_loop(const char* steps) {
     out_.line("#pragma unroll 1");
     out_.open("for (u32 step = 0; step < ", steps, "; ++step, pipeline.ring.advance())");
   }
 
-  void write_producer() {
-    out_.line("ptx_give_registers();");
-    out_.open(gemm_.gather ? "" : "if (warp == 0 && ptx_elect())");
-    open_tile_loop(text_, "", 1);
-    if (gemm_.gather) locate_gathered_rows(text_);
-    if (gemm_.addend) fill_stages("addend_steps", gemm_.addend->operands);
-    fill_stages("steps", gemm_.operands);
-    out_.close();
-    out_.close();
-  }
-
   void fill_stages(const char* steps, const GemmOperands& operands) {
     open_step_loop(steps);
-    out_.line("const u32 depth = step * ", line_, ";");
+    const bool ends_with_group = gemm_.is_grouped_along(kDepthAxis);  // see GemmText::add_map
+    out_.line("const int depth = ", ends_with_group ? "group_length + (step - steps)" : "step",
+              " * ", line_, ";");
     out_.line("pipeline.await_free();");
     if (gemm_.gather) copy_gathered_lines(text_);
     out_.open(gemm_.gather ? "if (warp == 0 && ptx_elect())" : "");
@@ -134,34 +146,6 @@ class GemmWriter {
     }
     out_.close();
     out_.close();
-  }
-
-  void write_consumer() {
-    const bool turns = shape_.takes_turns();
-    const char* const all_steps = gemm_.addend ? "(addend_steps + steps)" : "steps";
-    out_.line("ptx_take_registers();");
-    out_.line("const u32 consumer = warp / ", kWarpgroupWarps,
-              " - 1, own_rows = ", turns ? "0" : times("consumer", shape_.consumer_rows), ";");
-    epilogue_.declare();
-    if (turns) {
-      out_.line("u32 turn = consumer ^ 1;");
-      out_.line("pipeline.ring.skip(consumer * ", all_steps, ");");
-    }
-    open_tile_loop(text_, turns ? "consumer" : "", turns ? kConsumers : 1);
-    epilogue_.start_loads();
-    out_.line(name_of(kernel_.body[gemm_.dots[0]].dtype), " sums[", shape_.row_blocks(), "][",
-              shape_.columns / 2, gemm_.promotes ? "] = {};" : "];");
-    if (turns) out_.line("ptx_barrier_wait(turns + consumer, turn);");
-    gemm_.promotes ? write_promoting_loop() : write_main_loops();
-    if (turns) {
-      out_.line("if (lane == 0) ptx_barrier_arrive(turns + (consumer ^ 1));");
-      out_.line("turn ^= 1;");
-      out_.line("pipeline.ring.skip(", all_steps, ");");
-    }
-    if (!gemm_.promotes) finish_products();
-    epilogue_.write();
-    out_.close();
-    epilogue_.finish();
   }
 
   void open_consumer_step(const char* steps) {
@@ -224,20 +208,25 @@ class GemmWriter {
   // The other consumer's products fill the time in which this one adds.
   void write_promoting_loop() {
     out_.line("f32 part[1][", shape_.columns / 2, "];");
+    if (gemm_.scales) load_first_scales(text_);
     open_consumer_step("steps");
+    if (gemm_.scales) advance_scales(text_);
     for (int block = 0; block < shape_.row_blocks(); ++block) {
       multiply("part", block, 1, "k");
       out_.line("ptx_wgmma_wait(0);");
       out_.line("pin_sums(part);");
       if (block + 1 == shape_.row_blocks()) out_.line("pipeline.release(pipeline.ring.slot);");
-      out_.line("UNROLL for (int i = 0; i < ", shape_.columns / 2, "; ++i) sums[", block,
-                "][i] += part[0][i];");
+      const std::string sum = cat("sums[", block, "][i]");
+      out_.line("UNROLL for (int i = 0; i < ", shape_.columns / 2, "; ++i) ", sum,
+                gemm_.scales ? cat(" = fused_multiply_add(part[0][i], ", scale_of_sum(text_, block),
+                                   ", ", sum, ");")
+                             : " += part[0][i];");
       out_.line("pin_sums(sums);");
     }
     out_.close();
   }
 
-  GemmText text_;
+  GemmText& text_;
   KernelText& kernel_;
   SourceWriter& out_;
   const GemmNest& gemm_;
@@ -246,8 +235,87 @@ class GemmWriter {
   int line_;  // elements
 };
 
+// Each role goes through the parts in turn, so a part's last wave of tiles is filled by the next's.
+class LaunchWriter {
+ public:
+  LaunchWriter(KernelText& kernel, std::vector<GemmPart> parts)
+      : kernel_(kernel),
+        out_(kernel.out),
+        shape_(GemmShape::of(kernel.tiling)),
+        parts_(std::move(parts)) {}
+
+  Expr write() {
+    kernel_.definitions = wgmma_definition(parts_[0].nest.body, parts_[0].gemm, shape_.columns);
+    Expr tiles = 0;
+    for_each_part([&](GemmWriter& writer, int part) {
+      if (part == 0) writer.declare();
+      tiles = tiles + writer.tiles();
+    });
+    write_setup();
+    out_.open("if (warp < ", kWarpgroupWarps, ")");
+    write_producer();
+    out_.close();
+    out_.open("else");
+    write_consumer();
+    out_.close();
+    // No block may end while another can still arrive at its barriers.
+    if (shape_.cluster > 1) kernel_.write({"__syncwarp();", "ptx_cluster_sync();"});
+    return block_count(shape_, tiles);
+  }
+
+ private:
+  void for_each_part(const std::function<void(GemmWriter&, int)>& visit) {
+    for (int part = 0; part < parts_.size(); ++part) {
+      kernel_.write_part({parts_[part].nest, kernel_.tiling}, [&](KernelText& own) {
+        GemmText text(own, kernel_, parts_[part].gemm, part);
+        GemmWriter writer(text);
+        visit(writer, part);
+      });
+    }
+  }
+
+  void write_setup() {
+    out_.open("if (threadIdx.x == 0)");
+    for (const auto& [id, map] : kernel_.tensor_maps) out_.line("ptx_prefetch_map(m", id, ");");
+    for_each_part([](GemmWriter& writer, int /*part*/) { writer.init_barriers(); });
+    out_.line("ptx_publish_barriers();");
+    out_.close();
+    out_.line("__syncthreads();");
+    if (shape_.cluster > 1) kernel_.write({"ptx_cluster_arrive();", "ptx_cluster_wait();"});
+    kernel_.await_earlier_kernels();
+  }
+
+  void write_producer() {
+    out_.line("ptx_give_registers();");
+    out_.open(parts_[0].gemm.gather ? "" : "if (warp == 0 && ptx_elect())");
+    start_tile_walk(out_, shape_, "");
+    for_each_part([](GemmWriter& writer, int /*part*/) { writer.produce(); });
+    out_.close();
+  }
+
+  void write_consumer() {
+    const bool turns = shape_.takes_turns();
+    out_.line("ptx_take_registers();");
+    out_.line("const u32 consumer = warp / ", kWarpgroupWarps,
+              " - 1, own_rows = ", turns ? "0" : times("consumer", shape_.consumer_rows), ";");
+    if (turns) out_.line("u32 turn = consumer ^ 1;");
+    start_tile_walk(out_, shape_, turns ? "consumer" : "");
+    for_each_part([&](GemmWriter& writer, int part) { writer.consume(part + 1 == parts_.size()); });
+  }
+
+  KernelText& kernel_;
+  SourceWriter& out_;
+  GemmShape shape_;
+  std::vector<GemmPart> parts_;
+};
+
 }  // namespace
 
-Expr write_gemm(KernelText& kernel) { return GemmWriter(kernel).write(); }
+Expr write_gemm(KernelText& kernel) {
+  std::vector<GemmPart> parts = gemm_parts(kernel.nest, kernel.assumptions);
+  if (parts.empty()) throw InternalError(cat(kernel.tiling, " cannot run\n", kernel.nest));
+  if (GemmShape::of(kernel.tiling).has_wgmma) return LaunchWriter(kernel, std::move(parts)).write();
+  return write_mma_gemm(kernel, parts[0].gemm);
+}
 
 }  // namespace ferrite::cuda

@@ -4,7 +4,8 @@
 
 namespace ferrite::cuda {
 
-// A matmul of any size on Hopper, as its GemmShape says. Gives its number of blocks.
+// A matmul of any size, or several that share a launch, as its GemmShape says. Gives its number of
+// blocks. This is Hopper's way; mma_loop.h has the other.
 //
 // The grid is persistent: a block stays on its multiprocessor, and takes tile after tile. One
 // thread of its first warpgroup, the producer, has the copy engine fill stages of shared memory

@@ -37,19 +37,24 @@ GemmEpilogue::GemmEpilogue(GemmText& text)
   }
 }
 
+std::string GemmEpilogue::barriers() const {
+  return cat("staging_barriers + ", text_.part * kConsumerWarps * kMostLoadSlots);
+}
+
 void GemmEpilogue::init_barriers() {
   if (gemm_.loads.empty()) return;
-  out_.line("for (int i = 0; i < ", kConsumerWarps * shared_.load_slots,
-            "; ++i) ptx_barrier_init(staging_barriers + i, 1);");
+  out_.line("for (int i = 0; i < ", kConsumerWarps * shared_.load_slots, "; ++i) ptx_barrier_init(",
+            barriers(), " + i, 1);");
 }
 
 void GemmEpilogue::declare() {
   out_.line("const u32 member = lane % ", kMembers, ", quad = lane / ", kMembers, ";");
+  if (gemm_.stores.empty() && gemm_.loads.empty()) return;
   out_.line("char* const staging = shared + ", shared_.staging, " + (warp - ", kWarpgroupWarps,
             ") * ", shared_.warp_bytes, ";");
   out_.line("Ring<", shared_.store_slots, "> stored;");
   if (gemm_.loads.empty()) return;
-  out_.line("u64* const arrived = staging_barriers + (warp - ", kWarpgroupWarps, ") * ",
+  out_.line("u64* const arrived = ", barriers(), " + (warp - ", kWarpgroupWarps, ") * ",
             shared_.load_slots, ";");
   out_.line("Ring<", shared_.load_slots, "> loaded;");
 }
@@ -216,12 +221,13 @@ void GemmEpilogue::evaluate() {
       draw_together(strip, id);
     }
   }
-  std::vector<OpId> roots, row_sums;
+  std::vector<OpId> roots, row_sums, column_reductions;
   for (const OpId id : writes_of(body)) {
     const OpId value = body[id].args[0];
     const bool sums_rows = body[value].kind == OpKind::SumOverRows;
-    if (sums_rows) row_sums.push_back(id);
-    const OpId root = sums_rows ? body[value].args[0] : is_among(gemm_.stores, id) ? value : id;
+    const bool reduces = sums_rows || body[value].kind == OpKind::ReduceColumns;
+    if (reduces) (sums_rows ? row_sums : column_reductions).push_back(id);
+    const OpId root = reduces ? body[value].args[0] : is_among(gemm_.stores, id) ? value : id;
     if (std::ranges::count(roots, root) == 0) roots.push_back(root);
   }
   if (!gemm_.loads.empty()) out_.line("ptx_barrier_wait(arrived + loaded.slot, loaded.parity);");
@@ -235,6 +241,7 @@ void GemmEpilogue::evaluate() {
   strip.run(roots, exists());
   store_piece(strip);
   for (const OpId store : row_sums) sum_rows(strip, store);
+  for (const OpId store : column_reductions) reduce_columns(strip, store);
 }
 
 std::string GemmEpilogue::exists() const {
@@ -264,6 +271,34 @@ void GemmEpilogue::sum_rows(const Strip& strip, OpId store) {
   Strip totals(kernel_, std::move(points));
   totals.define(sum, cat("totals[", u, "]"));
   totals.run({store}, all_of({rows_.holds(kernel_, ""), columns_.holds(kernel_, column)}));
+  out_.close();
+}
+
+// A quad holds a block's columns, in each of its two rows.
+void GemmEpilogue::reduce_columns(const Strip& strip, OpId store) {
+  const OpId id = kernel_.body[store].args[0];
+  const Op& op = kernel_.body[id];
+  const std::string_view merge = name_of(op.reducer() == Reducer::Sum ? OpKind::Add : OpKind::Max);
+  const int blocks = shape_.piece_columns / static_cast<int>(op.integer);
+  const int packs = strip.points().packs, each = packs / blocks;
+  out_.open();
+  out_.line("f32 totals[", 2 * blocks, "];");
+  out_.open("UNROLL for (int u = 0; u < ", packs, "; ++u) UNROLL for (int l = 0; l < 2; ++l)");
+  out_.line("const f32 term = ", strip.value(op.args[0]), ";");
+  out_.line("f32& total = totals[u / ", each, " * 2 + u % 2];");
+  out_.line("total = u % ", each, " < 2 && l == 0 ? term : ", merge, "(total, term);");
+  out_.close();
+  out_.line("merge_over_members(totals, [](f32 a, f32 b) { return ", merge, "(a, b); });");
+  const std::string column = cat("u / 2 * ", op.integer);
+  Points points{.packing = Packing(kernel_.nest, kernel_.assumptions, kColumnAxis, 1),
+                .packs = 2 * blocks};
+  points.coordinates = rows_.coordinates(kernel_, cat("idx(", kPairRow, ")"));
+  for (std::string& line : columns_.coordinates(kernel_, cat("idx(", column, ")")))
+    points.coordinates.push_back(std::move(line));
+  Strip totals(kernel_, std::move(points));
+  totals.define(id, "totals[u]");
+  totals.run({store}, all_of({"member == 0", rows_.holds(kernel_, kPairRow),
+                              columns_.holds(kernel_, column)}));
   out_.close();
 }
 
@@ -307,8 +342,10 @@ void GemmEpilogue::store_piece(const Strip& strip) {
   if (!gemm_.loads.empty()) out_.line("loaded.advance();");
 }
 
-void GemmEpilogue::finish() {
-  if (!gemm_.stores.empty()) out_.line("ptx_await_stores();");
+// The next matmul of the launch needs only the staging back.
+void GemmEpilogue::finish(bool is_last) {
+  if (is_last) return out_.line("ptx_await_stores();");
+  kernel_.write({"ptx_await_store_reads(0);", "__syncwarp();"});
 }
 
 }  // namespace ferrite::cuda

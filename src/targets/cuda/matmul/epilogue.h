@@ -8,7 +8,7 @@ namespace ferrite::cuda {
 // Writes what a consumer does with a tile's `sums`. Each warp works alone, through pieces of 16
 // rows, and a thread evaluates the body at the points whose sums it holds. Tiled accesses go by the
 // copy engine through the warp's staging, so that they reach memory in whole lines and nothing
-// waits for a store.
+// waits for a store. Without a copy engine, threads make all accesses themselves.
 class GemmEpilogue {
  public:
   explicit GemmEpilogue(GemmText& text);
@@ -18,7 +18,7 @@ class GemmEpilogue {
   void declare();
   void start_loads();  // of a tile, before its main loop
   void write();
-  void finish();
+  void finish(bool is_last);
 
  private:
   void locate(const std::string& piece);
@@ -28,6 +28,8 @@ class GemmEpilogue {
   void draw_together(Strip& strip, OpId id);
   void evaluate();
   void sum_rows(const Strip& strip, OpId store);
+  void reduce_columns(const Strip& strip, OpId store);
+  std::string barriers() const;
   void store_piece(const Strip& strip);
   Points points() const;
   std::string exists() const;

@@ -3,37 +3,38 @@
 #include <algorithm>
 
 #include "support/integer.h"
-#include "targets/cuda/emit/kernel_text.h"
 
 namespace ferrite::cuda {
 namespace {
 
 constexpr int kMostDynamicBytes = 227 << 10;
-constexpr int kBarrierBytes = 1 << 10;  // room for all of them
+constexpr int kBarrierBytes = 3 << 10;  // room for all of them
 constexpr int kSwizzlePeriod = 1 << 10;
-constexpr int kMostLoadSlots = 8;
 
 }  // namespace
 
 GemmShape GemmShape::of(const Tiling& tiling) {
-  return {tiling.tile.at(0), tiling.tile.at(1), tiling.rows_each,     tiling.cluster,
-          tiling.stages,     tiling.lanes,      tiling.programs.at(0)};
+  return {tiling.tile.at(0), tiling.tile.at(1), tiling.rows_each,      tiling.cluster,
+          tiling.stages,     tiling.lanes,      tiling.programs.at(0), tiling.warps == 0};
 }
 
 Tiling GemmShape::tiling() const {
   return {.skeleton = Skeleton::Row,
           .lanes = piece_columns,
-          .inner_threads = (kWarpgroupWarps + kConsumerWarps) * kWarp,
+          .inner_threads = threads(),
           .cluster = cluster,
           .rows_each = consumer_rows,
           .blocks_per_core = 1,
           .tile = {rows, columns},
           .programs = {blocks},
+          .warps = has_wgmma ? 0 : threads() / kWarp,
           .stages = stages};
 }
 
 int sum_registers(const GemmNest& gemm, const GemmShape& shape) {
-  return (shape.row_blocks() + (gemm.promotes ? 1 : 0)) * shape.columns / 2;
+  const bool scales_columns = gemm.scales && gemm.scales->is_by_column;
+  return (shape.row_blocks() + (gemm.promotes ? 1 : 0) + (scales_columns ? 1 : 0)) * shape.columns /
+         2;
 }
 
 int box_bytes(const Op& access, const GemmShape& shape) {
@@ -52,6 +53,13 @@ std::optional<SharedLayout> SharedLayout::of(const Body& body, const GemmNest& g
                                              const GemmShape& shape) {
   SharedLayout layout;
   layout.staging = shape.stages * shape.stage_bytes();
+  layout.bytes = layout.staging;
+  if (!shape.has_wgmma) return layout;
+  const int spare = kMostDynamicBytes - kBarrierBytes - layout.staging;
+  if (spare < 0) return std::nullopt;
+  layout.warp_bytes = spare / kConsumerWarps / kSwizzlePeriod * kSwizzlePeriod;
+  layout.barriers = layout.staging + kConsumerWarps * layout.warp_bytes;
+  layout.bytes = layout.barriers + kBarrierBytes;
   const auto fits = [&](int load_slots, int store_slots) {
     int end = 0;
     bool has_boxes = true;
@@ -68,10 +76,7 @@ std::optional<SharedLayout> SharedLayout::of(const Body& body, const GemmNest& g
     };
     layout.loads = place_rings(gemm.loads, layout.load_slots = load_slots);
     layout.stores = place_rings(gemm.stores, layout.store_slots = store_slots);
-    layout.warp_bytes = static_cast<int>(ceil_quotient(end, kSwizzlePeriod)) * kSwizzlePeriod;
-    layout.barriers = layout.staging + kConsumerWarps * layout.warp_bytes;
-    layout.bytes = layout.barriers + kBarrierBytes;
-    return has_boxes && layout.bytes <= kMostDynamicBytes;
+    return has_boxes && end <= layout.warp_bytes;
   };
   // A load has far longer to wait than a store has, so its ring comes first.
   const int most = gemm.loads.empty() ? 1 : std::min(piece_count(gemm, shape), kMostLoadSlots);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "targets/cuda/emit/kernel_text.h"
 #include "targets/cuda/matmul/gemm_nest.h"
 
 namespace ferrite::cuda {
@@ -9,6 +10,8 @@ inline constexpr int kConsumers = 2;  // warpgroups, after the producer's
 inline constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
 inline constexpr int kWgmmaRows = 64, kWarpRows = kWgmmaRows / kWarpgroupWarps;
 inline constexpr int kLineBytes = 128;  // of an operand's lines in shared memory: a step along K
+
+inline constexpr int kMostLoadSlots = 8;  // of a warp's staging
 
 inline constexpr int kMostHeldRegisters = 192;  // through the main loop, of a consumer's 232
 
@@ -20,11 +23,15 @@ struct GemmShape {
   int stages = 4;
   int piece_columns = 64;  // that a warp's epilogue does at a time
   int blocks = 2;          // the most in the grid: a multiple of the cluster
+  bool has_wgmma = true;   // or else mma.sync, with no producer and no staging
 
   static GemmShape of(const Tiling& tiling);
   Tiling tiling() const;
 
-  bool takes_turns() const { return consumer_rows == rows; }
+  bool takes_turns() const { return has_wgmma && consumer_rows == rows; }
+  int threads() const {
+    return (has_wgmma ? 1 + kConsumers : rows / consumer_rows) * kWarpgroupWarps * kWarp;
+  }
   int row_blocks() const { return consumer_rows / kWgmmaRows; }
   int stage_bytes() const { return (rows + columns) * kLineBytes; }
 };
@@ -33,6 +40,7 @@ inline bool is_pipelined(const Tiling& tiling) { return tiling.stages > 0; }
 
 // What lies where in a block's shared memory: the stages, each consumer warp's staging, and the
 // barriers. A warp stages each of the epilogue's tiled accesses in a ring of boxes, a piece each.
+// Only the rings depend on the nest, so matmuls can share a launch.
 struct SharedLayout {
   int load_slots = 0, store_slots = 0;
   std::vector<int> loads, stores;  // each ring's offset in its warp's staging
@@ -44,7 +52,7 @@ struct SharedLayout {
                                         const GemmShape& shape);
 };
 
-// The registers that a thread's sums take in the main loop.
+// The registers that a thread's sums and their scales take in the main loop.
 int sum_registers(const GemmNest& gemm, const GemmShape& shape);
 
 int box_bytes(const Op& access, const GemmShape& shape);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ir/contraction.h"
+#include "ir/joined_matmuls.h"
 #include "sym/bounds.h"
 #include "sym/interval.h"
 #include "sym/polynomial.h"
@@ -52,8 +53,8 @@ class GemmFinder {
     const bool is_tf32 = type_ == DType::F32 && first.relaxed;
     if ((!is_narrow_float(type_) && type_ != DType::I8 && !is_tf32) ||
         gemm_.dots.size() > kMostProducts || !std::ranges::all_of(gemm_.dots, is_like_first) ||
-        (contraction.activations.size() > 1 && !find_addend()) || !find_main_operands() ||
-        !has_plain_epilogue()) {
+        (contraction.activations.size() > 1 && !find_addend()) || !find_scales() ||
+        !find_main_operands() || !has_plain_epilogue()) {
       return std::nullopt;
     }
     find_staged_accesses();
@@ -83,9 +84,27 @@ class GemmFinder {
                                     : op.kind == OpKind::Constant && op.real == 0;
   }
 
+  // Whether a load gives one value for each block of this length along the axis.
+  bool is_by_blocks(OpId id, GemmAxis axis, int length) const {
+    const Op& load = body_[id];
+    if (load.kind != OpKind::Load || !load.inputs().empty()) return false;
+    const Expr start = floor_div(axes_[axis], length) * length;
+    return substitute_axis(load.index[0], axis, start) == load.index[0];
+  }
+
+  bool find_scales() {
+    const Op &a = body_[factor_of(gemm_.dots[0], 0)], &b = body_[factor_of(gemm_.dots[0], 1)];
+    if (a.kind != OpKind::Mul || b.kind != OpKind::Mul) return true;
+    gemm_.scales = {a.args[1], b.args[1], !is_by_blocks(b.args[1], kColumnAxis, kScaleBlock)};
+    return gemm_.promotes && gemm_.dots.size() == 1 &&
+           is_by_blocks(a.args[1], kDepthAxis, kScaleBlock) &&
+           is_by_blocks(b.args[1], kDepthAxis, kScaleBlock);
+  }
+
   // Integers are widened before they are multiplied, and terms that are masked off are zeroed.
   OpId load_of(OpId factor) const {
     const Op& op = body_[factor];
+    if (gemm_.scales) return op.args[0];
     if (op.kind == OpKind::Select && body_[op.args[1]].mask == op.args[0] && is_zero(op.args[2]))
       return op.args[1];
     return op.kind == OpKind::Cast && op.dtype == DType::I32 ? op.args[0] : factor;
@@ -280,6 +299,26 @@ std::optional<GemmNest> GemmNest::of(const LoopNest& nest, const Assumptions& as
   }
   const std::optional<Contraction> contraction = Contraction::of(nest);
   return contraction ? GemmFinder(nest, assumptions).find(*contraction) : std::nullopt;
+}
+
+std::vector<GemmPart> gemm_parts(const LoopNest& nest, const Assumptions& assumptions) {
+  if (!has_gemm_axes(nest, assumptions)) return {};
+  std::vector<GemmPart> parts;
+  for (LoopNest& own : parts_of_matmul(nest)) {
+    std::optional<GemmNest> gemm = GemmNest::of(own, assumptions);
+    if (!gemm) return {};
+    parts.push_back({std::move(own), std::move(*gemm)});
+  }
+  const auto form_of = [](const GemmPart& part) {
+    const TiledAccess& b = part.gemm.operands.b[0];
+    return std::tuple(b.along, part.nest.body[b.id].stored, part.gemm.promotes);
+  };
+  const auto can_share = [&](const GemmPart& part) {
+    return part.gemm.is_plain() && form_of(part) == form_of(parts[0]);
+  };
+  if (parts.size() > kMostGemmParts || (parts.size() > 1 && !std::ranges::all_of(parts, can_share)))
+    return {};
+  return parts;
 }
 
 std::vector<bool> GemmNest::epilogue(const Body& body) const {

@@ -49,7 +49,13 @@ struct GemmGather {
   OpId is_zero = kNoOp;  // whether the row is replaced by zeros; absent for never
 };
 
-// A nest as the Hopper kernel sees it: products that share A, and an epilogue of their sums.
+// The loads of the scales that each step along K has for its fp8 factors.
+struct BlockScales {
+  OpId of_a = kNoOp, of_b = kNoOp;
+  bool is_by_column = false;  // B has one for each column, and not for each kScaleBlock of them
+};
+
+// A nest as the kernels see it: products that share A, and an epilogue of their sums.
 struct GemmNest {
   std::vector<OpId> dots;  // one for each B
   GemmOperands operands;
@@ -58,6 +64,7 @@ struct GemmNest {
   int element_bytes = 0;  // of the operands
   // The tensor cores keep too few bits of an fp8 sum, so each step's is added to one in fp32.
   bool promotes = false;
+  std::optional<BlockScales> scales;
   std::optional<GemmGroups> groups;
   // The epilogue's accesses that pass through shared memory. It makes the others directly.
   std::vector<TiledAccess> loads, stores;
@@ -67,10 +74,24 @@ struct GemmNest {
 
   bool is_grouped_along(GemmAxis axis) const { return groups && groups->axis == axis; }
 
+  // Whether it has no groups, gather, addend or scales, which only Hopper's main loop takes.
+  bool is_plain() const { return !groups && !gather && !addend && !scales; }
+
   // Marks the operations that are evaluated for each result.
   std::vector<bool> epilogue(const Body& body) const;
   // About how many instructions that takes.
   int epilogue_instructions(const Body& body) const;
 };
+
+// One of the matmuls that share a launch: see ir/joined_matmuls.h.
+struct GemmPart {
+  LoopNest nest;
+  GemmNest gemm;
+};
+
+inline constexpr int kMostGemmParts = 4;
+
+// Empty unless one main loop can run them all.
+std::vector<GemmPart> gemm_parts(const LoopNest& nest, const Assumptions& assumptions);
 
 }  // namespace ferrite::cuda

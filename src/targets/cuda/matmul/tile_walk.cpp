@@ -15,11 +15,6 @@ Expr tiles_across(const GemmText& text) {
   return ceil_div(text.kernel.nest.extents[kColumnAxis], text.width());
 }
 
-// Of a grouped matmul, a bound.
-Expr tile_count(const GemmText& text) {
-  return text.kernel.nest.extents[kBatchAxis] * tiles_down(text) * tiles_across(text);
-}
-
 void load_group_bounds(GemmText& text, const std::string& group) {
   KernelText& kernel = text.kernel;
   const GemmGroups& groups = *text.gemm.groups;
@@ -54,11 +49,25 @@ void declare_group_steps(GemmText& text) {
 
 }  // namespace
 
-Expr block_count(const GemmText& text) {
-  return min(tile_count(text), text.shape.blocks / text.shape.cluster) * text.shape.cluster;
+Expr tile_count(const GemmText& text) {
+  return text.kernel.nest.extents[kBatchAxis] * tiles_down(text) * tiles_across(text);
 }
 
-void open_tile_loop(GemmText& text, const std::string& phase, int period) {
+Expr block_count(const GemmShape& shape, const Expr& tiles) {
+  return min(tiles, shape.blocks / shape.cluster) * shape.cluster;
+}
+
+void start_tile_walk(SourceWriter& out, const GemmShape& shape, const std::string& phase) {
+  const std::string later = phase.empty() ? "" : times(phase, shape.blocks / shape.cluster);
+  out.line("u32 tile = ", sum_of({cat("blockIdx.x / ", shape.cluster), later}), ";");
+}
+
+void close_tile_loop(GemmText& text) {
+  text.out.close();
+  if (!text.gemm.groups) text.out.line("tile -= ", text.kernel.count(tile_count(text)), ";");
+}
+
+void open_tile_loop(GemmText& text, int period) {
   KernelText& kernel = text.kernel;
   SourceWriter& out = text.out;
   const bool counts_tiles = text.gemm.is_grouped_along(kRowAxis);
@@ -68,9 +77,7 @@ void open_tile_loop(GemmText& text, const std::string& phase, int period) {
   out.line(counts_tiles ? "u32 next_group = 0, group_end = 0, down = 0;"
                         : cat("const u32 down = ", kernel.count(tiles_down(text)), ";"));
   out.line("#pragma unroll 1");
-  out.open("for (u32 tile = ",
-           sum_of({cat("blockIdx.x / ", cluster), phase.empty() ? "" : times(phase, clusters)}),
-           "; ", counts_tiles ? "" : cat("tile < ", kernel.count(tile_count(text))),
+  out.open("for (; ", counts_tiles ? "" : cat("tile < ", kernel.count(tile_count(text))),
            "; tile += ", period * clusters, ")");
   if (counts_tiles) advance_to_group(text);
   out.line("const TilePlace place = place_tile<", kBandRows / cluster_rows(text), ">(",

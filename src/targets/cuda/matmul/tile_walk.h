@@ -6,10 +6,19 @@
 // in turn. Each block of a cluster takes some of the tile's rows.
 namespace ferrite::cuda {
 
-Expr block_count(const GemmText& text);
+// Of a grouped matmul, a bound.
+Expr tile_count(const GemmText& text);
 
-// Opens a loop over every `period`-th of the cluster's tiles, from number `phase`, which may be
-// empty for 0. It defines the variables that GemmText names.
-void open_tile_loop(GemmText& text, const std::string& phase, int period);
+Expr block_count(const GemmShape& shape, const Expr& tiles);
+
+// Declares `tile`, the number of the cluster's tile number `phase`, which may be empty for 0.
+void start_tile_walk(SourceWriter& out, const GemmShape& shape, const std::string& phase);
+
+// Opens a loop over every `period`-th of the cluster's tiles. It defines the variables that
+// GemmText names.
+void open_tile_loop(GemmText& text, int period);
+
+// Leaves `tile` counting from the start of the next matmul that shares the launch.
+void close_tile_loop(GemmText& text);
 
 }  // namespace ferrite::cuda

@@ -107,12 +107,14 @@ __device__ inline void ptx_multicast_box(char* to, const TensorMap& map, int x, 
       : "memory");
 }
 
-//: ptx_copy_sixteen
-// Starts a copy of 16 bytes to shared memory, or of zeros.
-__device__ inline void ptx_copy_sixteen(char* to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(ptx_shared_address(to)),
-               "l"(from), "r"(exists ? 16 : 0)
-               : "memory");
+//: ptx_commit_copies
+__device__ inline void ptx_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+//: ptx_await_copy_groups
+// Until all but the last `pending` of this thread's groups, 1 or 2, have landed.
+__device__ inline void ptx_await_copy_groups(int pending) {
+  if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
 }
 
 //: ptx_arrive_after_copies

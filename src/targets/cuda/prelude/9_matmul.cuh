@@ -1,4 +1,4 @@
-// The parts of a Hopper matmul that do not depend on its nest. See matmul/emit.h for the whole.
+// The parts of a matmul that do not depend on its nest. See matmul/emit.h for the whole.
 
 //: TilePlace place_tile
 struct TilePlace {
@@ -92,8 +92,57 @@ __device__ inline void gather_lines(char* to, const T* from, const idx (&starts)
   const u32 element = first + part * (16 / sizeof(T));
   UNROLL for (int u = 0; u < kRows; ++u) {
     const bool exists = starts[u] >= 0 && element < end;
-    ptx_copy_sixteen(to + (line + 16 * u) * 128 + (part ^ line % 8) * 16,
-                     from + (exists ? u32(starts[u]) + element : 0), exists);
+    ptx_copy_async(to + (line + 16 * u) * 128 + (part ^ line % 8) * 16,
+                     from + (exists ? u32(starts[u]) + element : 0), exists ? 16 : 0);
+  }
+}
+
+//: copy_box
+// A block's threads do what the copy engine would: they copy lines of 128 bytes from (x, y) on,
+// swizzled, with zeros for what lies outside the matrix.
+template <u32 kLines, u32 kThreads, class T>
+__device__ inline void copy_box(char* to, const T* from, u32 stride, u32 x, u32 y, u32 width,
+                                u32 height) {
+  const u32 part = threadIdx.x % 8, element = x + part * (16 / sizeof(T));
+  const u32 rest = element < width ? (width - element) * sizeof(T) : 0;
+  UNROLL for (u32 u = 0; u < kLines / (kThreads / 8); ++u) {
+    const u32 line = threadIdx.x / 8 + u * (kThreads / 8);
+    const u32 bytes = y + line >= height ? 0 : rest < 16 ? rest : 16;
+    ptx_copy_async(to + line * 128 + (part ^ threadIdx.x / 8 % 8) * 16,
+                   from + (bytes > 0 ? (y + line) * stride + element : 0), bytes);
+  }
+}
+
+//: load_operand
+// Of a stage's operand, this lane's share of 16 rows from `first` on, and 16 terms from 16 * k on.
+// `row` and `term`, 0 or 1, say which quarter of those the lane points to.
+template <bool kTransposed>
+__device__ inline void load_operand(u32 (&to)[4], const char* operand, u32 first, u32 k, u32 row,
+                                    u32 term) {
+  const u32 own = threadIdx.x % 8;
+  const u32 line = kTransposed ? first / 64 * 64 + 16 * k + 8 * term : first + 8 * row;
+  const u32 part = kTransposed ? first % 64 / 8 + row : 2 * k + term;
+  ptx_load_matrices(to, operand + (line + own) * 128 + (part ^ own) * 16, kTransposed);
+}
+
+//: multiply_stage
+// What wgmma does with a stage, by mma.sync.
+template <class Cores, bool kTransposesA, bool kTransposesB, int kBlocks, int kSums>
+__device__ inline void multiply_stage(f32 (&sums)[kBlocks][kSums], const char* a, const char* b) {
+  const u32 odd = threadIdx.x / 8 % 2, upper = threadIdx.x / 16 % 2, rows = threadIdx.x / 32 % 4 * 16;
+  UNROLL for (u32 k = 0; k < 4; ++k) {
+    u32 left[kBlocks][4];
+    UNROLL for (int block = 0; block < kBlocks; ++block) {
+      load_operand<kTransposesA>(left[block], a + block * 64 * 128, rows, k, odd, upper);
+    }
+    UNROLL for (int n = 0; n < kSums / 8; ++n) {
+      u32 right[4];
+      load_operand<kTransposesB>(right, b, 16 * n, k, upper, odd);
+      UNROLL for (int i = 0; i < 2 * kBlocks; ++i) {
+        f32* const own = &sums[i / 2][8 * n + i % 2 * 4];
+        Cores::multiply(own, own + 2, left[i / 2], right + i % 2 * 2);
+      }
+    }
   }
 }
 
@@ -142,6 +191,17 @@ __device__ inline void sum_over_quads(f32 (&values)[kCount]) {
       const f32 lower = values[i], upper = values[i + kept];
       const u32 other = __shfl_xor_sync(~0u, bit_cast<u32>(keeps_upper ? lower : upper), bit);
       values[i] = (keeps_upper ? upper : lower) + bit_cast<f32>(other);
+    }
+  }
+}
+
+//: merge_over_members
+// Leaves each member of a quad with the merge of each value over the four.
+template <int kCount, class Merge>
+__device__ inline void merge_over_members(f32 (&values)[kCount], Merge merge) {
+  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+    UNROLL for (f32& value : values) {
+      value = merge(value, bit_cast<f32>(__shfl_xor_sync(~0u, bit_cast<u32>(value), bit)));
     }
   }
 }

@@ -10,6 +10,12 @@ struct Hardware {
   Chip chip;
   int architecture = 0;    // compute capability times ten
   bool has_wgmma = false;  // and a driver that makes tensor maps
+
+  // That a block may take.
+  int most_shared_bytes() const {
+    if (architecture == 80 || architecture == 87) return 163 << 10;
+    return architecture >= 90 && architecture < 120 ? 227 << 10 : 99 << 10;
+  }
 };
 
 // As Target::tilings.

@@ -53,7 +53,7 @@ std::optional<Products> products_of_matmul(const LoopNest& nest) {
   const Body& body = nest.body;
   const std::optional<Contraction> found = Contraction::of(nest);
   if (!found || nest.inner().size() != 1 || body.has(OpKind::SumOverRows) ||
-      std::ranges::count(body, OpKind::Reduce, &Op::kind) != 1 ||
+      body.has(OpKind::ReduceColumns) || std::ranges::count(body, OpKind::Reduce, &Op::kind) != 1 ||
       terms_of(body, found->dots[0]).size() != 1) {
     return std::nullopt;
   }
