@@ -84,6 +84,8 @@ test-asan: build-asan
 
 test-sanitize: build
 	tests/sanitize.sh build/ferrite_tests $(WORKERS)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=fused \
+		$(PY) -m pytest tests/test_hopper_matmul.py --require-cuda -k cuda
 
 # Ascend's Triton replaces the usual one, so it has an environment of its own.
 test-ascend: build

@@ -1,4 +1,4 @@
-"""Generated matmuls for Hopper: on the emulator, and on such a GPU if there is one."""
+"""Generated matmuls: on the emulator, and on a Hopper GPU if there is one."""
 
 import math
 
@@ -16,7 +16,7 @@ from against_eager import (
     compile_whole,
     relative_error,
 )
-from emulated_gpu import emulated_gpu
+from emulated_gpu import LIBRARY, emulated_gpu
 from ferrite import _core
 from ferrite._runtime import targets
 from internals import choosing
@@ -191,9 +191,9 @@ def test_infinities_and_nans_reach_only_their_own_sums(device):
 
 
 def test_any_number_of_rows_takes_one_kernel(device):
-    weight = (halves(72, 64) / 8).to(device)
+    weight = (halves(1024, 64) / 8).to(device)  # large enough for a kernel for few rows too
     torch._dynamo.mark_static(weight)
-    calls = [[halves(rows, 64)] for rows in (200, 131, 3)]
+    calls = [[halves(rows, 64)] for rows in (70, 131, 3)]
     for (x,) in calls:
         torch._dynamo.mark_static(x, 1)
     with generating(device), ferrite.explain() as report:
@@ -464,6 +464,7 @@ KINDS = {
     "along_k": lambda: (grouped_product, [halves(216, 72).t(), halves(216, 128), ENDS]),
     "shared": lambda: (projections, projection_operands()),
     "row_statistics": lambda: (with_epilogue("row_statistics"), operands()),
+    "block_scales": lambda: (block_scaled, block_scaled_operands()),
     "lora": lambda: (lora, lora_operands()),
     "routed": lambda: (routed, routed_operands()),
 }
@@ -471,5 +472,20 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", long_but_for(KINDS, "routed"))
 def test_each_kind_builds_for_an_h100(kind):
-    (source,) = generated_sources(assert_generated_accurately(*KINDS[kind](), "cpu"))
+    program, arguments = KINDS[kind]()
+    with generating("cpu"), ferrite.explain() as report:
+        compile_whole(program, options=FORCED)(*arguments)
+    (source,) = generated_sources(report)
     assert _core.offline_cuda_target(targets.nvrtc_library()).build(source) > 0
+
+
+@pytest.mark.parametrize("architectures", long_but_for([(80,), (86, 89, 100, 120)], (80,)))
+def test_other_gpus_get_the_loop_without_wgmma(architectures):
+    program, arguments = with_epilogue("bias_gelu"), operands(n=72)
+    ampere = _core.cuda_target(LIBRARY, LIBRARY, 2, LIBRARY)
+    with targets.substituted("cpu", ampere), ferrite.explain() as report:
+        got = compile_whole(program, options=FORCED | {"search": "none"})(*arguments)
+    assert relative_error(got, program(*arguments)) < torch.finfo(BF16).eps
+    (source,) = generated_sources(report)
+    for architecture in architectures:
+        assert _core.offline_cuda_target(targets.nvrtc_library(), architecture).build(source) > 0

@@ -58,14 +58,17 @@ void collect_launches(const Compiled& compiled, const Device& device,
                                                                  : std::nullopt);
     }
   };
-  for (const Instruction& instruction : executable.instructions) {
+  std::function<void(const Instruction&)> visit = [&](const Instruction& instruction) {
     if (const auto* call = std::get_if<KernelCall>(&instruction.work)) add(*call);
     const auto* matmul = std::get_if<MatmulCall>(&instruction.work);
-    if (matmul == nullptr) continue;
-    if (matmul->prologue) add(matmul->prologue->kernel);
-    if (matmul->epilogue) add(matmul->epilogue->kernel);
-    if (matmul->generated) add(matmul->generated->kernel);
-  }
+    if (matmul != nullptr && matmul->epilogue) add(matmul->epilogue->kernel);
+    const auto* fused = std::get_if<FusedCall>(&instruction.work);
+    if (fused == nullptr) return;
+    add(fused->kernel);
+    std::ranges::for_each(fused->sequels, add);
+    std::ranges::for_each(fused->unfused, visit);
+  };
+  std::ranges::for_each(executable.instructions, visit);
   for (const Compiled& subgraph : compiled.subgraphs)
     collect_launches(subgraph, device, {}, launches);
 }

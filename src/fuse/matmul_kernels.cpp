@@ -107,7 +107,9 @@ class TiledMatmulGenerator {
 
   const Typed<Matmul>* matmul_at(int position) const {
     const auto* const matmul = std::get_if<Typed<Matmul>>(&steps_[position].work);
-    const bool is_open = matmul != nullptr && !matmul->generated;
+    // One with a kernel for few rows keeps that among the parts, but its weight must be stored.
+    const bool is_open = matmul != nullptr && !matmul->prologue &&
+                         (!matmul->generated || !target_info_.is_tiled(steps_[position].device));
     return is_open && target_info_.generates_matmuls(steps_[position].device) ? matmul : nullptr;
   }
 

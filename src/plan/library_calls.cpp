@@ -27,11 +27,6 @@ std::optional<MatmulCall> matmul_call_for(const Program& program, const Typed<Ma
   if (!matmul.fits_gemm(values)) return std::nullopt;
   MatmulCall call{values[matmul.a], values[matmul.b], values[matmul.result]};
   if (matmul.bias != kNoValue) call.bias = values[matmul.bias];
-  if (step.generated) call.generated = {{}, step.generated->rows, step.generated->most_rows};
-  if (step.prologue) {
-    const Body& body = step.prologue->body;
-    call.prologue = {{}, body[writes_of(body).front()].ref};
-  }
   if (const std::optional<Tensor> bias = bias_epilogue_of(program, step)) {
     call.epilogue = {{}, *bias};
     call.result.buffer = footprint_of(program, {.work = step}).writes.at(0);

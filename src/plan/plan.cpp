@@ -185,10 +185,23 @@ class Planner {
     const auto call_of = [&](const LoopNest& nest) {
       return kernel_call(numbered(program_, step, nest, {{product, call->result.buffer}}), step);
     };
-    if (matmul.prologue) call->prologue->kernel = call_of(*matmul.prologue);
     if (matmul.epilogue) call->epilogue->kernel = call_of(*matmul.epilogue);
-    if (matmul.generated) call->generated->kernel = call_of(matmul.generated->nest);
-    instruction.work = std::move(*call);
+    if (!matmul.generated) {
+      instruction.work = std::move(*call);
+      return;
+    }
+    const auto& [nest, rows, most_rows] = *matmul.generated;
+    FusedCall few_rows{
+        call_of(nest), {}, {.surplus = min(most_rows - rows, rows - 1), .is_timed = false}};
+    if (call->epilogue) few_rows.sequels.push_back(call->epilogue->kernel);
+    Instruction library{.work = std::move(*call)};
+    if (matmul.prologue) {  // its result exists only while the library needs it
+      const BufferId operand = matmul.prologue->body[writes_of(matmul.prologue->body).front()].ref;
+      few_rows.unfused.push_back({.allocations = {{operand}}, .work = call_of(*matmul.prologue)});
+      library.released.push_back(operand);
+    }
+    few_rows.unfused.push_back(std::move(library));
+    instruction.work = std::move(few_rows);
   }
 
   void plan(const Typed<Convolution>& convolution, int index, Instruction& instruction) {

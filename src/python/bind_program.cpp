@@ -117,7 +117,8 @@ std::vector<std::shared_ptr<Kernel>> kernels_of(const PythonProgram& self) {
   for (const Instruction& instruction : executor.executable().instructions) {
     const auto* call = std::get_if<KernelCall>(&instruction.work);
     if (const auto* fused = std::get_if<FusedCall>(&instruction.work)) call = &fused->kernel;
-    kernels.push_back(call == nullptr ? nullptr : executor.kernels()[call->kernel]);
+    const bool is_nest = self.compiled().program.steps[kernels.size()].is_nest();
+    kernels.push_back(is_nest ? executor.kernels()[call->kernel] : nullptr);
   }
   return kernels;
 }

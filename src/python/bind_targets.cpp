@@ -75,8 +75,11 @@ void bind_targets(nb::module_& module) {
       },
       "driver"_a, "nvrtc"_a, "device"_a, "cublas"_a = "");
   module.def(
-      "offline_cuda_target", [](const Path& nvrtc) { return make_offline_cuda_target(nvrtc); },
-      "nvrtc"_a);
+      "offline_cuda_target",
+      [](const Path& nvrtc, int architecture) {
+        return make_offline_cuda_target(nvrtc, architecture);
+      },
+      "nvrtc"_a, "architecture"_a = 90);
   module.def("unload_dropped_modules", &cuda::unload_dropped_modules,
              nb::call_guard<nb::gil_scoped_release>());
 }

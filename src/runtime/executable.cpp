@@ -40,11 +40,7 @@ inline constexpr int kMembers<ExternCall> = 3;
 template <>
 inline constexpr int kMembers<MatmulCall::Epilogue> = 2;
 template <>
-inline constexpr int kMembers<MatmulCall::Prologue> = 2;
-template <>
-inline constexpr int kMembers<MatmulCall::Generated> = 3;
-template <>
-inline constexpr int kMembers<MatmulCall> = 13;
+inline constexpr int kMembers<MatmulCall> = 11;
 template <>
 inline constexpr int kMembers<ConvolutionCall> = 8;
 template <>
@@ -147,11 +143,6 @@ std::string Recipe::text() const {
   texts.reserve(sources.size());
   for (const KernelSource& source : sources) texts.emplace_back(source.text);
   return join(texts, "\n// ---- next launch ----\n");
-}
-
-bool MatmulCall::Generated::serves(std::span<const int64_t> symbols) const {
-  const int64_t count = evaluate(rows, symbols);
-  return count > 0 && count <= most_rows;
 }
 
 const TensorType& Executable::type_of(BufferId buffer) const {

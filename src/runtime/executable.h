@@ -73,25 +73,10 @@ struct MatmulCall {
     KernelCall kernel;
     Tensor bias;
   };
-  // A kernel that fills an operand's buffer, which exists only while the library needs it.
-  struct Prologue {
-    KernelCall kernel;
-    BufferId operand = kNoBuffer;
-  };
-  // A kernel that does the work of the prologue and the library, unless there are too many rows.
-  struct Generated {
-    KernelCall kernel;
-    Expr rows;
-    int64_t most_rows = 0;
-
-    bool serves(std::span<const int64_t> symbols) const;
-  };
 
   Tensor a, b, result;
   std::optional<Tensor> bias{};
-  std::optional<Prologue> prologue{};
   std::optional<Epilogue> epilogue{};
-  std::optional<Generated> generated{};
   bool allows_tf32 = false;
   bool uses_library = false;  // the backend's, where it serves
   bool is_staggered = false;  // see staggered_gemm.h
@@ -120,7 +105,8 @@ struct InvokeCall {
 
 struct Instruction;
 
-// A kernel, and instructions that do the same work with a library's help. The faster way runs.
+// A kernel, and instructions that do the same work with a library's help. They run unless the
+// kernel is eligible.
 struct FusedCall {
   KernelCall kernel;
   std::vector<Instruction> unfused;

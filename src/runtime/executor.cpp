@@ -189,38 +189,31 @@ std::vector<Upcoming> Executor::upcoming(const Device& device,
     launches.push_back({kernels_[call.kernel].get(), {}, is_for_other_sizes});
     for (const int symbol : call.symbols) launches.back().symbols.push_back(symbols[symbol]);
   };
-  // A kernel that is only timed against its parts may fail to build, so it waits for its turn.
-  const auto add_fused = [&](const FusedCall& call) {
-    const auto& [surplus, needs_guards, is_timed] = call.eligibility;
-    if (!needs_guards || !is_known(call.kernel)) return;
-    const auto passes_guards = [&](const KernelCall& launch) {
-      if (!is_known(launch)) return false;
-      std::vector<int64_t> own;
-      for (const int symbol : launch.symbols) own.push_back(symbols[symbol]);
-      return kernels_[launch.kernel]->passes_guards(own, {});
-    };
-    const bool passes =
-        passes_guards(call.kernel) && std::ranges::all_of(call.sequels, passes_guards);
-    const bool is_eligible = passes && evaluate(surplus, symbols) >= 0;
-    if (passes) add(call.kernel, !is_eligible);
-    for (const KernelCall& sequel : call.sequels) {
-      if (passes) add(sequel, !is_eligible);
-    }
-    for (const Instruction& part : call.unfused) {
-      if (const auto* map = std::get_if<KernelCall>(&part.work))
-        add(*map, is_eligible && !is_timed);
-    }
+  const auto passes_guards = [&](const KernelCall& call) {
+    if (!is_known(call)) return false;
+    std::vector<int64_t> own;
+    for (const int symbol : call.symbols) own.push_back(symbols[symbol]);
+    return kernels_[call.kernel]->passes_guards(own, {});
   };
-  for (const Instruction& instruction : executable_.instructions) {
-    if (const auto* call = std::get_if<KernelCall>(&instruction.work)) add(*call, false);
-    if (const auto* fused = std::get_if<FusedCall>(&instruction.work)) add_fused(*fused);
-    const auto* matmul = std::get_if<MatmulCall>(&instruction.work);
-    if (matmul == nullptr || !matmul->generated || !is_known(matmul->generated->kernel)) continue;
-    const bool is_generated = matmul->generated->serves(symbols);
-    add(matmul->generated->kernel, !is_generated);
-    if (matmul->epilogue) add(matmul->epilogue->kernel, !is_generated);
-    if (matmul->prologue) add(matmul->prologue->kernel, is_generated);
-  }
+  std::function<void(const Instruction&, bool)> visit = [&](const Instruction& instruction,
+                                                            bool is_spare) {
+    if (const auto* call = std::get_if<KernelCall>(&instruction.work)) add(*call, is_spare);
+    const auto* const fused = std::get_if<FusedCall>(&instruction.work);
+    if (fused == nullptr || !is_known(fused->kernel)) return;
+    const auto& [surplus, needs_guards, is_timed] = fused->eligibility;
+    // A kernel that is only timed against its parts may fail to build, so it waits for its turn.
+    if (!needs_guards && is_timed) return;
+    const bool passes = !needs_guards || (passes_guards(fused->kernel) &&
+                                          std::ranges::all_of(fused->sequels, passes_guards));
+    const bool is_eligible = passes && evaluate(surplus, symbols) >= 0;
+    if (passes) {
+      add(fused->kernel, is_spare || !is_eligible);
+      for (const KernelCall& sequel : fused->sequels) add(sequel, is_spare || !is_eligible);
+    }
+    for (const Instruction& part : fused->unfused)
+      visit(part, is_spare || (is_eligible && !is_timed));
+  };
+  for (const Instruction& instruction : executable_.instructions) visit(instruction, false);
   return launches;
 }
 

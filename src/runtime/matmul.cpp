@@ -51,26 +51,20 @@ class MatmulRunner final : public Runner {
       : call_(call),
         runtime_(runtime_for(context.devices, call.result.device)),
         choices_(context.choices),
-        prologue_(call.prologue ? make_runner(call.prologue->kernel, context) : nullptr),
         epilogue_(call.epilogue ? make_runner(call.epilogue->kernel, context) : nullptr),
-        generated_(call.generated ? make_runner(call.generated->kernel, context) : nullptr),
         bias_(call.bias ? &*call.bias : nullptr),
         has_library_(call.uses_library && runtime_.backend->gemm_library() != nullptr) {
     if (call.epilogue) bias_ = &call.epilogue->bias;
   }
 
   void run(Frame& frame) const override {
-    if (call_.generated && call_.generated->serves(frame.symbols())) {
-      generated_->run(frame);
-      if (epilogue_) epilogue_->run(frame);
-    } else if (call_.prologue) {
-      frame.allocate(call_.prologue->operand);
-      prologue_->run(frame);
-      call_library(frame);
-      frame.release(call_.prologue->operand);
-    } else {
-      call_library(frame);
-    }
+    const Situation situation = situation_in(frame);
+    std::unique_lock lock(mutex_);
+    std::shared_ptr<const Method> method = situation == latest_situation_ ? latest_ : nullptr;
+    lock.unlock();
+    if (!method) method = choose(situation, frame);
+    if (const Object result = launch(*method, situation.problem, frame))
+      frame.adopt(call_.result.buffer, result);
   }
 
  private:
@@ -95,16 +89,6 @@ class MatmulRunner final : public Runner {
     FrameworkGemm gemm = nullptr;
     bool is_unfused = false;  // the epilogue's kernel follows, and adds the bias
   };
-
-  void call_library(Frame& frame) const {
-    const Situation situation = situation_in(frame);
-    std::unique_lock lock(mutex_);
-    std::shared_ptr<const Method> method = situation == latest_situation_ ? latest_ : nullptr;
-    lock.unlock();
-    if (!method) method = choose(situation, frame);
-    if (const Object result = launch(*method, situation.problem, frame))
-      frame.adopt(call_.result.buffer, result);
-  }
 
   Situation situation_in(Frame& frame) const {
     GemmProblem problem = gemm_problem_of(call_.a, call_.b, frame.symbols());
@@ -218,7 +202,7 @@ class MatmulRunner final : public Runner {
   const MatmulCall& call_;
   const DeviceRuntime& runtime_;
   Choices& choices_;
-  std::unique_ptr<Runner> prologue_, epilogue_, generated_;
+  std::unique_ptr<Runner> epilogue_;
   const Tensor* bias_;  // the call's or its epilogue's
   bool has_library_;
 

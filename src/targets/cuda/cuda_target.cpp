@@ -156,9 +156,10 @@ std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int dev
   return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu), gpu, libraries);
 }
 
-std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc) {
-  const cuda::Hardware h100{
-      .chip = {"NVIDIA H100", 132, 256 << 10}, .architecture = 90, .has_wgmma = true};
+std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc, int architecture) {
+  const cuda::Hardware h100{.chip = {"NVIDIA H100", 132, 256 << 10},
+                            .architecture = architecture,
+                            .has_wgmma = architecture == 90};
   return std::make_shared<cuda::CudaTarget>(h100, nullptr, CudaLibraries{"", nvrtc});
 }
 
