@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from further_programs import CASES as FURTHER_CASES
 from kernels import KERNELS, Inputs
@@ -22,6 +23,9 @@ from timing import (
     wall_seconds,
 )
 from widths import INPUT_BYTES, ROW_PROGRAMS, WIDTHS
+
+if TYPE_CHECKING:
+    from models import Model
 
 Row = dict[str, object]
 Program = Callable[..., object]
@@ -143,17 +147,22 @@ def import_models() -> None:
             spec.build()
 
 
-def models(name: str, backend: str, task: str) -> Iterator[Trial]:
-    """Timing only: dropout is on in training, so accuracy is for model_accuracy.py."""
-    from models import MODELS
-
-    spec = MODELS[name]
+def model_step(
+    spec: "Model", task: str, compiler: Callable[..., Program]
+) -> tuple[nn.Module, Step]:
     with torch.device(DEVICE):
         model = spec.build().to(DTYPE).train(task == "train")
         example = spec.example(spec.batch if ON_GPU and task != "latency" else 1)
     example = example.to(DTYPE) if example.is_floating_point() else example
-    leaves = list(model.parameters()) if task == "train" else []
-    step = step_of(compiled(model, backend, False), (example,), leaves)
+    leaves = [x for x in model.parameters() if x.requires_grad] if task == "train" else []
+    return model, step_of(compiler(model), (example,), leaves)
+
+
+def models(name: str, backend: str, task: str) -> Iterator[Trial]:
+    """Timing only: dropout is on in training, so accuracy is for model_accuracy.py."""
+    from models import MODELS
+
+    model, step = model_step(MODELS[name], task, partial(compiled, backend=backend, dynamic=False))
     parameter_bytes = sum(parameter.nbytes for parameter in model.parameters())
     yield Trial({"task": task}, step, partial(model_figures, parameter_bytes))
 

@@ -67,7 +67,8 @@ def step_of(
         if not seeds:
             generator = torch.Generator(DEVICE).manual_seed(0)
             seeds.append(torch.randn(out.shape, generator=generator, device=DEVICE).to(out.dtype))
-        return [out.detach(), *torch.autograd.grad(out, leaves, seeds[0])]
+        gradients = torch.autograd.grad(out, leaves, seeds[0], allow_unused=True)
+        return [out.detach(), *(x for x in gradients if x is not None)]
 
     return step
 

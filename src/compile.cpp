@@ -20,7 +20,6 @@
 #include "plan/boundaries.h"
 #include "plan/output_aliases.h"
 #include "support/interrupt.h"
-#include "support/untried.h"
 
 namespace ferrite {
 namespace {
@@ -48,55 +47,50 @@ TargetInfo target_info_for(const std::vector<DeviceTarget>& targets, const Optio
     const auto target = find_target(targets, device);
     return target && target->is_tiled() ? target : nullptr;
   };
-  return {
-      .options = options,
-      .is_lowered =
-          [&](const Node& node) {
-            return Registry::instance().usually_lowers(node.op) &&
-                   options.allows(node.short_name());
-          },
-      .has_tensor_cores =
-          [&](const Device& device) {
-            const auto target = find_target(targets, device);
-            return target && target->gemm_library() != nullptr;
-          },
-      .most_generated_rows = asking(targets, &Target::most_generated_rows),
-      .shares_launches = asking(targets, &Target::shares_launches),
-      .stages_activations = asking(targets, &Target::stages_activations),
-      .batches_launches =
-          [&](const Device& device) {
-            const auto target = find_target(targets, device);
-            return target && target->batches_launches() && allows_untried_kernels(options, device);
-          },
-      .generates_attention = asking(targets, &Target::generates_attention),
-      .beats_fused_attention = asking(targets, &Target::beats_fused_attention),
-      .tiles_attention =
-          [&](const Device& device, const AttentionProblem& problem) {
-            const auto target = find_target(targets, device);
-            return target &&
-                   target->tiles_attention(problem, options.enabled.contains("attention_kernel"));
-          },
-      .streams_factors = asking(targets, &Target::streams_factors),
-      .is_tiled = [=](const Device& device) { return tile_target(device) != nullptr; },
-      .generates_matmuls =
-          [&](const Device& device) {
-            const auto target = find_target(targets, device);
-            return target && target->generates_matmuls(options);
-          },
-      .eligibility_of =
-          [&](const Device& device, const LoopNest& nest) {
-            const auto target = find_target(targets, device);
-            Eligibility found =
-                target->eligibility_of(nest, options.enabled.contains("matmul_kernel"));
-            found.is_timed =
-                options.may_time() && (options.search == Search::Wide || target->is_on_its_chip());
-            return found;
-          },
-      .takes =
-          [&](const Device& device, const LoopNest& nest) {
-            return !reason_to_decline(find_target(targets, device).get(), nest, false);
-          },
-      .may_stagger = rewrites.allows("direct_matmul") && rewrites.allows("staggered_matmul")};
+  return {.options = options,
+          .is_lowered =
+              [&](const Node& node) {
+                return Registry::instance().usually_lowers(node.op) &&
+                       options.allows(node.short_name());
+              },
+          .has_tensor_cores =
+              [&](const Device& device) {
+                const auto target = find_target(targets, device);
+                return target && target->gemm_library() != nullptr;
+              },
+          .most_generated_rows = asking(targets, &Target::most_generated_rows),
+          .shares_launches = asking(targets, &Target::shares_launches),
+          .stages_activations = asking(targets, &Target::stages_activations),
+          .batches_launches = asking(targets, &Target::batches_launches),
+          .generates_attention = asking(targets, &Target::generates_attention),
+          .beats_fused_attention = asking(targets, &Target::beats_fused_attention),
+          .tiles_attention =
+              [&](const Device& device, const AttentionProblem& problem) {
+                const auto target = find_target(targets, device);
+                return target && target->tiles_attention(
+                                     problem, options.enabled.contains("attention_kernel"));
+              },
+          .streams_factors = asking(targets, &Target::streams_factors),
+          .is_tiled = [=](const Device& device) { return tile_target(device) != nullptr; },
+          .generates_matmuls =
+              [&](const Device& device) {
+                const auto target = find_target(targets, device);
+                return target && target->generates_matmuls(options);
+              },
+          .eligibility_of =
+              [&](const Device& device, const LoopNest& nest) {
+                const auto target = find_target(targets, device);
+                Eligibility found =
+                    target->eligibility_of(nest, options.enabled.contains("matmul_kernel"));
+                found.is_timed = options.may_time() &&
+                                 (options.search == Search::Wide || target->is_on_its_chip());
+                return found;
+              },
+          .takes =
+              [&](const Device& device, const LoopNest& nest) {
+                return !reason_to_decline(find_target(targets, device).get(), nest, false);
+              },
+          .may_stagger = rewrites.allows("direct_matmul") && rewrites.allows("staggered_matmul")};
 }
 
 // Kernels are scheduled, built and tuned as the executor meets their buckets.

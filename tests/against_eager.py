@@ -18,7 +18,6 @@ TOLERANCE = {
 }
 
 # Settings under which a GPU gets the kernels that it would not by default.
-UNTRIED = {"options": {"enable": ["untried_kernels"]}}
 
 
 @dataclass

@@ -24,16 +24,6 @@ Other operators, such as matmuls and Fourier transforms, run through PyTorch. So
 view where a complex tensor meets one of those, or is an input or a result. That copies nothing, but
 is listed as a fallback.
 
-## Untried kernels
-
-These are little tested on a GPU, where one order of ties in bf16 differs from eager's. Other
-devices than the CPU get them only with `"untried_kernels"` in the option `enable`:
-
-- `topk`, `sort`, `logcumsumexp`, `embedding_bag`, `grid_sampler_2d`, and scattered extremes;
-- a depthwise convolution of an image, and `interpolate` by dimensions;
-- gathered sums of slices, apart from the gradient of a half `embedding` with few tokens a row;
-- one launch for many small tensors.
-
 ## Windows
 
 A depthwise `convolution` with a stride of 1 is generated, forward and backward: for a sequence with

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import randn
 
-from against_eager import UNTRIED, check
+from against_eager import check
 from emulated_gpu import emulated_gpu
 from ferrite import _core
 from ferrite._runtime import targets
@@ -17,7 +17,7 @@ SIZES = [5, 64, 1000, 4100, 17, 256, 6, 8, 512, 96, 33, 2048, 700]
 def checked(program, *arguments):
     has_gpu = torch.cuda.is_available()
     with nullcontext() if has_gpu else emulated_gpu():
-        return check(program, *arguments, device="cuda" if has_gpu else "cpu", **UNTRIED)
+        return check(program, *arguments, device="cuda" if has_gpu else "cpu")
 
 
 def test_a_clipped_update_takes_a_few_launches():

@@ -1,21 +1,15 @@
 """Linear and cubic resizing, and sampling at computed positions."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
 
-from against_eager import UNTRIED, assert_as_accurate_as_eager, check_calls, leaf
+from against_eager import assert_as_accurate_as_eager, check_calls, leaf
 
 long = pytest.mark.long
-
-
-@pytest.fixture
-def check(check):
-    return partial(check, **UNTRIED)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +38,8 @@ def test_a_resized_half_image_stays_channels_last(device):
         return F.interpolate(x, scale_factor=2, mode="bilinear")
 
     x = randn(2, 8, 5, 6).bfloat16().contiguous(memory_format=torch.channels_last)
-    check_calls(program, [[x]], device=device, **UNTRIED)
-    assert_as_accurate_as_eager(program, x.requires_grad_(), device=device, **UNTRIED)
+    check_calls(program, [[x]], device=device)
+    assert_as_accurate_as_eager(program, x.requires_grad_(), device=device)
 
 
 @long

@@ -1,7 +1,6 @@
 """Scattered maxima and minima, bags of embeddings, and scans."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -9,14 +8,9 @@ import torch.nn.functional as F
 from torch import randint, randn, tensor
 
 import ferrite
-from against_eager import UNTRIED, check_calls, compile_whole, leaf
+from against_eager import check_calls, compile_whole, leaf
 
 long = pytest.mark.long
-
-
-@pytest.fixture
-def check(check):
-    return partial(check, **UNTRIED)
 
 
 @pytest.mark.parametrize(
@@ -63,9 +57,7 @@ def test_bags_of_one_length(check, dtype, padding):
 
 
 # The CPU would leave bags of unequal lengths to PyTorch.
-RAGGED = {
-    "options": {"enable": ["untried_kernels", "_embedding_bag", "_embedding_bag_forward_only"]}
-}
+RAGGED = {"options": {"enable": ["_embedding_bag", "_embedding_bag_forward_only"]}}
 # Among short and empty bags, two that outgrow what is gathered at once.
 OFFSETS = tensor([0, 0, 3, 60, 61, 61, 62, 64, 65, 70, 71, 99, 100])
 
@@ -157,7 +149,7 @@ def test_large_sums_by_id_are_gathered(device, name, count):
     ids = (torch.rand(8192, device=device) ** 3 * count).long()
     x, source = (randint(-3, 4, (2, n, 128), device=device).bfloat16() for n in (count, len(ids)))
     with ferrite.explain() as report:
-        got = compile_whole(SUMS_BY_ID[name], **UNTRIED)(x, ids, source)
+        got = compile_whole(SUMS_BY_ID[name])(x, ids, source)
     assert torch.equal(got, SUMS_BY_ID[name](x.float(), ids, source.float()).bfloat16())
     assert len(report.kernels) > 3
 

@@ -1,21 +1,15 @@
 """topk and sort of short rows."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
 from torch import randn
 
-from against_eager import UNTRIED, check_calls, compile_whole, leaf
+from against_eager import check_calls, compile_whole, leaf
 
 # Without a GPU, this gives the CPU the kernels and the order of ties that CUDA has.
-AS_CUDA = {"options": {"enable": ["topk", "sort", "untried_kernels"]}}
-
-
-@pytest.fixture
-def check(check):
-    return partial(check, **UNTRIED)
+AS_CUDA = {"options": {"enable": ["topk", "sort"]}}
 
 
 def distinct(rows, length, dtype=torch.float32):
@@ -69,7 +63,7 @@ def test_ties_are_in_eagers_order(dtype):
         tops = x.topk(2), x.topk(8), x.topk(11, largest=False), x.topk(5, sorted=False)
         return tops, x[:, :7].sort(), x[:, :32].argsort(descending=True), x.argsort()
 
-    check_calls(program, [[with_ties(300, 50).to(dtype)]], device="cuda", tolerance=0, **UNTRIED)
+    check_calls(program, [[with_ties(300, 50).to(dtype)]], device="cuda", tolerance=0)
 
 
 def test_a_row_shorter_than_k_is_an_error(device):

@@ -140,7 +140,7 @@ def test_selection_scattered_maxima_and_merged_scans(check, options):
         tops = x.scatter_reduce(0, index[:, None].expand_as(x), x * 2, "amin", include_self=False)
         return x.topk(3), tops, (x.logcumsumexp(1).cumsum(1) * x).sum(1), x.sort(stable=True)
 
-    options = options | {"enable": ["topk", "untried_kernels"]}
+    options = options | {"enable": ["topk"]}
     check(
         program, randn(6, 20), torch.randint(4, (6,)), lowered="target" in options, options=options
     )

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from against_eager import UNTRIED, check_calls, compile_whole, leaf, peak_bytes
+from against_eager import check_calls, compile_whole, leaf, peak_bytes
 from emulated_gpu import emulated_gpu
 
 POOLS = {
@@ -59,7 +59,7 @@ def test_a_depthwise_convolution_of_planes(check, window, padding, dilation, cha
         return F.conv2d(x.square(), w, bias, 1, padding, dilation, channels).tanh()
 
     x, w = leaf(2, channels, 9, 24), (randn(channels, 1, *window) / 9).requires_grad_()
-    assert check(program, x, w, leaf(channels), **UNTRIED).library_calls == []
+    assert check(program, x, w, leaf(channels)).library_calls == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "support/error.h"
-#include "support/untried.h"
 
 namespace ferrite {
 namespace {
@@ -16,11 +15,6 @@ std::string full_name(std::string_view name) {
 }
 
 }  // namespace
-
-void require_untried_kernels(const Builder& b) {
-  if (!allows_untried_kernels(b.options(), b.device()))
-    throw Unsupported("on this device its kernel needs the option enable=[\"untried_kernels\"]");
-}
 
 const Registry& Registry::instance() {
   static const Registry kRegistry = [] {

@@ -34,9 +34,6 @@ class Registry {
   std::unordered_set<std::string> seldom_;
 };
 
-// Leaves the operator to PyTorch unless support/untried.h allows otherwise.
-void require_untried_kernels(const Builder& b);
-
 // Each file in ops/ registers its lowerings through one of these.
 void add_activations(Registry& registry);
 void add_arithmetic(Registry& registry);

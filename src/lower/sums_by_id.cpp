@@ -4,7 +4,6 @@
 
 #include "ir/layout.h"
 #include "lower/reduce.h"
-#include "support/untried.h"
 
 namespace ferrite {
 namespace {
@@ -106,7 +105,6 @@ class SlotLists {
 }  // namespace
 
 bool SumsById::is_worth_gathering(const Builder& b) const {
-  if (!allows_untried_kernels(b.options(), b.device())) return false;
   const double ids = nominal(sizes[dim]);
   const double run = nominal(product(std::span(sizes).subspan(dim + 1)));
   if (!is_float(dtype) || run < kShortestGatheredRun ||

@@ -6,7 +6,6 @@
 #include "ir/layout.h"
 #include "passes/convolutions.h"
 #include "passes/moved_views.h"
-#include "support/untried.h"
 #include "sym/interval.h"
 
 namespace ferrite {
@@ -99,8 +98,7 @@ class Mover {
     if (!convolution) return false;
     // Generated code takes these as they lie, unless an earlier convolution has moved the image.
     if (moved_[convolution->input] == kNoValue && convolution->filters_planes(graph_) &&
-        target_info_.options.allows(node.short_name()) &&
-        allows_untried_kernels(target_info_.options, editor_.type(convolution->input).device)) {
+        target_info_.options.allows(node.short_name())) {
       return false;
     }
     const TensorType input = editor_.type(convolution->input);

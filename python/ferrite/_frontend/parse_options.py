@@ -93,7 +93,7 @@ def _switches() -> frozenset[str]:
 @cache
 def _optional() -> frozenset[str]:
     """What a target may leave to the vendor's operators."""
-    kernels = ("matmul_kernel", "attention_kernel", "untried_kernels", "chunked_loss")
+    kernels = ("matmul_kernel", "attention_kernel", "chunked_loss")
     return frozenset((*kernels, *map(short_name, _core.lowered_operators())))
 
 

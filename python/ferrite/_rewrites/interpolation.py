@@ -21,7 +21,7 @@ from ferrite._repairs.resize import format_kept_by
 _MODES = ("linear", "bilinear", "trilinear", "bicubic")
 
 
-def _is_lowered(call: fx.Node, options: Options) -> bool:
+def _is_lowered(call: fx.Node) -> bool:
     if name_of(call) != "interpolate" or storage_of(call) is None:
         return False
     image, result = example_of(argument_of(call, 0, "input")), example_of(call)
@@ -29,17 +29,16 @@ def _is_lowered(call: fx.Node, options: Options) -> bool:
         argument_of(call, 3, "mode") in _MODES
         and not argument_of(call, 6, "antialias")
         and result.is_floating_point()
-        and (result.is_cpu or "untried_kernels" in options.enable)
         # PyTorch's own operator would fix a symbolic size or scale.
         and len(call.all_input_nodes) == 1
         and all(isinstance(size, int) for size in (*image.shape, *result.shape))
     )
 
 
-def keep_whole(root: fx.GraphModule, options: Options) -> int:
+def keep_whole(root: fx.GraphModule, _: Options) -> int:
     count = 0
     for module in modules_of(root):
-        calls = [node for node in module.graph.nodes if _is_lowered(node, options)]
+        calls = [node for node in module.graph.nodes if _is_lowered(node)]
         for call in calls:
             kept = format_kept_by(call)
             call_through(call, with_kernel)

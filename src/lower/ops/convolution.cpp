@@ -25,7 +25,6 @@ class Depthwise {
     };
     if (!convolution || (!is_short() && !convolution->filters_planes(b.graph())))
       throw Unsupported("it is no depthwise convolution of a sequence or of planes");
-    if (!is_sequence_) require_untried_kernels(b);
     weight_ = as_image(weight);
     padding_ = {is_sequence_ ? 0 : convolution->padding[0], convolution->padding.back()};
     dilation_ = {convolution->dilation[0], convolution->dilation.back()};

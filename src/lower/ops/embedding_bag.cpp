@@ -26,7 +26,6 @@ std::optional<Expr> common_length(const Builder& b, const Expr& bags, const Expr
 }
 
 Segments bags_of(Builder& b, const Expr& bags) {
-  require_untried_kernels(b);
   const Tensor ids = b.tensor("indices"), offsets = b.tensor("offsets");
   if (ids.rank() != 1 || offsets.rank() != 1 || ids.dtype != offsets.dtype)
     throw Unsupported("it takes vectors of ids and offsets of one type");

@@ -36,7 +36,6 @@ std::vector<Line> lines_around(const Builder& b, Point& p, Scalar given, const E
 }
 
 void grid_sample(Builder& b) {
-  require_untried_kernels(b);
   const Tensor image = b.tensor("input"), grid = b.tensor("grid");
   const int64_t mode = b.integer("interpolation_mode"), padding = b.integer("padding_mode");
   if ((mode != kBilinearSampling && mode != kNearestSampling) ||

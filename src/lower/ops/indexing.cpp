@@ -275,7 +275,6 @@ Lowering scatter_slices(bool accumulates) {
 // The maximum or minimum of what lands on each element, as the greatest of integer keys.
 void scatter_extremes(Builder& b, const Shape& sizes, const Locator& locate, const Tensor& source) {
   const Tensor x = b.tensor("self");
-  require_untried_kernels(b);
   const bool is_least = b.text("reduce") == "amin";
   if (!is_least && b.text("reduce") != "amax") throw Unsupported("it takes no maximum or minimum");
   if (x.dtype == DType::Bool || source.dtype != x.dtype)

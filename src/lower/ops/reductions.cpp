@@ -217,7 +217,6 @@ void add_reductions(Registry& r) {
   r.add("cumprod", scan(Product));
   r.add("logcumsumexp _logcumsumexp", [](Builder& b) {
     if (!is_float(b.tensor("self").dtype)) throw Unsupported("its input is not floating-point");
-    require_untried_kernels(b);
     scan(LogAddExp)(b);
   });
   r.add_discontinuous("cummax", running_extreme(Max));

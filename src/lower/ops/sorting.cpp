@@ -117,7 +117,6 @@ std::vector<Keyed> in_cudas_order(const std::vector<Scalar>& words, const Rows& 
 }
 
 void top_k(Builder& b) {
-  require_untried_kernels(b);
   if (!orders_ties_as_cuda(b)) throw Unsupported("PyTorch's partial sort is faster here");
   const Rows rows(b, b.flag("largest"));
   const int64_t count = b.integer("k");
@@ -188,7 +187,6 @@ void sort_by_rank(Builder& b, const Rows& rows, int64_t length) {
 }
 
 void sort_rows(Builder& b) {
-  require_untried_kernels(b);
   const Rows rows(b, b.flag("descending"));
   const Expr& length = rows.x.sizes[rows.dim];
   if (!length.is_constant() || length.constant() > kLongestRankedRow)
