@@ -200,7 +200,7 @@ def adamw(compiler: Compile) -> Step:
         parameter.grad = torch.randn_like(parameter)
     optimizer = torch.optim.AdamW(parameters, lr=torch.tensor(1e-3), capturable=ON_GPU)
 
-    @compile
+    @compiler
     def update() -> None:
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

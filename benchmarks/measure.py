@@ -1,6 +1,6 @@
 """Times torch.compile backends side by side and prints one JSON line per measurement.
 
-    python measure.py kernels|programs|further|widths|models --backends eager,ferrite [--only a,b]
+    python measure.py SUITE --backends eager,ferrite [--only a,b]
 
 A backend may carry a mode or options: inductor:reduce-overhead, ferrite:search=wide.
 For cold compile times give each backend a process of its own, with empty caches. peak_mb

@@ -76,8 +76,18 @@ def products(add: Add, x: fx.Node, layers: int) -> list[fx.Node]:
     return [total]
 
 
+def cat(add: Add, x: fx.Node, layers: int) -> list[fx.Node]:
+    """Of an input for each operator that was asked for, with 50 different lengths."""
+    pieces = [x]
+    for number in range(1, 2 * layers):
+        pieces.append(x.graph.placeholder(f"x{number}"))
+        pieces[-1].meta["val"] = torch.rand(2 + number % 50, WIDTH)
+    return [add(aten.cat.default, pieces)]
+
+
 SHAPES = {
-    shape.__name__: shape for shape in (chain, network, reductions, fan, views, shuffles, products)
+    shape.__name__: shape
+    for shape in (chain, network, reductions, fan, views, shuffles, products, cat)
 }
 
 
@@ -100,10 +110,10 @@ def resident_megabytes() -> float:
 
 
 def measure(shape: str, operators: int) -> dict[str, float]:
-    example = torch.rand(WIDTH, WIDTH)
-    module = built(shape, operators, example)
+    module = built(shape, operators, torch.rand(WIDTH, WIDTH))
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     memory, start = resident_megabytes(), time.process_time()
-    graph_compiler.GraphCompiler(parse_options(None, None)).forward(module.graph, None)([example])
+    graph_compiler.GraphCompiler(parse_options(None, None)).forward(module.graph, None)(inputs)
     seconds = time.process_time() - start
     return {"seconds": round(seconds, 3), "peak_mb": round(resident_megabytes() - memory, 1)}
 

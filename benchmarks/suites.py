@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from further_programs import CASES as FURTHER_CASES
 from kernels import KERNELS, Inputs
 from programs import CASES
+from third_programs import CASES as THIRD_CASES
 from timing import (
     DEVICE,
     ON_GPU,
@@ -99,7 +100,7 @@ def kernels(name: str, backend: str, _part: str) -> Iterator[Trial]:
 
 
 def programs(name: str, backend: str, _part: str) -> Iterator[Trial]:
-    program, arguments = (CASES | FURTHER_CASES)[name]
+    program, arguments = (CASES | FURTHER_CASES | THIRD_CASES)[name]
     step = differentiated(compiled(program, backend, False), arguments())
     yield Trial({}, step, lambda step: {"us": kernel_microseconds(step)})
 
@@ -171,6 +172,7 @@ SUITES = {
     "kernels": Suite(lambda: list(KERNELS), kernels),
     "programs": Suite(lambda: list(CASES), programs),
     "further": Suite(lambda: list(FURTHER_CASES), programs),
+    "third": Suite(lambda: list(THIRD_CASES), programs),
     "widths": Suite(lambda: list(ROW_PROGRAMS), widths),
     "models": Suite(
         model_names,

@@ -1,23 +1,14 @@
 """Many like kernels in one launch, on a GPU or else on the emulator."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from torch import randn
 
-from against_eager import check
-from emulated_gpu import emulated_gpu
 from ferrite import _core
 from ferrite._runtime import targets
+from on_cuda import check_on_cuda
 
 SIZES = [5, 64, 1000, 4100, 17, 256, 6, 8, 512, 96, 33, 2048, 700]
-
-
-def checked(program, *arguments):
-    has_gpu = torch.cuda.is_available()
-    with nullcontext() if has_gpu else emulated_gpu():
-        return check(program, *arguments, device="cuda" if has_gpu else "cpu")
 
 
 def test_a_clipped_update_takes_a_few_launches():
@@ -29,7 +20,7 @@ def test_a_clipped_update_takes_a_few_launches():
             weight.sub_(gradient * (rate / (1 - 0.9**step)) / norm)
 
     tensors = [x for n in SIZES for x in (randn(n), randn(n), torch.tensor(float(n % 5)))]
-    report = checked(update, torch.tensor(0.5), *tensors)
+    report = check_on_cuda(update, torch.tensor(0.5), *tensors)
     assert len(report.kernels) <= 5
     nvrtc = _core.offline_cuda_target(targets.nvrtc_library())
     for kernel in report.kernels:
@@ -38,7 +29,7 @@ def test_a_clipped_update_takes_a_few_launches():
 
 def test_an_unaligned_member_runs_apart():
     tensors = [randn(n + 1)[n % 2 :] for n in SIZES]
-    report = checked(lambda *tensors: [x.sin() for x in tensors], *tensors)
+    report = check_on_cuda(lambda *tensors: [x.sin() for x in tensors], *tensors)
     assert report.rewrites["batched_launch"] == len(SIZES) - 1
 
 
@@ -48,13 +39,13 @@ def test_a_chain_is_not_batched():
             x = (x * x.amax()).tanh()
         return x
 
-    assert "batched_launch" not in checked(chain, randn(50_000)).rewrites
+    assert "batched_launch" not in check_on_cuda(chain, randn(50_000)).rewrites
 
 
 @pytest.mark.long
 def test_a_long_cat_takes_a_launch_for_each_table():
     pieces = [randn(3, 2 + i % 7) for i in range(300)]
-    report = checked(lambda *pieces: torch.cat(pieces, 1), *pieces)
+    report = check_on_cuda(lambda *pieces: torch.cat(pieces, 1), *pieces)
     assert report.rewrites["batched_launch"] == 298
 
 
@@ -64,5 +55,5 @@ def test_long_reductions_and_gathers_are_batched():
         return [x.square().sum() for x in tensors], [x[:9][index] for x in tensors]
 
     tensors = [randn(40 * n) for n in SIZES]
-    report = checked(program, torch.randint(9, (30,)), *tensors)
+    report = check_on_cuda(program, torch.randint(9, (30,)), *tensors)
     assert report.rewrites["batched_launch"] >= len(SIZES) - 1

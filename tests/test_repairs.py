@@ -53,7 +53,7 @@ def test_a_question_about_strides(check):
 
 @pytest.mark.witness("resized_memory_format")
 def test_a_resized_transpose(check):
-    check(lambda x: F.interpolate(x[0].mT, scale_factor=2), channels_last())
+    check(lambda x: F.interpolate(x[0].mT, scale_factor=2), channels_last(), dynamic=True)
 
 
 @pytest.mark.witness("ignored_scale")

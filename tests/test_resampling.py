@@ -1,4 +1,4 @@
-"""Linear and cubic resizing, and sampling at computed positions."""
+"""Resizing, and sampling at computed positions."""
 
 import math
 
@@ -16,6 +16,10 @@ long = pytest.mark.long
     ("shape", "settings"),
     [
         ((2, 3, 5, 9), {"mode": "bilinear", "scale_factor": 2}),
+        ((2, 3, 5, 9), {"scale_factor": (2, 3)}),
+        pytest.param((2, 3, 7, 9), {"mode": "nearest", "size": (16, 4)}, marks=long),
+        pytest.param((2, 3, 7), {"mode": "nearest-exact", "size": 17}, marks=long),
+        pytest.param((1, 2, 3, 1, 2), {"mode": "nearest-exact", "size": (6, 20, 2)}, marks=long),
         pytest.param((1, 2, 14, 6), {"mode": "bicubic", "size": (5, 17)}, marks=long),
         pytest.param((2, 2, 1, 2), {"mode": "bilinear", "size": (20, 31)}, marks=long),
         pytest.param((2, 3, 13), {"mode": "linear", "scale_factor": 1.7}, marks=long),

@@ -159,3 +159,34 @@ def test_two_sums_of_one_gather_share_it(check):
         return table[ids].sum(1), table[ids].square().sum(1)
 
     assert len(check(program, randn(500, 16), randint(500, (7, 9))).kernels) == 1
+
+
+@pytest.mark.parametrize(
+    ("reduce", "initial", "by_offsets"),
+    [
+        ("mean", 1.5, False),
+        pytest.param("sum", None, True, marks=pytest.mark.long),
+        pytest.param("mean", None, True, marks=pytest.mark.long),
+        pytest.param("max", None, False, marks=pytest.mark.long),
+        pytest.param("min", -1, True, marks=pytest.mark.long),
+    ],
+)
+def test_segment_reduce(check, reduce, initial, by_offsets):
+    lengths = torch.tensor([3, 0, 1, 61, 2, 0, 5, 4, 0, 1, 1, 2])
+    data = torch.randn(80 + 7 * by_offsets, 2, 3)
+    data[70, 0, 0] = torch.nan
+    bounds = torch.cat((lengths.new_zeros(1), lengths.cumsum(0))) + 4 if by_offsets else lengths
+
+    def program(data, bounds):
+        given = {"offsets" if by_offsets else "lengths": bounds}
+        return torch.segment_reduce(data, reduce, initial=initial, **given)
+
+    check(program, data.requires_grad_(reduce in ("sum", "mean")), bounds)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("lengths", [[2, 2], [7, -2]])
+def test_lengths_that_do_not_cover_the_data_are_an_error(lengths):
+    compiled = compile_whole(lambda x, lengths: torch.segment_reduce(x, "sum", lengths=lengths))
+    with pytest.raises((RuntimeError, IndexError)):
+        compiled(torch.ones(5, 3), torch.tensor(lengths))

@@ -1,4 +1,4 @@
-"""topk and sort of short rows."""
+"""topk, sort and order statistics."""
 
 import math
 
@@ -7,6 +7,7 @@ import torch
 from torch import randn
 
 from against_eager import check_calls, compile_whole, leaf
+from on_cuda import check_on_cuda
 
 # Without a GPU, this gives the CPU the kernels and the order of ties that CUDA has.
 AS_CUDA = {"options": {"enable": ["topk", "sort"]}}
@@ -61,7 +62,8 @@ def test_topk_takes_the_first_of_equals(device, largest):
 def test_ties_are_in_eagers_order(dtype):
     def program(x):
         tops = x.topk(2), x.topk(8), x.topk(11, largest=False), x.topk(5, sorted=False)
-        return tops, x[:, :7].sort(), x[:, :32].argsort(descending=True), x.argsort()
+        short = x[:, :7].sort(), x[:, :32].argsort(descending=True), x[:, :9].sort(stable=True)
+        return tops, short, x.argsort(), x.view(30, 500).sort(descending=True), x[2:].abs().topk(40)
 
     check_calls(program, [[with_ties(300, 50).to(dtype)]], device="cuda", tolerance=0)
 
@@ -96,3 +98,51 @@ def test_the_cpu_keeps_its_own_order_of_ties():
     program, x = (lambda x: (x.topk(9), x.argsort())), with_ties(7, 45)
     report = check_calls(program, [[x]], device="cpu", lowered=False)
     assert len(report.fallbacks) == 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "length", "descending"),
+    [
+        (torch.float32, 3, 300, True),
+        pytest.param(torch.bfloat16, 5, 1024, False, marks=pytest.mark.long),
+        pytest.param(torch.float16, 2, 8192, True, marks=pytest.mark.long),
+        pytest.param(
+            torch.float32,
+            2100 if torch.cuda.is_available() else 40,
+            131,
+            False,
+            marks=pytest.mark.long,
+        ),
+        pytest.param(torch.float32, 70, 5, False, marks=pytest.mark.long),
+        pytest.param(torch.int16, 9, 200, True, marks=pytest.mark.long),
+    ],
+)
+def test_a_sort_within_a_block(dtype, rows, length, descending):
+    x = (randn(rows, length) * 20).round()
+    x[0, :2], x[1, :2] = torch.tensor([0.0, -0.0]), torch.tensor([-0.0, 0.0])
+
+    def program(x):
+        values, indices = x.sort(descending=descending, stable=True)
+        return values, indices, torch.ones_like(values).copysign(values)
+
+    check_on_cuda(program, x.to(dtype))
+
+
+@pytest.mark.long
+def test_a_sort_joins_the_work_on_its_rows():
+    def nucleus(logits):
+        ranked, order = logits.softmax(-1).sort(descending=True)
+        return ranked.cumsum(-1) - ranked, order
+
+    assert len(check_on_cuda(nucleus, distinct(4, 200) / 9, **AS_CUDA).kernels) == 1
+
+
+@pytest.mark.long
+def test_topk_of_many():
+    check_on_cuda(lambda x: (x.topk(40), x.T.topk(33, 0, False)), distinct(6, 150), **AS_CUDA)
+
+
+def test_order_statistics():
+    x = distinct(40, 10)
+    x[3, 4] = math.nan
+    check_on_cuda(lambda x: (x.median(1), x.kthvalue(3, 1, True)), x)

@@ -10,6 +10,10 @@ from torch import randn
 
 from against_eager import check_calls, compile_whole, leaf, peak_bytes
 from emulated_gpu import emulated_gpu
+from on_cuda import check_on_cuda
+
+long = pytest.mark.long
+DEPTHWISE = {"options": {"enable": ["convolution", "convolution_backward"]}}
 
 POOLS = {
     "average": lambda x: F.avg_pool2d(x, 15, 1, 7),
@@ -35,7 +39,13 @@ def test_a_wide_maximum_keeps_nan(check):
 
 @pytest.mark.parametrize(
     ("taps", "padding", "dilation", "has_bias"),
-    [(4, 3, 1, True), (1, 0, 1, False), (3, 9, 2, True), (7, 0, 3, False)],
+    [
+        (4, 3, 1, True),
+        (1, 0, 1, False),
+        (3, 9, 2, True),
+        (7, 0, 3, False),
+        pytest.param(31, 15, 1, True, marks=long),
+    ],
 )
 def test_a_short_depthwise_convolution(check, taps, padding, dilation, has_bias):
     def program(x, w, bias):
@@ -60,6 +70,26 @@ def test_a_depthwise_convolution_of_planes(check, window, padding, dilation, cha
 
     x, w = leaf(2, channels, 9, 24), (randn(channels, 1, *window) / 9).requires_grad_()
     assert check(program, x, w, leaf(channels)).library_calls == []
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "padding", "is_channels_last"),
+    [
+        ((3, 3), 2, 1, True),
+        pytest.param((3, 3), 1, 1, True, marks=long),
+        pytest.param((5, 5), 1, 2, True, marks=long),
+        pytest.param((5, 4), (2, 3), (0, 3), True, marks=long),
+        pytest.param((2, 5), (3, 2), 1, False, marks=long),
+    ],
+)
+def test_a_depthwise_convolution_on_cuda(window, stride, padding, is_channels_last):
+    def program(x, w, bias):
+        return F.conv2d(x.square(), w, bias, stride, padding, 1, 16).tanh()
+
+    x = randn(6, 28, 24, 16).permute(0, 3, 1, 2)
+    x = (x if is_channels_last else x.contiguous()).requires_grad_()
+    w = (randn(16, 1, *window) / 9).requires_grad_()
+    assert check_on_cuda(program, x, w, leaf(16), tolerance=1e-4, **DEPTHWISE).library_calls == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -125,3 +155,21 @@ def test_a_search_agrees_on_ties_nan_and_disorder(check, right, length):
 @pytest.mark.parametrize("dim", [0, -1])
 def test_a_cross_product(check, dim):
     check(lambda x, y: torch.linalg.cross(x, y * 2, dim=dim), leaf(3, 9, 3), leaf(3, 1, 3))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((3000, 3, 3), (3000, 3, 4)),
+        pytest.param((9000, 3), (3, 3), marks=long),
+        pytest.param((200, 2), (2, 300), marks=long),
+    ],
+)
+def test_small_matmuls_are_generated(check, left, right):
+    report = check(lambda x, y: (x @ y).sin(), randn(left), randn(right).mT.contiguous().mT)
+    assert report.library_calls == []
+
+
+@long
+def test_the_gradient_of_a_small_transform_is_generated(check):
+    assert check(torch.mm, leaf(9000, 3), leaf(3, 4), tolerance=1e-4).library_calls == []

@@ -78,15 +78,40 @@ LoopNest scan_with_carries(const LoopNest& nest, LoopNest shape, const Spill& ca
     Op op = copier.translate(id);
     const bool checks = op.kind == OpKind::CheckIndex || op.kind == OpKind::CheckDivisor;
     if (op.accesses_memory() || checks) op.mask = body.both(op.mask, within);
-    OpId copy = body.add(op);
-    if (op.kind == OpKind::Scan) {
-      const OpId carry = access(body, carries, offset, kNoOp, follows);
-      const OpId merged = merged_states(body, op.reducer(), carry, copy);
-      copy = body.apply(OpKind::Select, follows, merged, copy);
+    if (op.kind != OpKind::Scan) {
+      copier.bind(id, body.add(std::move(op)));
+      continue;
     }
-    copier.bind(id, copy);
+    const OpId carry = access(body, carries, offset, kNoOp, follows);
+    if (op.reducer() == Reducer::Affine) {  // the carry enters with the chunk's first term
+      const OpId enters = body.both(follows, inside(body, -shape.axes()[chunk_axis + 1]));
+      const OpId term = body.apply(OpKind::Fma, op.args[1], carry, op.args[0]);
+      op.args[0] = body.apply(OpKind::Select, enters, term, op.args[0]);
+      copier.bind(id, body.add(std::move(op)));
+      continue;
+    }
+    const OpId prefix = body.add(op);
+    const OpId merged = merged_states(body, op.reducer(), carry, prefix);
+    copier.bind(id, body.apply(OpKind::Select, follows, merged, prefix));
   }
   return pruned(shape);
+}
+
+// Each component of the state of a whole row. `scan` has the arguments of `totals`.
+std::vector<OpId> add_total(LoopNest& totals, Op scan) {
+  Body& body = totals.body;
+  const auto reduce = [&](Reducer reducer, OpId element) {
+    return body.add({.kind = OpKind::Reduce,
+                     .dtype = scan.dtype,
+                     .args = {element, kNoOp, kNoOp},
+                     .ref = static_cast<int>(reducer)});
+  };
+  if (scan.reducer() != Reducer::Affine) return {reduce(scan.reducer(), scan.args[0])};
+  // A Reduce would compose the functions in any order, so this picks out the last prefix.
+  const OpId is_last = inside(body, totals.axes()[totals.outer_rank] + 1 - totals.extents.back());
+  const OpId prefix = body.add(scan);
+  const OpId last = body.apply(OpKind::Select, is_last, prefix, body.constant(scan.dtype, 0));
+  return {reduce(Reducer::Sum, last), reduce(Reducer::Product, scan.args[1])};
 }
 
 }  // namespace
@@ -116,7 +141,7 @@ bool can_chunk(const LoopNest& nest) {
   }
   const std::vector<Placement> placements = place(nest);
   const std::vector<OpId> writes = writes_of(body);
-  return body[scans[0]].dtype != DType::Bool && state_size(body[scans[0]].reducer()) == 1 &&
+  return body[scans[0]].dtype != DType::Bool && !body[scans[0]].sorts() &&
          std::all_of(writes.begin(), writes.end(),
                      [&](OpId id) { return placements[id].level == Level::Element; });
 }
@@ -127,16 +152,19 @@ ChunkedScan chunk_scan(const LoopNest& nest, int64_t length, Workspaces& workspa
   const Expr whole_chunks = max(chunks - 1, 0);
 
   LoopNest carries = shape_with(nest, {whole_chunks});
-  const Spill before = workspaces.add(scan.dtype, make_axes(carries.extents));
-  const Spill after = workspaces.add(scan.dtype, make_axes(carries.extents));
-  Op merge = scan;
-  merge.args[0] = access(carries.body, before, before.offset, kNoOp);
-  access(carries.body, after, after.offset, carries.body.add(merge));
-
   LoopNest totals = shape_with(nest, {whole_chunks, length});
-  merge.kind = OpKind::Reduce;
-  merge.args[0] = Copier(nest.body, axes_by_chunk(totals)).copy(scan.args[0], totals.body);
-  access(totals.body, before, before.offset, totals.body.add(merge));
+  const int parts = state_size(scan.reducer());
+  Op merge = scan;
+  Copier elements(nest.body, axes_by_chunk(totals));
+  for (int i = 0; i < parts; ++i) merge.args[i] = elements.copy(scan.args[i], totals.body);
+  const std::vector<OpId> total = add_total(totals, merge);
+  for (int i = 0; i < parts; ++i) {
+    const Spill before = workspaces.add(scan.dtype, make_axes(carries.extents));
+    access(totals.body, before, before.offset, total[i]);
+    merge.args[i] = access(carries.body, before, before.offset, kNoOp);
+  }
+  const Spill after = workspaces.add(scan.dtype, make_axes(carries.extents));
+  access(carries.body, after, after.offset, carries.body.add(merge));
 
   return {std::move(totals), std::move(carries),
           scan_with_carries(nest, shape_with(nest, {chunks, length}), after)};

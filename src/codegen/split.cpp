@@ -5,6 +5,7 @@
 #include "codegen/activation_staging.h"
 #include "codegen/attention_slices.h"
 #include "codegen/column_sums.h"
+#include "codegen/neighbours.h"
 #include "codegen/one_pass.h"
 #include "codegen/operand_packing.h"
 #include "codegen/row_block_sums.h"
@@ -49,6 +50,7 @@ class Splitter {
   Splitter(int first_workspace, const Tiler& tiler) : workspaces_(first_workspace), tiler_(tiler) {}
 
   void add(LoopNest nest, Tiling tiling) {
+    if (!tiling.neighbours.empty()) nest = with_neighbours_jammed(nest, tiling.neighbours);
     if (tiling.tile_queue) return add_queued(nest, tiling);
     if (is_attention(nest) && tiling.slices != 1) return add_sliced_attention(nest, tiling);
     if (tiling.summed_rows > 0) return add_by_row_blocks(nest, tiling);

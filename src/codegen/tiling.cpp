@@ -54,6 +54,7 @@ void append(std::string& out, const Tiling& tiling) {
   const auto list = [&](const char* name, const std::vector<int>& values) {
     out += values.empty() ? "" : cat(" ", name, "=[", join(values), "]");
   };
+  list("neighbours", tiling.neighbours);
   list("jam", tiling.jam);
   number("last_outer_axis", tiling.last_outer_axis, -1);
   number("summed_rows", tiling.summed_rows, 0);

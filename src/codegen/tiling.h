@@ -41,10 +41,11 @@ struct Tiling {
   bool packs_operands = false;  // see operand_packing.h
   bool tile_queue = false;      // attention's tiles are taken from a queue: see tile_queue.h
   bool stages_on_chip = false;  // a matmul's norm is a Prologue, and not a launch of its own
-  std::vector<int> jam{};       // by axis, the factors for `unrolled`
-  int last_outer_axis = -1;     // the one that goes after the others, once they are unrolled
-  int summed_rows = 0;          // if positive, the rows of a block for sum_by_row_blocks
-  int depth_slices = 1;         // of a matmul's K: see split_k.h
+  std::vector<int> neighbours{};  // for with_neighbours_jammed, of whose result the rest speaks
+  std::vector<int> jam{};         // by axis, the factors for `unrolled`
+  int last_outer_axis = -1;       // the one that goes after the others, once they are unrolled
+  int summed_rows = 0;            // if positive, the rows of a block for sum_by_row_blocks
+  int depth_slices = 1;           // of a matmul's K: see split_k.h
 
   int lanes = 1;            // elements in a pack
   int unroll = 1;           // packs that a thread has in flight

@@ -11,6 +11,7 @@ constexpr int kMostInlinedOperations = 160;
 // The operations that inlining may repeat many times over, as under a broadcast.
 constexpr int kMostRepeatedOperations = 24;
 constexpr double kManyTimes = 4;
+constexpr double kManyPoints = 1 << 20;  // which take longer than a launch
 // Storing a map costs a write and a read of its own size.
 constexpr double kBreakEvenTraffic = 1.9;
 
@@ -23,12 +24,13 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   const double points = std::max(nominal(product(definition.extents)), 1.0);
   double evaluations = 0;  // of each element
   double sweeps = 0;       // over its operands
-  bool in_windows = false;
+  bool rereads = false;    // each of its loads, in windows or by gathers
   for (const Demand& demand : demands) {
     const double share = demand.points / points;
     evaluations += demand.reads * share;
     sweeps += std::min(share, 1.0);
-    in_windows |= demand.reads > 2 && demand.reads * share > 1.5;
+    rereads |= demand.reads > 2 && demand.reads * share > 1.5;
+    rereads |= demand.gathers && demand.reads * share > kManyTimes && demand.points > kManyPoints;
   }
   if (evaluations <= 1) return true;
 
@@ -37,7 +39,7 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   };
   const bool expensive = count([](const Op& op) { return is_expensive(op.kind); }) > 0;
   const auto loads = count([](const Op& op) { return op.kind == OpKind::Load; });
-  if (in_windows && (expensive || loads > 1)) return false;
+  if (rereads && (expensive || loads > 1)) return false;
   if (evaluations > kManyTimes && (expensive || body.size() > kMostRepeatedOperations))
     return false;
 

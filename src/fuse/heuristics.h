@@ -21,8 +21,9 @@ inline constexpr size_t kLeastBatched = 12;
 
 // How one nest reads a map.
 struct Demand {
-  double points = 0;  // of the reader
-  int reads = 0;      // at each point
+  double points = 0;     // of the reader
+  int reads = 0;         // at each point
+  bool gathers = false;  // at computed places, so that neighbours share no load
 };
 
 bool is_worth_inlining(const Program& program, const LoopNest& definition,

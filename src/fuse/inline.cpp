@@ -95,14 +95,18 @@ class Inliner {
         for (const BufferId id : footprint_of(program_, step).writes) must_exist_[id] = true;
       }
       if (!step.is_nest()) continue;
-      std::map<BufferId, int> reads;
+      std::map<BufferId, Demand> demands;
       for (const Op& op : step.nest().body) {
-        if (op.kind == OpKind::Read) ++reads[op.ref];
         if (op.kind == OpKind::Load) must_exist_[op.ref] = true;
+        if (op.kind != OpKind::Read) continue;
+        Demand& demand = demands[op.ref];
+        demand.points = nominal(product(step.nest().extents));
+        ++demand.reads;
+        demand.gathers |= op.index.back().mentions().loaded;
       }
-      for (const auto& [buffer, count] : reads) {
+      for (const auto& [buffer, demand] : demands) {
         if (step.stands_by_for.empty())  // most are dropped, and must not sway the choice
-          demands_[buffer].push_back({nominal(product(step.nest().extents)), count});
+          demands_[buffer].push_back(demand);
         readers_[buffer].push_back(position);
         if (position >= deadline[buffer]) must_exist_[buffer] = true;
       }

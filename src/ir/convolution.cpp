@@ -20,6 +20,10 @@ Shape setting_of(const Argument& argument, int dimensions) {
   return setting;
 }
 
+bool are_ones(const Shape& setting) {
+  return std::ranges::all_of(setting, [](const Expr& size) { return size == 1; });
+}
+
 }  // namespace
 
 std::optional<Convolution> Convolution::of(const Node& node, const Graph& graph) {
@@ -56,20 +60,24 @@ std::optional<Convolution> Convolution::of(const Node& node, const Graph& graph)
   return made;
 }
 
-bool Convolution::filters_channels(const Graph& graph) const {
+bool Convolution::is_depthwise(const Graph& graph) const {
   const TensorType &image = graph.type_of(input), &window = graph.type_of(weight);
   return !is_transposed && is_float(image.dtype) && image.rank() == window.rank() &&
          image.elements() != 0 && window.elements() != 0 && image.sizes[1] == groups &&
          window.sizes[0] == groups && window.sizes[1] == 1 &&
          std::ranges::all_of(std::span(window.sizes).subspan(2), &Expr::is_constant) &&
-         std::ranges::all_of(stride, [](const Expr& step) { return step == 1; });
+         std::ranges::all_of(stride, &Expr::is_constant) &&
+         (has_unit_strides() || are_ones(dilation));
 }
+
+bool Convolution::has_unit_strides() const { return are_ones(stride); }
 
 bool Convolution::filters_planes(const Graph& graph) const {
   constexpr int64_t kWidestWindow = 31;
   constexpr double kNarrowestImage = 8;
   const TensorType& image = graph.type_of(input);
-  return image.rank() == 4 && filters_channels(graph) && image.strides[3] == 1 &&
+  const bool pays = image.device.type == "cuda" || (image.device.is_host() && has_unit_strides());
+  return pays && image.rank() == 4 && is_depthwise(graph) && image.strides[3] == 1 &&
          nominal(image.sizes[3]) >= kNarrowestImage &&
          graph.type_of(weight).sizes[3].constant() <= kWidestWindow;
 }

@@ -17,10 +17,12 @@ struct Convolution {
   // The one place where a convolution is recognised.
   static std::optional<Convolution> of(const Node& node, const Graph& graph);
 
-  // Whether it slides a fixed window over each channel alone, in steps of one.
-  bool filters_channels(const Graph& graph) const;
-  // And does so to an image whose channels lie apart. A library would transpose that and back.
+  // Whether it slides a fixed window over each channel alone, in fixed steps.
+  bool is_depthwise(const Graph& graph) const;
+  // And is better generated, as its image's channels lie apart. A library would transpose that and
+  // back.
   bool filters_planes(const Graph& graph) const;
+  bool has_unit_strides() const;
 };
 
 }  // namespace ferrite

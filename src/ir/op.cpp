@@ -53,14 +53,15 @@ std::string_view name_of(OpKind kind) {
 }
 
 std::string_view name_of(Reducer reducer) {
-  static constexpr std::array kNames{"Sum",       "Dot",    "Product", "Max",     "Min",
-                                     "LogAddExp", "ArgMax", "ArgMin",  "Welford", "Softmax"};
+  static constexpr std::array kNames{"Sum",    "Dot",       "Product", "Max",
+                                     "Min",    "LogAddExp", "Sorted",  "Affine",
+                                     "ArgMax", "ArgMin",    "Welford", "Softmax"};
   return kNames[static_cast<size_t>(reducer)];
 }
 
 int state_size(Reducer reducer) {
   if (reducer == Reducer::Welford) return 3;
-  return reducer >= Reducer::ArgMax ? 2 : 1;
+  return reducer >= Reducer::Affine ? 2 : 1;
 }
 
 bool is_expensive(OpKind kind) {

@@ -64,7 +64,7 @@ enum class OpKind : uint8_t {
 
   Reduce,     // component 0 of reducer `ref` over the inner axes; args hold one element's state
   Part,       // component `ref` of the Reduce or Attend args[0]
-  Scan,       // the inclusive prefix of args[0] under reducer `ref`, along the inner axes
+  Scan,       // as Reduce, but of the inclusive prefix at each point of the inner axes
   ColumnSum,  // the sum of args[0] over the outer axes
   // In a matmul's nest, the sum of args[0] over the batches and the rows, axes 0 and 1. If
   // `integer` is positive, only over the block of that many rows in which the point lies.
@@ -105,10 +105,16 @@ enum class Reducer : uint8_t {
   Max,  // propagates NaN; "any" on bool
   Min,
   LogAddExp,  // only in a Scan
-  ArgMax,     // (value, i64 position): NaN is greatest, and the lowest position wins a tie
-  ArgMin,     // likewise, NaN is least
-  Welford,    // (mean, sum of squared deviations, count); an element is (x, 0, 1)
-  Softmax,    // (max, sum of exp(x - max)); an element is (x, 1). The sum is 0 if max is -inf.
+  // Only in a Scan of integers along a row of a fixed length, where it stands for no prefix: the
+  // n-th point gets the n-th greatest element.
+  Sorted,
+  // Only in a Scan. (b, a) is the function h -> a * h + b, and these compose. So the first
+  // component follows the recurrence h[n] = a[n] * h[n - 1] + b[n], from 0.
+  Affine,
+  ArgMax,   // (value, i64 position): NaN is greatest, and the lowest position wins a tie
+  ArgMin,   // likewise, NaN is least
+  Welford,  // (mean, sum of squared deviations, count); an element is (x, 0, 1)
+  Softmax,  // (max, sum of exp(x - max)); an element is (x, 1). The sum is 0 if max is -inf.
 };
 
 // One scalar operation of a loop body.
@@ -130,6 +136,7 @@ struct Op {
   bool is_check() const { return kind == OpKind::CheckIndex || kind == OpKind::CheckDivisor; }
   bool is_arithmetic() const { return kind > OpKind::AtomicMax; }
   Reducer reducer() const { return static_cast<Reducer>(ref); }
+  bool sorts() const { return kind == OpKind::Scan && reducer() == Reducer::Sorted; }
   bool multiplies_matrices() const {
     return kind == OpKind::Contract || kind == OpKind::Attend || kind == OpKind::Weigh ||
            (kind == OpKind::Reduce && reducer() == Reducer::Dot);

@@ -30,7 +30,7 @@ void add_row(const LoopNest& nest, std::deque<Copier>& elements, OpId is_stored,
   };
   for (OpId id = 0; id < nest.body.size(); ++id) {
     const Op& op = nest.body[id];
-    FERRITE_ASSERT(op.kind != OpKind::Scan && op.kind != OpKind::ColumnSum && !op.is_atomic());
+    FERRITE_ASSERT(op.kind != OpKind::Scan && op.kind != OpKind::ColumnSum);
     if (op.kind == OpKind::Reduce) {
       Op reduce = translated(id, elements[0]);
       for (size_t i = 1; i < elements.size(); ++i) {
@@ -40,12 +40,12 @@ void add_row(const LoopNest& nest, std::deque<Copier>& elements, OpId is_stored,
       }
       const OpId made = body.add(std::move(reduce));
       for (Copier& element : elements) element.bind(id, made);
-    } else if (op.kind == OpKind::Store) {
+    } else if (op.writes()) {
       const size_t copies = placements[id].level == Level::Element ? elements.size() : 1;
       for (size_t i = 0; i < copies; ++i) {
         Op store = translated(id, elements[i]);
         store.mask = body.both(store.mask, is_stored);
-        body.add(std::move(store));
+        elements[i].bind(id, body.add(std::move(store)));
       }
     }
   }

@@ -100,6 +100,9 @@ class Builder {
   // Makes readers of a half tensor see its rounding even where it is never stored.
   void keep_rounding(const Tensor& tensor);
 
+  // Has a map stored, where it would be too costly to compute in each of the lowering's reads.
+  void keep_stored(const Tensor& tensor) { state_.defined[tensor.buffer] = false; }
+
   // A uniform draw in [0, 1) for each element of a result, independent of all other draws.
   Formula uniform_draws(int result = 0);
 

@@ -13,10 +13,20 @@ Scalar with_negatives_reversed(Scalar bits) {
 
 DType key_type(DType type) { return byte_size(type) > 4 ? DType::I64 : DType::I32; }
 
+Scalar key_of_bits(Scalar x) {
+  const DType type = key_type(x.dtype());
+  return is_float(x.dtype()) ? with_negatives_reversed(x.reinterpreted(type)) : x.to(type);
+}
+
 Scalar key_of(Scalar x) {
-  if (!is_float(x.dtype())) return x.to(key_type(x.dtype()));
-  const Scalar key = with_negatives_reversed(x.reinterpreted(key_type(x.dtype())));
-  return where(is_nan(x), highest_like(key), key);
+  const Scalar key = key_of_bits(x);
+  return is_float(x.dtype()) ? where(is_nan(x), highest_like(key), key) : key;
+}
+
+Scalar key_of_extreme(Scalar x, bool is_least) {
+  const Scalar key = key_of(x);
+  if (!is_least) return key;
+  return is_float(x.dtype()) ? where(is_nan(x), key, ~key) : ~key;
 }
 
 Scalar number_of(Scalar key, DType type) {

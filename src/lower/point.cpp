@@ -178,8 +178,8 @@ Scalar Point::accumulate(const Tensor& tensor, const Shape& index, Scalar value,
   return write(OpKind::AtomicAdd, tensor, index, value, mask);
 }
 
-void Point::keep_greater(const Tensor& tensor, const Shape& index, Scalar value) {
-  write(OpKind::AtomicMax, tensor, index, value, {});
+void Point::keep_greater(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask) {
+  write(OpKind::AtomicMax, tensor, index, value, mask);
 }
 
 }  // namespace ferrite

@@ -54,7 +54,7 @@ class Point {
 
   void store(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
   Scalar accumulate(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
-  void keep_greater(const Tensor& tensor, const Shape& index, Scalar value);
+  void keep_greater(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
 
  private:
   Scalar read(const Tensor& tensor, const Shape& index, Scalar mask);

@@ -41,6 +41,13 @@ Scalar add_reduce(Point& p, Reducer reducer, Scalar value, Scalar position) {
                 .ref = static_cast<int>(reducer)});
 }
 
+Scalar add_scan(Point& p, Reducer reducer, Scalar value, Scalar second) {
+  return p.add({.kind = OpKind::Scan,
+                .dtype = value.dtype(),
+                .args = {value.id(), second.id(), kNoOp},
+                .ref = static_cast<int>(reducer)});
+}
+
 Tensor reduce(Builder& b, Reducer reducer, DType dtype, const Shape& sizes, const Dims& dims,
               const Formula& element, int unrolled) {
   const Shape kept = kept_sizes(sizes, dims);

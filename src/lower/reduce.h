@@ -11,6 +11,8 @@ inline constexpr int kUnrolledElements = 4;
 
 // The reduction of `value` over the inner dimensions of the point's loop.
 Scalar add_reduce(Point& p, Reducer reducer, Scalar value, Scalar position = {});
+// Likewise for the prefix that ends at the point.
+Scalar add_scan(Point& p, Reducer reducer, Scalar value, Scalar second = {});
 
 // Reduces over `dims` of the box `sizes`, accumulating in the type that `dtype` is computed in.
 Tensor reduce(Builder& b, Reducer reducer, DType dtype, const Shape& sizes, const Dims& dims,

@@ -51,6 +51,8 @@ void add_pooling(Registry& registry);
 void add_random(Registry& registry);
 void add_reductions(Registry& registry);
 void add_searching(Registry& registry);
+void add_segment_reduce(Registry& registry);
+void add_small_matmuls(Registry& registry);
 void add_sorting(Registry& registry);
 
 }  // namespace ferrite

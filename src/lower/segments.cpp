@@ -9,8 +9,16 @@ namespace {
 
 // A segment's first members are gathered: this many times the mean length.
 constexpr int kSlotsPerMeanLength = 2;
-// The rest are summed in chunks of this many, each of which then takes one atomic addition.
+// The rest are reduced in chunks of this many, each of which then takes one atomic operation.
 constexpr int kChunk = 8;
+
+Scalar identity_of(Point& p, Reducer reducer, DType dtype) {
+  return reducer == Reducer::Sum ? p.constant(dtype, 0) : lowest_like(p.constant(dtype, 0));
+}
+
+Scalar combined(Reducer reducer, Scalar a, Scalar b) {
+  return reducer == Reducer::Sum ? a + b : maximum(a, b);
+}
 
 }  // namespace
 
@@ -21,7 +29,14 @@ Segments::Segments(Builder& b, Tensor offsets, Expr count, Expr members, std::op
       members_(std::move(members)),
       length_(std::move(length)) {}
 
+Segments Segments::between(Builder& b, const Tensor& offsets, const Expr& members) {
+  Segments segments(b, offsets, offsets.sizes[0] - 1, members);
+  segments.has_ends_ = true;
+  return segments;
+}
+
 Scalar Segments::start_of(Point& p, const Expr& segment) const {
+  if (has_ends_) return p.at(offsets_, {segment}).to(DType::I64);
   const Scalar exists = p.nonnegative(count_ - 1 - segment);
   const Scalar given = p.at(offsets_, {segment}, exists).to(DType::I64);
   return where(exists, where(p.nonnegative(segment - 1), given, 0), p.value_of(members_));
@@ -47,10 +62,10 @@ Scalar Segments::segment_of(Point& p, const Expr& member) const {
   return found;
 }
 
-Tensor Segments::sums(DType dtype, const Expr& width, const Term& term) const {
+Tensor Segments::reduced(Reducer reducer, DType dtype, const Expr& width, const Term& term) const {
   if (length_) {
     const auto element = [&](Point& p) { return term(p, p[0] * *length_ + p[2], p[1], {}); };
-    return squeezed(reduce(b_, Reducer::Sum, dtype, {count_, width, *length_}, {2}, element), {2});
+    return squeezed(reduce(b_, reducer, dtype, {count_, width, *length_}, {2}, element), {2});
   }
   if (is_float(dtype) && b_.options().deterministic && !b_.device().is_host())
     throw Unsupported("the order of its sums would not be deterministic");
@@ -59,42 +74,55 @@ Tensor Segments::sums(DType dtype, const Expr& width, const Term& term) const {
     const Scalar length = p.value_of(p.coordinate(length_of(p, p[0]), members_ + 1));
     const Scalar is_filled = p.value_of(p[2]) < length;
     const Expr member = p.checked(start_of(p, p[0]) + p.value_of(p[2]), members_, is_filled);
-    return where(is_filled, term(p, member, p[1], is_filled), 0);
+    return where(is_filled, term(p, member, p[1], is_filled), identity_of(p, reducer, dtype));
   };
-  const Tensor rest = sums_past(slots, dtype, width, term);
+  const Tensor rest = reduced_past(slots, reducer, dtype, width, term);
   const Tensor first =
-      squeezed(reduce(b_, Reducer::Sum, dtype, {count_, width, slots}, {2}, element), {2});
+      squeezed(reduce(b_, reducer, dtype, {count_, width, slots}, {2}, element), {2});
   return b_.map(first.dtype, first.sizes, [&](Point& p) {
     const Scalar is_long = length_of(p, p[0]) > p.value_of(slots);
-    return p(first) + where(is_long, p.at(rest, p.index(), is_long), 0);
+    return combined(reducer, p(first),
+                    where(is_long, p.at(rest, p.index(), is_long), identity_of(p, reducer, dtype)));
   });
 }
 
 // Only the rows of segments with more than `slots` members are filled. A chunk is no longer than
 // the slots, so such members of it all belong to the segment of its first.
-Tensor Segments::sums_past(const Expr& slots, DType dtype, const Expr& width,
-                           const Term& term) const {
+Tensor Segments::reduced_past(const Expr& slots, Reducer reducer, DType dtype, const Expr& width,
+                              const Term& term) const {
   const Expr chunks = ceil_div(members_, kChunk);
   const Tensor owners = b_.allocate(DType::I64, {chunks});
   b_.loop({chunks}, {}, [&](Point& p) { p.store(owners, {p[0]}, segment_of(p, p[0] * kChunk)); });
   Tensor rest = b_.allocate(computed(dtype), {count_, width});
   b_.scatter(rest.sizes, [&](Point& p) {
-    p.store(rest, p.index(), p.constant(dtype, 0), length_of(p, p[0]) > p.value_of(slots));
+    p.store(rest, p.index(), identity_of(p, reducer, dtype),
+            length_of(p, p[0]) > p.value_of(slots));
   });
   b_.scatter({chunks, width}, [&](Point& p) {
     const Expr owner = p.coordinate(p.at(owners, {p[0]}), count_);
     const Scalar begin = start_of(p, owner) + p.value_of(slots), end = start_of(p, owner + 1);
-    Scalar sum = p.constant(dtype, 0);
+    const Scalar identity = identity_of(p, reducer, dtype);
+    Scalar total = identity;
     for (int i = 0; i < kChunk; ++i) {
       const Expr member = p[0] * kChunk + i;
       const Scalar is_past = (begin <= p.value_of(member)) & (p.value_of(member) < end) &
                              p.nonnegative(members_ - 1 - member);
-      sum = sum + where(is_past, term(p, member, p[1], is_past).to(dtype), 0);
+      total = combined(reducer, total,
+                       where(is_past, term(p, member, p[1], is_past).to(dtype), identity));
     }
     const Scalar has_any = begin < minimum(end, p.value_of((p[0] + 1) * kChunk));
-    p.accumulate(rest, {owner, p[1]}, sum, has_any);
+    if (reducer == Reducer::Sum) {
+      p.accumulate(rest, {owner, p[1]}, total, has_any);
+    } else {
+      p.keep_greater(rest, {owner, p[1]}, total, has_any);
+    }
   });
   return rest;
+}
+
+void require_zero(Builder& b, const Formula& integer) {
+  const Tensor checked = b.allocate(DType::I64, {});
+  b.loop({}, {}, [&](Point& p) { p.store(checked, {}, p.value_of(p.checked(integer(p), 1))); });
 }
 
 }  // namespace ferrite

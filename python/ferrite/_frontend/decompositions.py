@@ -31,6 +31,7 @@ _OTHERS = """
     linalg_vector_norm norm nansum count_nonzero aminmax trace
     detach stack unfold_backward diag_embed pixel_shuffle pixel_unshuffle
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _weight_norm_interface
+    affine_grid_generator _euclidean_dist rot90 special_entr special_xlog1py logaddexp2
     im2col col2im binary_cross_entropy_backward
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
 """
@@ -105,6 +106,11 @@ def _have_one_type(*args: Any) -> bool:
     return len({x.dtype for x in args if isinstance(x, Tensor)}) == 1
 
 
+def _has_no_resizing_kernel(x: Tensor, output_size: list[int], *_: Any, **__: Any) -> bool:
+    sizes = (*x.shape, *output_size)
+    return not x.is_floating_point() or not all(isinstance(size, int) for size in sizes)
+
+
 def _target_fits(scores: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> bool:
     """A gather would take a smaller one."""
     if weight is not None and not guard_or_true(weight.numel() == scores.shape[1]):
@@ -152,7 +158,13 @@ def _scatter_reduce(
     total = (x if include_self else x.scatter(dim, index, 0)).scatter_add(dim, index, source)
     if reduce == "sum":
         return total
-    own = torch.full(x.shape, int(include_self), dtype=torch.int64, device=x.device)
+    # An expanded index lands alike all along its expanded dimensions.
+    shape = list(x.shape)
+    for other in range(index.dim() if index.dim() == x.dim() else 0):
+        is_whole = statically_known_true(index.shape[other] == x.shape[other])
+        if other != dim % x.dim() and is_whole and statically_known_true(index.stride(other) == 0):
+            index, shape[other] = aten.slice(index, other, 0, 1), 1
+    own = torch.full(shape, int(include_self), dtype=torch.int64, device=x.device)
     count = own.scatter_add(dim, index, torch.ones_like(index, dtype=torch.int64))
     return total / count.clamp(min=1)
 
@@ -239,4 +251,6 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.mse_loss_backward.default: _have_one_type,
         aten.huber_loss_backward.default: _have_one_type,
     }
+    for rank in (1, 2, 3):
+        conditions[getattr(aten, f"upsample_nearest{rank}d").default] = _has_no_resizing_kernel
     return whole | {op: _if(condition, whole[op]) for op, condition in conditions.items()}

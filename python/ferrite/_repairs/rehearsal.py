@@ -54,7 +54,8 @@ _WITH_EFFECTS = frozenset(
 )
 # The backends that are enabled for a GPU may leave the CPU none.
 _CHOOSING_BACKENDS = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
-_NOT_REHEARSED = _WITH_EFFECTS | _CHOOSING_BACKENDS
+# No stand-in has lengths that sum to the data's.
+_NOT_REHEARSED = _WITH_EFFECTS | _CHOOSING_BACKENDS | {"segment_reduce"}
 _RESHAPING_IN_PLACE = re.compile(r"(as_strided|resize\w*|set|(un)?squeeze|swap\w+|t|transpose)_")
 _TAKING_MASKS = frozenset({"setitem", "index_put"})
 # Their lowerings check the sizes, which shrinking would spoil unnoticed by the fake kernels.

@@ -18,6 +18,7 @@ from ferrite._rewrites import (
     interpolation,
     saved_pooling,
     saved_scores,
+    scans,
 )
 
 
@@ -42,6 +43,8 @@ _REWRITES = (
     _Rewrite(("flex_attention",), Stage.DYNAMO, flex_attention.spell_out),
     _Rewrite(("interpolation",), Stage.DYNAMO, interpolation.keep_whole),
     _Rewrite(("circular_padding",), Stage.DYNAMO, circular_padding.concatenate),
+    _Rewrite(("associative_scan",), Stage.DYNAMO, scans.spell_out),
+    _Rewrite(("cumprod_gradient",), Stage.DYNAMO, scans.differentiate_products),
     _Rewrite(("recomputed_scores",), Stage.JOINT, saved_scores.recompute),
     _Rewrite(("chunked_loss",), Stage.JOINT, chunked_loss.chunk),
     _Rewrite(("chunked_loss",), Stage.INFERENCE, chunked_loss.chunk),

@@ -18,7 +18,7 @@ from ferrite._options import Options
 from ferrite._repairs.formulas import with_kernel
 from ferrite._repairs.resize import format_kept_by
 
-_MODES = ("linear", "bilinear", "trilinear", "bicubic")
+_MODES = (None, "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic")
 
 
 def _is_lowered(call: fx.Node) -> bool:

@@ -208,7 +208,13 @@ from ferrite._torch_private.joint import (
     run_with_generator_state,
     save_for_backward,
 )
-from ferrite._torch_private.loops import SCAN, STACKING_WHILE, WHILE
+from ferrite._torch_private.loops import (
+    ASSOCIATIVE_SCAN,
+    SCAN,
+    STACKING_WHILE,
+    WHILE,
+    scan_by_halving,
+)
 from ferrite._torch_private.modes import (
     dispatch_mode_count,
     function_mode_count,
@@ -263,6 +269,7 @@ from ferrite._torch_private.storages import (
 )
 
 __all__ = [
+    "ASSOCIATIVE_SCAN",
     "ATTRIBUTE_QUESTIONS",
     "BUILTIN_CALL",
     "CHECKPOINT",
@@ -451,6 +458,7 @@ __all__ = [
     "save_for_backward",
     "saves_tensors",
     "scalar_assertions",
+    "scan_by_halving",
     "seconds_in_dynamo",
     "serializable",
     "signature_of",

@@ -1,5 +1,6 @@
 """The fake tensors and symbolic numbers of a trace."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -103,8 +104,19 @@ def tracing_like(example: Any) -> Iterator[None]:
 @contextmanager
 def tracing_apart() -> Iterator[None]:
     """New tensors are fake, and have nothing to do with the trace that is under way."""
-    with _disable_current_modes(), FakeTensorMode(), enable_python_dispatcher(), torch.no_grad():
-        yield
+    # PyTorch would log the traceback of each fake kernel that raises.
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with (
+            _disable_current_modes(),
+            FakeTensorMode(),
+            enable_python_dispatcher(),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        logger.disabled = was_disabled
 
 
 _flags_of_examples: list[Any] = [None]

@@ -1,37 +1,75 @@
-// Depthwise convolutions of a sequence with a few taps, and of an image that is not channels-last.
-// They gain more from fusion, and from staying as they lie, than from a library.
+// Depthwise convolutions. They gain more from fusion, and from staying as they lie, than from a
+// library.
 #include "ir/convolution.h"
 
+#include "ir/layout.h"
 #include "lower/reduce.h"
 #include "lower/registry.h"
+#include "support/tried.h"
 
 namespace ferrite {
 namespace {
 
-constexpr int kMostTaps = 8;  // of a sequence
+constexpr int kMostTaps = 32;        // of a sequence
+constexpr int kMostInlinedTaps = 8;  // each of which computes its element of a sequence anew
+constexpr int kLargestChannelsLastWindow = 25;
 // A larger window is summed a row at a time, in a loop.
 constexpr int kLargestUnrolledWindow = 9;
+
+// How the window moves along one dimension.
+struct Sliding {
+  // An element that a point's window meets, and the place in the window.
+  struct Tap {
+    Expr element, place;
+  };
+
+  int size = 1, stride = 1;
+  Expr padding = 0, dilation = 1;
+
+  int taps(bool is_backward) const { return is_backward ? (size + stride - 1) / stride : size; }
+
+  // Backward, the point is an input, and the elements are the outputs whose windows it is in.
+  Tap tap(const Expr& point, const Expr& number, bool is_backward) const {
+    if (!is_backward) return {point * stride + number * dilation - padding, number};
+    return {floor_div(point + padding, stride) - number * dilation,
+            mod(point + padding, stride) + number * stride};
+  }
+};
 
 // A sequence is taken for an image of one row.
 class Depthwise {
  public:
   explicit Depthwise(Builder& b) : b_(b) {
     const std::optional<Convolution> convolution = Convolution::of(b.node(), b.graph());
-    const Tensor weight = b.tensor("weight");
-    is_sequence_ = weight.rank() == 3;
-    const auto is_short = [&] {
-      return is_sequence_ && convolution->filters_channels(b.graph()) && convolution->groups != 1 &&
-             weight.sizes[2].constant() <= kMostTaps;
+    if (!convolution || !convolution->is_depthwise(b.graph()) || convolution->stride.size() > 2)
+      throw Unsupported("it is no depthwise convolution");
+    is_sequence_ = convolution->stride.size() == 1;
+    weight_ = as_image(b.tensor("weight"));
+    const auto sliding = [&](const Expr& size, size_t dim) {
+      return Sliding{static_cast<int>(size.constant()),
+                     static_cast<int>(convolution->stride[dim].constant()),
+                     convolution->padding[dim], convolution->dilation[dim]};
     };
-    if (!convolution || (!is_short() && !convolution->filters_planes(b.graph())))
-      throw Unsupported("it is no depthwise convolution of a sequence or of planes");
-    weight_ = as_image(weight);
-    padding_ = {is_sequence_ ? 0 : convolution->padding[0], convolution->padding.back()};
-    dilation_ = {convolution->dilation[0], convolution->dilation.back()};
+    if (!is_sequence_) down_ = sliding(weight_.sizes[2], 0);
+    across_ = sliding(weight_.sizes[3], is_sequence_ ? 0 : 1);
+    const bool is_cuda = b.device().type == "cuda";
+    const Tensor input = b.tensor("input");
+    const bool has_planes = convolution->filters_planes(b.graph());
+    is_channels_last_ = !has_planes && input.rank() == 4 && input.strides[1] == 1;
+    const bool pays =
+        is_sequence_
+            ? convolution->groups != 1 && (is_cuda || convolution->has_unit_strides()) &&
+                  across_.size <= (is_cuda || b.device().is_host() ? kMostTaps : kMostInlinedTaps)
+            : has_planes || (is_cuda && is_channels_last_ && !tried("nodw") &&
+                             window() <= (tried("dw7")   ? 49
+                                          : tried("dw3") ? 9
+                                                         : kLargestChannelsLastWindow));
+    if (!pays && !b.options().enabled.contains(b.node().short_name()))
+      throw Unsupported("the library is faster for its window and layout");
   }
 
   void forward() const {
-    const Tensor sum = filtered(windowed("input"), as_image(b_.result_type()).sizes, 1);
+    const Tensor sum = filtered(windowed("input"), as_image(b_.result_type()).sizes, false);
     b_.define([&](Point& p) {
       return b_.has("bias") ? p(sum) + p.at(b_.tensor("bias"), {p[1]}) : p(sum);
     });
@@ -40,7 +78,7 @@ class Depthwise {
   void backward() const {
     const Tensor grad = windowed("grad_output");
     if (b_.wants(0)) {
-      const Tensor sum = filtered(grad, as_image(b_.result_type(0)).sizes, -1);
+      const Tensor sum = filtered(grad, as_image(b_.result_type(0)).sizes, true);
       b_.define(0, [&](Point& p) { return p(sum); });
     }
     if (b_.wants(1)) define_weight_gradient(grad);
@@ -51,70 +89,86 @@ class Depthwise {
   }
 
  private:
-  int height() const { return static_cast<int>(weight_.sizes[2].constant()); }
-  int width() const { return static_cast<int>(weight_.sizes[3].constant()); }
+  int window() const { return down_.size * across_.size; }
 
   Tensor as_image(const Tensor& x) const { return is_sequence_ ? unsqueezed(x, {2}) : x; }
   Tensor as_image(const TensorType& type) const { return as_image(Tensor{type}); }
 
-  // An image's pixel is read by too many taps for each to compute it.
-  Tensor windowed(std::string_view name) const {
-    const Tensor x = b_.tensor(name);
-    if (is_sequence_ || (b_.layout_if_defined(x.buffer) == nullptr && x.strides[3] == 1))
-      return as_image(x);
-    Tensor stored = b_.allocate(x.dtype, x.sizes);
+  Tensor stored_copy(const Tensor& x, const Shape& strides) const {
+    Tensor stored = b_.allocate({x.dtype, x.device, x.sizes, strides});
     b_.loop(x.sizes, {}, [&](Point& p) { p.store(stored, p.index(), p(x)); });
     return stored;
   }
 
-  // The pixel under a tap of the point's window, or with `direction` -1, whose tap it is under.
-  Scalar under_tap(Point& p, const Tensor& image, const Expr& row, int column,
-                   int direction) const {
-    const Expr y = p[2] + (dilation_[0] * row - padding_[0]) * direction;
-    const Expr x = p[3] + (dilation_[1] * column - padding_[1]) * direction;
-    const Scalar exists = p.within(y, image.sizes[2]) & p.within(x, image.sizes[3]);
-    return where(exists, p.at(image, {p[0], p[1], y, x}, exists), 0);
+  // A pixel is read by too many taps for each to compute it, or to fetch it from afar.
+  Tensor windowed(std::string_view name) const {
+    const Tensor x = as_image(b_.tensor(name));
+    if (is_sequence_ && window() <= kMostInlinedTaps) return x;
+    if (x.strides[is_channels_last_ ? 1 : 3] == 1) {
+      b_.keep_stored(x);
+      return x;
+    }
+    return stored_copy(
+        x, is_channels_last_ ? channels_last_strides(x.sizes) : contiguous_strides(x.sizes));
   }
 
-  Tensor filtered(const Tensor& image, Shape sizes, int direction) const {
+  // The weight's strides, if its channels lay as the image's do.
+  Shape weight_strides() const {
+    const Expr& channels = weight_.sizes[0];
+    if (!is_channels_last_) return contiguous_strides(weight_.sizes);
+    return {1, 1, channels * across_.size, channels};
+  }
+
+  static Scalar or_zero(Point& p, const Tensor& x, const Shape& index, Scalar mask) {
+    const Scalar exists = p.within(index[2], x.sizes[2]) & p.within(index[3], x.sizes[3]) & mask;
+    return where(exists, p.at(x, index, exists), 0);
+  }
+
+  Tensor filtered(const Tensor& image, Shape sizes, bool is_backward) const {
+    const Tensor weights = is_channels_last_ ? stored_copy(weight_, weight_strides()) : weight_;
+    const int columns = across_.taps(is_backward);
     const auto row_of_taps = [&](Point& p) {
+      const Sliding::Tap y = down_.tap(p[2], p[4], is_backward);
       Scalar sum;
-      for (int column = 0; column < width(); ++column) {
-        const Scalar pixel = under_tap(p, image, p[4], column, direction);
-        const Scalar weight = p.at(weight_, {p[1], 0, p[4], column});
+      for (int column = 0; column < columns; ++column) {
+        const Sliding::Tap x = across_.tap(p[3], column, is_backward);
+        const Scalar is_met = p.within(y.place, down_.size) & p.within(x.place, across_.size);
+        const Scalar pixel = or_zero(p, image, {p[0], p[1], y.element, x.element}, is_met);
+        const Scalar weight = or_zero(p, weights, {p[1], 0, y.place, x.place}, {});
         sum = column == 0 ? pixel * weight : fma(pixel, weight, sum);
       }
       return sum;
     };
-    sizes.emplace_back(height());
-    const int unrolled = std::max(kLargestUnrolledWindow / width(), 1);
+    sizes.emplace_back(down_.taps(is_backward));
+    const int unrolled = std::max(kLargestUnrolledWindow / columns, 1);
     const Tensor sum = reduce(b_, Reducer::Sum, image.dtype, sizes, {4}, row_of_taps, unrolled);
     return squeezed(sum, is_sequence_ ? Dims{2, 4} : Dims{4});
   }
 
+  // One sweep sums all the taps of a small window, or else those of one row.
   void define_weight_gradient(const Tensor& grad) const {
     const Tensor x = windowed("input");
+    const int rows = window() <= kLargestUnrolledWindow ? down_.size : 1;
+    const Tensor sums = b_.allocate({computed(x.dtype), x.device, weight_.sizes, weight_strides()});
     Shape sizes = grad.sizes;
-    sizes.emplace_back(height());
-    std::vector<Tensor> sums;  // apart, so that fusion takes them all in one sweep
-    for (int column = 0; column < width(); ++column) {
-      sums.push_back(reduce(b_, Reducer::Sum, x.dtype, sizes, {0, 2, 3}, [&](Point& p) {
-        return p.at(grad, {p[0], p[1], p[2], p[3]}) * under_tap(p, x, p[4], column, 1);
-      }));
-    }
-    b_.define(1, [&](Point& p) {
-      const Shape index{0, p[0], 0, 0, is_sequence_ ? 0 : p[2]};
-      Scalar value = p.at(sums[0], index);
-      for (int column = 1; column < width(); ++column)
-        value = where(p.nonnegative(p.index().back() - column), p.at(sums[column], index), value);
-      return value;
+    sizes.emplace_back(down_.size / rows);
+    b_.loop(sizes, {0, 2, 3}, [&](Point& p) {
+      const Scalar factor = p.at(grad, {p[0], p[1], p[2], p[3]});
+      for (int tap = 0; tap < rows * across_.size; ++tap) {
+        const Sliding::Tap down = down_.tap(p[2], p[4] + tap / across_.size, false);
+        const Sliding::Tap across = across_.tap(p[3], tap % across_.size, false);
+        const Scalar pixel = or_zero(p, x, {p[0], p[1], down.element, across.element}, {});
+        p.store(sums, {p[1], 0, down.place, across.place},
+                add_reduce(p, Reducer::Sum, factor * pixel));
+      }
     });
+    b_.define(1, [&](Point& p) { return p(is_sequence_ ? squeezed(sums, {2}) : sums); });
   }
 
   Builder& b_;
-  bool is_sequence_;
+  bool is_sequence_, is_channels_last_;
   Tensor weight_;
-  Shape padding_, dilation_;
+  Sliding down_, across_;
 };
 
 }  // namespace

@@ -45,13 +45,6 @@ Scalar weighted(const Builder& b, Point& p, Scalar value, const Expr& member, Sc
   return value * p.at(b.tensor("per_sample_weights"), {member}, mask).to(value.dtype());
 }
 
-// The CPU's kernel insists on a first offset of 0, where CUDA's ignores it.
-void check_first_offset(Builder& b, const Tensor& offsets) {
-  const Tensor checked = b.allocate(DType::I64, {});
-  b.loop({}, {},
-         [&](Point& p) { p.store(checked, {}, p.value_of(p.checked(p.at(offsets, {0}), 1))); });
-}
-
 void embedding_bag(Builder& b) {
   const BagMode mode = bag_mode(b);
   const Tensor table = b.tensor("weight"), ids = b.tensor("indices");
@@ -69,7 +62,9 @@ void embedding_bag(Builder& b) {
       !b.options().enabled.contains(b.node().short_name())) {
     throw Unsupported("PyTorch's kernel is faster here for bags of unequal lengths");
   }
-  if (b.device().type != "cuda") check_first_offset(b, b.tensor("offsets"));
+  // The CPU's kernel insists on a first offset of 0, where CUDA's ignores it.
+  if (b.device().type != "cuda")
+    require_zero(b, [&](Point& p) { return p.at(b.tensor("offsets"), {0}); });
   const auto row = [&](Point& p, const Expr& member, const Expr& column, Scalar mask) {
     const Scalar id = p.at(ids, {member}, mask);
     const Scalar value = p.at(table, {p.checked(id, table.sizes[0], mask), column}, mask);
@@ -78,11 +73,11 @@ void embedding_bag(Builder& b) {
   const auto one = [&](Point& p, const Expr& member, const Expr& /*column*/, Scalar mask) {
     return is_counted(b, p, p.at(ids, {member}, mask)).to(DType::I32);
   };
-  const Tensor sums = bags.sums(table.dtype, width, row);
+  const Tensor sums = bags.reduced(Reducer::Sum, table.dtype, width, row);
   const Tensor sizes =
       b.size("padding_idx") == -1
           ? b.map(DType::I64, {count, 1}, [&](Point& p) { return bags.length_of(p, p[0]); })
-          : bags.sums(DType::I32, 1, one);
+          : bags.reduced(Reducer::Sum, DType::I32, 1, one);
   b.define(0, [&](Point& p) {
     if (mode == BagMode::Sum) return p(sums);
     return p(sums) / maximum(p(sizes), p(sizes).like(1)).to(sums.dtype);

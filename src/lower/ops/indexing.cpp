@@ -279,11 +279,7 @@ void scatter_extremes(Builder& b, const Shape& sizes, const Locator& locate, con
   if (!is_least && b.text("reduce") != "amax") throw Unsupported("it takes no maximum or minimum");
   if (x.dtype == DType::Bool || source.dtype != x.dtype)
     throw Unsupported("it takes numbers of one type");
-  const auto key = [&](Scalar value) {
-    const Scalar plain = key_of(value);
-    if (!is_least) return plain;
-    return is_float(x.dtype) ? where(is_nan(value), plain, ~plain) : ~plain;
-  };
+  const auto key = [&](Scalar value) { return key_of_extreme(value, is_least); };
   // The least key marks a float that nothing has landed on. Any key may be an integer's.
   const bool marks = !b.flag("include_self") && is_float(x.dtype);
   TensorType type = b.result_type();

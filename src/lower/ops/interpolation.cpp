@@ -1,4 +1,4 @@
-// Linear and cubic resizing, one dimension after another. The backward gathers too.
+// Nearest, linear and cubic resizing, one dimension after another. The backward gathers too.
 #include <algorithm>
 #include <cmath>
 
@@ -22,29 +22,41 @@ class Resized {
   Resized(const Builder& b, int64_t inputs, int64_t outputs, const Argument& given, DType dtype)
       : inputs_(inputs),
         outputs_(outputs),
-        dtype_(computed(dtype)),
-        is_cubic_(b.node().op.find("cubic") != std::string::npos),
-        margin_(b.flag("align_corners") ? 0 : 0.5) {
+        is_nearest_(is_named(b, "nearest")),
+        is_cubic_(is_named(b, "cubic")),
+        dtype_(is_nearest_ ? DType::F32 : computed(dtype)),
+        margin_(b.flag("align_corners") || (is_nearest_ && !is_named(b, "exact")) ? 0 : 0.5) {
     const auto* factor = given.as<double>();
     if (factor == nullptr && !given.is_none()) throw Unsupported("its scale is symbolic");
     const auto ratio = [](int64_t a, int64_t b) {
       return b == 0 ? 0 : static_cast<double>(a) / static_cast<double>(b);
     };
-    scale_ = margin_ == 0                       ? ratio(inputs - 1, outputs - 1)
+    scale_ = b.flag("align_corners")            ? ratio(inputs - 1, outputs - 1)
              : factor != nullptr && *factor > 0 ? 1 / *factor
                                                 : ratio(inputs, outputs);
   }
 
   int64_t inputs() const { return inputs_; }
   int64_t outputs() const { return outputs_; }
-  int tap_count() const { return is_cubic_ ? 4 : 2; }
+  int tap_count() const { return is_cubic_ ? 4 : is_nearest_ ? 1 : 2; }
+
+  // How many outputs in a row are copies of each input, if that is all that it does; else 0.
+  int64_t repeats() const {
+    if (!is_nearest_ || outputs_ % inputs_ != 0) return 0;
+    const int64_t count = outputs_ / inputs_;
+    for (int64_t output = 0; output < outputs_; ++output) {
+      if (std::min(whole_part<float>(output), inputs_ - 1) != output / count) return 0;
+    }
+    return count;
+  }
 
   std::vector<Tap> taps_of(Point& p, const Expr& output) const {
     Scalar position = p.value_of(output, dtype_) + margin_;
-    position = apply(OpKind::Fma, position, position.like(scale_), position.like(-margin_));
+    position = apply(OpKind::Fma, position, position.like(scale_), position.like(shift()));
     if (!is_cubic_) position = maximum(position, position.like(0));
     const Scalar whole = floor(position), t = position - whole;
     std::vector<Scalar> weights{1 - t, t};
+    if (is_nearest_) weights = {t.like(1)};
     if (is_cubic_)
       weights = {far_weight(t + 1), near_weight(t), near_weight(1 - t), far_weight(2 - t)};
     std::vector<Tap> taps;
@@ -83,20 +95,25 @@ class Resized {
     return ((kSlope * x - 5 * kSlope) * x + 8 * kSlope) * x - 4 * kSlope;
   }
 
+  static bool is_named(const Builder& b, const char* part) {
+    return b.node().op.find(part) != std::string::npos;
+  }
+
+  double shift() const { return is_nearest_ ? 0 : -margin_; }
   int reach() const { return is_cubic_ ? 1 : 0; }
 
   // As `taps_of` finds it.
   template <typename Real>
   int64_t whole_part(int64_t output) const {
     const auto margin = static_cast<Real>(margin_);
-    const Real position =
-        std::fma(static_cast<Real>(output) + margin, static_cast<Real>(scale_), -margin);
+    const Real position = std::fma(static_cast<Real>(output) + margin, static_cast<Real>(scale_),
+                                   static_cast<Real>(shift()));
     return static_cast<int64_t>(std::floor(is_cubic_ ? position : std::max<Real>(position, 0)));
   }
 
   int64_t inputs_, outputs_;
+  bool is_nearest_, is_cubic_;
   DType dtype_;
-  bool is_cubic_;
   double margin_, scale_;
 };
 
@@ -130,6 +147,10 @@ TensorType after_pass(const Builder& b, const Tensor& source, int dim, int64_t s
 }
 
 Tensor resize_dim(Builder& b, const Tensor& x, int dim, const Resized& resized) {
+  if (const int64_t repeats = resized.repeats()) {
+    return b.map(after_pass(b, x, dim, resized.outputs()),
+                 [&](Point& p) { return p.at(x, p.with(dim, floor_div(p[dim], repeats))); });
+  }
   const Shape sizes{resized.tap_count(), resized.outputs()};
   const Tensor inputs = b.allocate(DType::I32, sizes),
                weights = b.allocate(computed(x.dtype), sizes);
@@ -163,16 +184,18 @@ Tensor gather_shares(Builder& b, const Tensor& grad, int dim, const Resized& res
     Scalar sum = p.constant(weights.dtype, 0), is_read = p.constant(DType::Bool, 0);
     for (const auto& [input, weight] : resized.taps_of(p, output)) {
       const Scalar hits = equal(input, p.value_of(p[1], DType::I32));
-      sum = sum + where(hits, weight, 0);
+      sum = sum + where(hits, weight.to(weights.dtype), 0);
       is_read = is_read | hits;
     }
     p.store(weights, p.index(),
             where(is_read & p.within(output, resized.outputs()), sum, HUGE_VAL));
   });
   const TensorType type = after_pass(b, grad, dim, resized.inputs());
+  const bool repeats = resized.repeats() > 0;
   const auto share = [&](Point& p, const Expr& number) {
     Shape index(p.index().begin(), p.index().begin() + type.rank());
     index[dim] = reader(p[dim], number);
+    if (repeats) return p.at(grad, index);
     const Scalar weight = p.at(weights, {number, p[dim]});
     const Scalar value = p.at(grad, index, p.within(index[dim], resized.outputs()));
     return where(weight < HUGE_VAL, value * weight, 0);
@@ -216,9 +239,12 @@ void interpolate_backward(Builder& b) {
 }  // namespace
 
 void add_interpolation(Registry& r) {
-  for (const char* kind : {"linear1d", "bilinear2d", "trilinear3d", "bicubic2d"}) {
-    r.add(cat("upsample_", kind), interpolate);
-    r.add(cat("upsample_", kind, "_backward"), interpolate_backward);
+  for (const char* kind :
+       {"upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d",
+        "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
+        "_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d"}) {
+    r.add(kind, interpolate);
+    r.add(cat(kind, "_backward"), interpolate_backward);
   }
 }
 

@@ -84,6 +84,13 @@ Scalar clamp(const Operands& x) {
   return value;
 }
 
+// NaN only if both are.
+template <OpKind kExtreme>
+Scalar extreme_of_numbers(const Operands& x) {
+  const Scalar a = x["self"], b = x["other"];
+  return where(is_nan(a), b, where(is_nan(b), a, apply(kExtreme, a, b)));
+}
+
 }  // namespace
 
 void add_logic(Registry& r) {
@@ -99,6 +106,8 @@ void add_logic(Registry& r) {
 
   r.add("maximum", binary(Max));
   r.add("minimum", binary(Min));
+  r.add("fmax", pointwise(extreme_of_numbers<Max>));
+  r.add("fmin", pointwise(extreme_of_numbers<Min>));
   r.add("clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor",
         pointwise(clamp));
   r.add("where.self", pointwise([](const Operands& x) {

@@ -75,6 +75,22 @@ void normal(Builder& b) {
   }));
 }
 
+// Never 0, as its logarithm is often taken.
+void exponential(Builder& b) {
+  constexpr double kHalfStep = 0x1p-25;  // of the draws
+  const double rate = known_number(b, "lambd");
+  if (!(rate > 0) || !is_float(b.result_type().dtype))
+    throw Unsupported("its rate or type is invalid");
+  const Formula draw = draws_for(b);
+  b.keep_rounding(b.define([&](Point& p) {
+    p.be_strict();
+    const Scalar value = -log(1 - draw(p));
+    // The least half is twice that step.
+    const double least = b.result_type().dtype == DType::F16 ? 2 * kHalfStep : kHalfStep;
+    return maximum(value / rate, value.like(std::max(least, kHalfStep / rate)));
+  }));
+}
+
 void bernoulli(Builder& b) {
   const double rate = known_number(b, "p");
   if (!is_probability(rate)) throw Unsupported("its rate is no probability");
@@ -91,6 +107,7 @@ void add_random(Registry& r) {
         }));
   r.add("rand rand_like uniform", uniform);
   r.add("randn randn_like", normal);
+  r.add("exponential", exponential);
   r.add("bernoulli.p", bernoulli);
 }
 

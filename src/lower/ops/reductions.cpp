@@ -160,14 +160,8 @@ Tensor define_by_scan(const Reduction& reduction, int position, Reducer reducer,
   const Tensor result = b.allocate(b.result_type(position));
   b.set_result(position, result);
   if (result.elements() == 0) return result;
-  b.loop(result.sizes, reduction.dims, [&](Point& p) {
-    const Scalar element = formula(p);
-    const Op prefix{.kind = OpKind::Scan,
-                    .dtype = element.dtype(),
-                    .args = {element.id(), kNoOp, kNoOp},
-                    .ref = static_cast<int>(reducer)};
-    p.store(result, p.index(), p.add(prefix));
-  });
+  b.loop(result.sizes, reduction.dims,
+         [&](Point& p) { p.store(result, p.index(), add_scan(p, reducer, formula(p))); });
   return result;
 }
 
@@ -177,6 +171,27 @@ Lowering scan(Reducer reducer) {
     define_by_scan(reduction, 0, reducer,
                    [&](Point& p) { return p.exactly("self", reduction.dtype); });
   };
+}
+
+void linear_recurrence(Builder& b) {
+  const Tensor terms = b.tensor("self"), factors = b.tensor("factors");
+  if (!is_float(terms.dtype) || factors.dtype != terms.dtype || terms.rank() == 0)
+    throw Unsupported("it takes rows of one floating-point type");
+  const int dim = b.dim("dim", terms.rank());
+  const Tensor result = b.allocate(b.result_type());
+  b.set_result(0, result);
+  if (result.elements() == 0) return;
+  const Expr last = terms.sizes[dim] - 1;
+  b.loop(terms.sizes, {dim}, [&](Point& p) {
+    const bool is_transposed = b.flag("transposed");
+    const Shape index = p.with(dim, is_transposed ? last - p[dim] : p[dim]);
+    // The first factor meets nothing, so it must not count even if it is infinite.
+    const Scalar follows = p.nonnegative(p[dim] - 1);
+    const Scalar given =
+        is_transposed ? p.at(factors, p.with(dim, index[dim] + 1), follows) : p(factors);
+    const Scalar factor = where(follows, given, 0);
+    p.store(result, index, add_scan(p, Reducer::Affine, p.at(terms, index), factor));
+  });
 }
 
 // The latest tie wins, and so does the latest NaN.
@@ -219,6 +234,7 @@ void add_reductions(Registry& r) {
     if (!is_float(b.tensor("self").dtype)) throw Unsupported("its input is not floating-point");
     scan(LogAddExp)(b);
   });
+  r.add("ferrite::linear_recurrence", linear_recurrence);
   r.add_discontinuous("cummax", running_extreme(Max));
   r.add_discontinuous("cummin", running_extreme(Min));
 }

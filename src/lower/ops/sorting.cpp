@@ -1,4 +1,4 @@
-// topk and sort of rows that fit a block.
+// topk, sort and order statistics of rows that fit a block.
 //
 // PyTorch promises no order among ties, but each of its kernels has one, and a program may rest on
 // it unawares. These give CUDA's. Elsewhere only a stable sort has the same.
@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kMostSelected = 32;
 constexpr int64_t kLongestSelectedRow = 4096;
 constexpr int64_t kLongestRankedRow = 128;
+constexpr int64_t kLongestSortedRow = 8192;  // whose keys fit a block's shared memory
 // CUDA sorts up to this many with a network of this width, unless it is asked to be stable.
 constexpr int64_t kNetworkWidth = 32;
 
@@ -37,58 +38,103 @@ struct Rows {
     return sizes;
   }
 
-  // It rises along the sorted row, and is the same for both zeros.
-  Scalar sort_key(Scalar value) const {
-    const Scalar key = key_of(is_float(value.dtype()) ? where(equal(value, 0), 0, value) : value);
-    return descends ? ~key : key;
+  // It is in the order of the values, and the same for both zeros.
+  Scalar key(Scalar value) const {
+    if (is_float(value.dtype())) value = where(equal(value, 0), 0, value);
+    return nan_has_sign ? key_of_bits(value) : key_of(value);
+  }
+
+  // It rises along the sorted row.
+  Scalar sort_key(Scalar value) const { return descends ? ~key(value) : key(value); }
+
+  bool fit_a_block() const {
+    const Expr& length = x.sizes[dim];
+    return length.is_constant() && length.constant() <= kLongestSortedRow &&
+           key_type(x.dtype) == DType::I32;
   }
 
   Tensor x;
   int dim;
   bool descends;
+  bool nan_has_sign = false;  // as in a radix sort
 };
 
-// Packs an element into one integer, which is greater the sooner topk takes it. No two are equal.
+// Packs an element into one integer, which is greater the sooner it is taken. No two are equal.
 class Priority {
  public:
-  explicit Priority(const Rows& rows) : dtype_(rows.x.dtype), descends_(rows.descends) {
+  // topk takes +0 before -0. For a sort they tie, and the lowest bit keeps the sign.
+  enum class Zeros : uint8_t { Differ, Tie };
+
+  Priority(const Rows& rows, Zeros zeros)
+      : rows_(rows), sign_bits_(zeros == Zeros::Tie && is_float(rows.x.dtype) ? 1 : 0) {
     // The low bits of a widened half say nothing, and may hold the position.
-    const int spare = dtype_ == DType::BF16 ? 16 : dtype_ == DType::F16 ? 13 : 0;
+    const DType dtype = rows.x.dtype;
+    const int spare = dtype == DType::BF16 ? 16 : dtype == DType::F16 ? 13 : 0;
     const Expr& length = rows.x.sizes[rows.dim];
-    is_narrow_ = spare > 0 && length.is_constant() && length.constant() <= int64_t{1} << spare;
+    is_narrow_ = spare > 0 && length.is_constant() &&
+                 length.constant() <= int64_t{1} << (spare - sign_bits_);
     positions_ = is_narrow_ ? (1 << spare) - 1 : std::numeric_limits<uint32_t>::max();
   }
 
   DType type() const { return is_narrow_ ? DType::I32 : DType::I64; }
 
-  Scalar of(Scalar value, Scalar position) const {
-    const Scalar key = descends_ ? key_of(value) : ~key_of(value);
+  // Of the element at the point.
+  Scalar operator()(Point& p) const {
+    const Scalar value = p(rows_.x);
+    Scalar key = sign_bits_ > 0 ? rows_.key(value) : key_of(value);
+    if (!rows_.descends) key = ~key;
     const Scalar high = is_narrow_ ? key : key.to(DType::I64) << 32;
-    return (high | high.like(positions_)) ^ position.to(type());
+    Scalar low = p.value_of(p[rows_.dim] * (1 << sign_bits_), type());
+    if (sign_bits_ > 0) low = low | equal(key_of_bits(value), -1).to(type());
+    return (high | high.like(positions_)) ^ low;
   }
 
-  Scalar position(Scalar word) const { return (~word & word.like(positions_)).to(DType::I32); }
+  Scalar position(Scalar word) const {
+    return sign_bits_ > 0 ? low_bits(word) >> sign_bits_ : low_bits(word);
+  }
   Scalar rank_key(Scalar word) const { return word | word.like(positions_); }
 
   Scalar value(Scalar word) const {
     const Scalar key = is_narrow_ ? word : (word >> 32).to(DType::I32);
-    const Scalar number = number_of(descends_ ? key : ~key, dtype_);
-    if (!is_narrow_) return number;
-    return (number.reinterpreted(DType::I32) & key.like(-positions_ - 1)).reinterpreted(DType::F32);
+    const Scalar number = number_of(rows_.descends ? key : ~key, rows_.x.dtype);
+    if (!is_float(rows_.x.dtype)) return number;
+    Scalar bits = number.reinterpreted(DType::I32);
+    if (is_narrow_) bits = bits & bits.like(-positions_ - 1);
+    if (sign_bits_ > 0) bits = bits | (low_bits(word) << 31);
+    return bits.reinterpreted(DType::F32);
+  }
+
+  // Sets the operator's two results from their priorities.
+  void define_results(Builder& b, const Tensor& words) const {
+    b.define(0, [&](Point& p) { return value(p(words)); });
+    b.define(1, [&](Point& p) { return position(p(words)); });
   }
 
  private:
-  DType dtype_;
-  bool descends_;
+  Scalar low_bits(Scalar word) const { return (~word & word.like(positions_)).to(DType::I32); }
+
+  const Rows& rows_;
+  int sign_bits_;
   bool is_narrow_;
   double positions_;  // the mask of their bits
 };
+
+// Gives the first `count` of each sorted row as the operator's results.
+void sort_in_block(Builder& b, const Rows& rows, Priority::Zeros zeros, const Expr& count) {
+  const Priority priority(rows, zeros);
+  const Tensor sorted = b.allocate(priority.type(), rows.with_length(count));
+  b.loop(rows.x.sizes, {rows.dim}, [&](Point& p) {
+    p.store(sorted, p.index(), add_scan(p, Reducer::Sorted, priority(p)),
+            p.nonnegative(count - 1 - p[rows.dim]));
+  });
+  priority.define_results(b, sorted);
+}
 
 // The `count` greatest priorities of each row, in falling order.
 Tensor select_greatest(Builder& b, const Rows& rows, const Priority& priority, int64_t count) {
   Tensor chosen = b.allocate(priority.type(), rows.with_length(count));
   b.loop(rows.x.sizes, {rows.dim}, [&](Point& p) {
-    const Scalar word = priority.of(p(rows.x), p.value_of(p[rows.dim]));
+    const Scalar word = priority(p);
     Scalar latest = add_reduce(p, Reducer::Max, word);
     p.store(chosen, p.with(rows.dim, 0), latest);
     for (int64_t place = 1; place < count; ++place) {
@@ -121,12 +167,15 @@ void top_k(Builder& b) {
   const Rows rows(b, b.flag("largest"));
   const int64_t count = b.integer("k");
   const Expr& length = rows.x.sizes[rows.dim];
+  b.require({"the length of a row", length, count, std::numeric_limits<int32_t>::max()});
+  // CUDA sorts so many results stably.
+  if (count > kNetworkWidth && b.flag("sorted") && rows.fit_a_block())
+    return sort_in_block(b, rows, Priority::Zeros::Differ, count);
   if (count < 1 || count > kMostSelected || nominal(length) > kLongestSelectedRow ||
       key_type(rows.x.dtype) != DType::I32) {
     throw Unsupported("it takes many, from long rows, or of a 64-bit type");
   }
-  b.require({"the length of a row", length, count, std::numeric_limits<int32_t>::max()});
-  const Priority priority(rows);
+  const Priority priority(rows, Priority::Zeros::Differ);
   const Tensor falling = select_greatest(b, rows, priority, count);
   Tensor ordered = falling;
   if (count > 1) {
@@ -139,8 +188,7 @@ void top_k(Builder& b) {
         p.store(ordered, p.with(rows.dim, place++), entry.payload);
     });
   }
-  b.define(0, [&](Point& p) { return priority.value(p(ordered)); });
-  b.define(1, [&](Point& p) { return priority.position(p(ordered)); });
+  priority.define_results(b, ordered);
 }
 
 void sort_by_network(Builder& b, const Rows& rows, int64_t length) {
@@ -187,20 +235,48 @@ void sort_by_rank(Builder& b, const Rows& rows, int64_t length) {
 }
 
 void sort_rows(Builder& b) {
-  const Rows rows(b, b.flag("descending"));
+  Rows rows(b, b.flag("descending"));
   const Expr& length = rows.x.sizes[rows.dim];
-  if (!length.is_constant() || length.constant() > kLongestRankedRow)
-    throw Unsupported("its rows are long, or of a symbolic length");
-  const bool is_stable = b.flag("stable");
-  if (!is_stable && !orders_ties_as_cuda(b)) throw Unsupported("it is not stable");
-  if (is_stable || length.constant() > kNetworkWidth)
-    return sort_by_rank(b, rows, length.constant());
-  sort_by_network(b, rows, length.constant());
+  if (!length.is_constant()) throw Unsupported("its rows have a symbolic length");
+  if (!b.flag("stable")) {
+    if (!orders_ties_as_cuda(b)) throw Unsupported("it is not stable");
+    if (length.constant() <= kNetworkWidth) return sort_by_network(b, rows, length.constant());
+  }
+  rows.nan_has_sign = b.device().type == "cuda";
+  const auto in_block = [&] { sort_in_block(b, rows, Priority::Zeros::Tie, length); };
+  if (rows.fit_a_block() && !b.attempt(in_block)) return;
+  if (length.constant() > kLongestRankedRow) throw Unsupported("its rows are long");
+  sort_by_rank(b, rows, length.constant());
+}
+
+// Among ties, CUDA's kernels give whichever position is written last. This gives a stable sort's.
+void order_statistic(Builder& b) {
+  const Rows rows(b, false);
+  if (!rows.fit_a_block()) throw Unsupported("its rows are long, or of a 64-bit type");
+  if (b.options().deterministic) throw Unsupported("PyTorch decides whether it is deterministic");
+  const int64_t length = rows.x.sizes[rows.dim].constant();
+  const bool is_median = !b.has("k");
+  const int64_t place = is_median ? (length - 1) / 2 : b.integer("k") - 1;
+  if (place < 0 || place >= length) throw Unsupported("`k` is out of range");
+  const Priority priority(rows, Priority::Zeros::Tie);
+  const Tensor chosen = b.allocate(priority.type(), rows.with_length(1));
+  b.loop(rows.x.sizes, {rows.dim}, [&](Point& p) {
+    const Scalar word = add_scan(p, Reducer::Sorted, priority(p));
+    Scalar is_passed = p.nonnegative(p[rows.dim] - place);
+    if (is_median && is_float(rows.x.dtype)) {  // any NaN is the median
+      const Scalar has_nan = add_reduce(p, Reducer::Max, is_nan(p(rows.x)));
+      is_passed = where(has_nan, is_nan(priority.value(word)), is_passed);
+    }
+    p.store(chosen, p.index(),
+            add_reduce(p, Reducer::Max, where(is_passed, word, lowest_like(word))));
+  });
+  priority.define_results(b, b.flag("keepdim") ? chosen : squeezed(chosen, {rows.dim}));
 }
 
 }  // namespace
 
 void add_sorting(Registry& r) {
+  r.add_discontinuous("median.dim kthvalue", order_statistic);
   r.add_discontinuous("topk", top_k);
   r.add_discontinuous("sort sort.stable", sort_rows);
 }

@@ -44,8 +44,11 @@ void BodyWriter::declare_states(const std::vector<OpId>& sweep, int64_t copies) 
   const std::vector<bool> used = packed_.operands_of(sweep);
   for (OpId id = 0; id < used.size(); ++id) {
     if (!used[id] || packed_[id].kind != OpKind::Scan) continue;
+    const std::string_view type = name_of(packed_.scan_type(id));
+    const Reducer reducer = packed_[id].reducer();
     declare(id,
-            cat("Scan<", name_of(packed_.scan_type(id)), ", ", name_of(packed_[id].reducer()), ">"),
+            reducer == Reducer::Affine ? cat("Recurrence<", type, ">")
+                                       : cat("Scan<", type, ", ", name_of(reducer), ">"),
             cat("scan", id, "_for", sweep.front()));
   }
 }
@@ -192,9 +195,11 @@ std::string BodyWriter::reduced(OpId reduce, int part) {
 
 std::string BodyWriter::scanned(OpId id) {
   const Op& op = packed_[id];
+  std::vector<std::string> parts;
+  for (const OpId arg : std::span(op.args).first(state_size(op.reducer())))
+    parts.push_back(cat("convert<", name_of(packed_.scan_type(id)), ">(", scope_.pack(arg), ")"));
   return cat("convert<", name_of(op.dtype), ">(", states_.at(id),
-             lanes_share_a_row() ? ".across_lanes(live, " : ".in_each_lane(", "convert<",
-             name_of(packed_.scan_type(id)), ">(", scope_.pack(op.args[0]), ")))");
+             lanes_share_a_row() ? ".across_lanes(live, " : ".in_each_lane(", join(parts), "))");
 }
 
 // A lane beyond the last row may hold anything, since its result is never stored.

@@ -47,6 +47,11 @@ class CpuTarget final : public Target {
 
   const Chip& chip() const override { return chip_; }
 
+  std::optional<std::string> reason_to_decline(const LoopNest& nest) const override {
+    if (std::ranges::none_of(nest.body, &Op::sorts)) return std::nullopt;
+    return "the CPU's kernels do not sort whole rows";
+  }
+
   std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload) const override {
     if (is_attention(nest)) return {cpu::attention_tiling(nest, workload, chip_)};
     const std::vector<Tiling> blocked = cpu::matmul_tilings(nest, workload, chip_);

@@ -36,6 +36,10 @@ int64_t Description::tile_budget(const LoopNest& nest) const {
 std::optional<std::string> reason_to_decline_nest(const LoopNest& nest,
                                                   const Description& description) {
   if (std::ranges::any_of(nest.body, is_fp8, &Op::stored)) return "the Triton target has no fp8";
+  const auto is_special_scan = [](const Op& op) {
+    return op.sorts() || (op.kind == OpKind::Scan && op.reducer() == Reducer::Affine);
+  };
+  if (std::ranges::any_of(nest.body, is_special_scan)) return "the Triton target has no such scan";
   if (description.family != Family::Ascend) return {};
   const LoopNest needed = pruned(nest);
   for (const Op& op : needed.body) {

@@ -230,6 +230,7 @@ State identity_of(Reducer reducer, DType type) {
     case Reducer::Max:
     case Reducer::LogAddExp:
     case Reducer::Softmax: return {limit(false)};
+    case Reducer::Affine: return {Scalar{}, Scalar{1, 1}};
     case Reducer::Min: return {limit(true)};
     case Reducer::ArgMax: return {limit(false), {.integer = kNoUpperBound}};
     case Reducer::ArgMin: return {limit(true), {.integer = kNoUpperBound}};
@@ -248,6 +249,9 @@ State merged(Reducer reducer, DType type, const State& a, const State& b) {
       const double gap = a[0].real == b[0].real ? 0 : std::abs(a[0].real - b[0].real);
       return {Scalar{extreme(true, a[0].real, b[0].real) + std::log1p(std::exp(-gap))}};
     }
+    case Reducer::Sorted: throw std::logic_error("a sort merges no states");
+    case Reducer::Affine:
+      return {Scalar{b[1].real * a[0].real + b[0].real}, Scalar{a[1].real * b[1].real}};
     case Reducer::ArgMax: return preferred(true, type, a, b);
     case Reducer::ArgMin: return preferred(false, type, a, b);
     case Reducer::Welford: {

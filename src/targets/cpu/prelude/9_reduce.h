@@ -265,6 +265,31 @@ struct Softmax {
   }
 };
 
+//: Recurrence
+// The scan of h -> a * h + b.
+template <class T>
+struct Recurrence {
+  using V = Pack<T>;
+  V carry{};
+  INLINE V in_each_lane(V b, V a) { return carry = a * carry + b; }
+  INLINE V across_lanes(Lanes live, V b, V a) {
+    b = prefixes(live_or(live, b, 0), live_or(live, a, 1));
+    carry = shuffle(b, splat(kLanes - 1));
+    return b;
+  }
+  template <int kDistance = 1>
+  INLINE V prefixes(V b, V a) const {
+    const auto earlier = (lane_numbers<i32>() - kDistance) & (kLanes - 1);
+    b = b + live_or(kAllLanes << kDistance, a * shuffle(b, earlier), 0);
+    a = a * live_or(kAllLanes << kDistance, shuffle(a, earlier), 1);
+    if constexpr (2 * kDistance < kLanes) {
+      return prefixes<2 * kDistance>(b, a);
+    } else {
+      return a * carry + b;
+    }
+  }
+};
+
 //: Scan
 // Running combinations under the rule of a one-value reducer.
 template <class T, template <class> class Reducer>

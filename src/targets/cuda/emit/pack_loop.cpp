@@ -12,6 +12,7 @@ namespace ferrite::cuda {
 namespace {
 
 constexpr int kDrawsAtOnce = 4;
+constexpr int kChainsAtOnce = 4;
 
 // Whether the Reduce's elements are bare values, for which its reducer has a cheaper rule.
 bool reduces_values(const Body& body, const Op& op) {
@@ -47,6 +48,13 @@ bool zeroes_masked_load(const Body& body, const Op& select) {
   return load.kind == OpKind::Load && load.mask == select.args[0] &&
          zero.kind == OpKind::Constant && std::bit_cast<int64_t>(zero.real) == 0 &&
          zero.integer == 0;
+}
+
+// Whether the f32 has no more digits than a half type.
+bool is_short(const Body& body, const Op& op) {
+  if (op.kind == OpKind::Select && zeroes_masked_load(body, op))
+    return is_short(body, body[op.args[1]]);
+  return (op.kind == OpKind::Load || op.kind == OpKind::Round) && is_half(op.stored);
 }
 
 // An i32 of few bits, plus a constant.
@@ -170,6 +178,12 @@ std::string PackLoop::computation(OpId id) {
       if (zeroes_masked_load(body_, op) && strip_.raw_.contains(op.args[1]))
         return value(op.args[1]);
       return expression(op, [&](OpId arg) { return value(arg); });
+    case OpKind::Add:
+      for (const int side : {0, 1}) {
+        if (const auto factors = exact_factors(op.args[side]))
+          return cat("fused_multiply_add(", *factors, ", ", value(op.args[1 - side]), ")");
+      }
+      return expression(op, [&](OpId arg) { return value(arg); });
     case OpKind::Div:
       if (divides_by_large(body_, op)) {
         return cat("divide_by_large(", value(op.args[0]), ", ", value(op.args[1]), ")");
@@ -177,6 +191,15 @@ std::string PackLoop::computation(OpId id) {
       [[fallthrough]];
     default: return expression(op, [&](OpId arg) { return value(arg); });
   }
+}
+
+std::optional<std::string> PackLoop::exact_factors(OpId id) const {
+  const Op& op = body_[id];
+  if (op.kind != OpKind::Mul || !values_.contains(id) || !is_short(body_, body_[op.args[0]]) ||
+      !is_short(body_, body_[op.args[1]])) {
+    return std::nullopt;
+  }
+  return cat(value(op.args[0]), ", ", value(op.args[1]));
 }
 
 void PackLoop::load(OpId id, bool keeps) {
@@ -255,10 +278,14 @@ void PackLoop::load_across(OpId id) {
   kernel_.out.open(points_.present.empty() ? "" : cat("if (", points_.present, ")"));
   kernel_.out.line("const int u = 0;");
   kernel_.write(points_.coordinates);
-  kernel_.out.line("UNROLL for (int l = 0; l < ", packing_.lanes(), "; ++l) ", raw,
-                   "[l] = load_pack<", points_.packs, ">(&", address(id, true), ");");
+  const std::vector<Expr> indices = *index_tests_of(body_, body_[id]);
+  Lines tests;
+  for (const Expr& test : indices) tests.push_back(cat(index(test, true), " >= 0"));
+  kernel_.out.line("UNROLL for (int l = 0; l < ", packing_.lanes(), "; ++l) ",
+                   tests.empty() ? "" : cat("if (", all_of(tests), ") "), raw, "[l] = load_pack<",
+                   points_.packs, ">(&", address(id, true), ");");
   kernel_.out.close();
-  strip_.define(id, widened(type, raw + "[l][u]"));
+  strip_.define(id, widened(type, raw + (packing_.varies(id) ? "[l][u]" : "[0][u]")));
 }
 
 void PackLoop::prefetch(const std::vector<OpId>& loads) {
@@ -271,8 +298,8 @@ void PackLoop::prefetch(const std::vector<OpId>& loads) {
 void PackLoop::store(OpId id) {
   const Op& op = body_[id];
   if (!packing_.is_wide(id)) {
-    if (points_.across && points_.across->is_wide(id) && packing_.varies(id) && op.mask == kNoOp &&
-        !op.index[0].mentions().loaded) {
+    if (points_.across && points_.across->is_wide(id) && packing_.takes_each_lane(id) &&
+        op.mask == kNoOp && !op.index[0].mentions().loaded) {
       return store_across(id);
     }
     lines_for(id).push_back(cat(guard(id, writer_), address(id, packing_.varies(id)), " = ",
@@ -305,15 +332,29 @@ void PackLoop::store_across(OpId id) {
   after_loop_.emplace_back("}");
 }
 
-void PackLoop::accumulate(OpId id) {
-  const Op& op = body_[id];
-  const bool bare = op.kind == OpKind::Reduce && reduces_values(body_, op);
+Lines PackLoop::components(const Op& op) const {
   Lines parts;
   for (const OpId arg : op.args) {
     if (arg != kNoOp) parts.push_back(value(arg));
   }
+  return parts;
+}
+
+void PackLoop::accumulate(OpId id) {
+  const Op& op = body_[id];
+  const bool bare = op.kind == OpKind::Reduce && reduces_values(body_, op);
+  const Lines parts = components(op);
   const std::string element = bare ? parts[0] : cat("{", join(parts), "}");
 
+  // A chain of these is slower than a tree of additions, unless several run side by side.
+  const auto factors = exact_factors(op.args[0]);
+  if (factors && op.kind == OpKind::Reduce && op.reducer() == Reducer::Sum &&
+      std::ranges::count(body_, OpKind::Reduce, &Op::kind) >= kChainsAtOnce) {
+    const std::string total = cat("a", id, packing_.varies(id) ? "[l]" : "", ".first");
+    Lines& lines = packing_.lanes() > 1 ? each_lane_ : lines_for(id);
+    lines.push_back(cat(total, " = fused_multiply_add(", *factors, ", ", total, ");"));
+    return;
+  }
   if (packing_.lanes() > 1 && !packing_.varies(id)) {  // the lanes share one accumulator
     const std::string type = bare ? cat(name_of(op.dtype)) : kernel_.state_type(id);
     before_lanes_.push_back(cat(type, " e", id, "[", packing_.lanes(), "];"));
@@ -338,9 +379,13 @@ void PackLoop::scan(OpId id) {
   before_loop_.push_back(
       cat(kernel_.state_type(id), " ", states, "[", points_.packs, "][", packing_.lanes(), "];"));
   before_loop_.push_back(cat("reset(", states, ");"));
-  lines_for(id).push_back(cat(element, " = {", value(body_[id].args[0]), "};"));
-  after_loop_.push_back(cat("scan_packs<", kernel_.tiling.inner_threads, ">(", states, ", a", id,
-                            ", slots", id, ");"));
+  lines_for(id).push_back(cat(element, " = {", join(components(body_[id])), "};"));
+  const int threads = kernel_.tiling.inner_threads;
+  after_loop_.push_back(
+      body_[id].sorts()
+          ? cat("sort_packs<", threads, ", ", kernel_.block_threads(), ">(", states,
+                ", sort_slots);")
+          : cat("scan_packs<", threads, ">(", states, ", a", id, ", slots", id, ");"));
   strip_.define(id, element + ".first");
 }
 

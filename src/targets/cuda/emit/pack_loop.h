@@ -32,6 +32,9 @@ class PackLoop {
   std::string aligned_pack(OpId id, const Packing::AlignedPack& pack, bool keeps);
   void store(OpId id);
   void store_across(OpId id);
+  // The two operands of a product of halves that this loop computes, which needs no rounding.
+  std::optional<std::string> exact_factors(OpId id) const;
+  Lines components(const Op& op) const;  // of the state that an element enters a reducer as
   void accumulate(OpId id);
   void scan(OpId id);
   void keep(OpId id, std::string_view type, const std::string& value);

@@ -45,6 +45,14 @@ bool collect_tests(const Body& body, OpId mask, std::vector<Expr>& tests) {
 
 }  // namespace
 
+std::optional<std::vector<Expr>> index_tests_of(const Body& body, const Op& op) {
+  std::vector<Expr> tests;
+  if (op.kind != OpKind::Load || op.index[0].mentions().loaded ||
+      !collect_tests(body, op.mask, tests))
+    return std::nullopt;
+  return tests;
+}
+
 Packing::Packing(const LoopNest& nest, const Assumptions& assumptions, int axis, int lanes,
                  std::optional<Expr> anchor)
     : nest_(nest),
@@ -135,11 +143,8 @@ bool Packing::is_shifted(OpId id) const {
 
 std::optional<Packing::Straddling> Packing::cut_from_aligned(OpId id) const {
   const Op& op = nest_.body[id];
-  std::vector<Expr> tests;
-  if (op.index[0].mentions().loaded || stride_of(op.index[0], axis_) != Expr(1) ||
-      !collect_tests(nest_.body, op.mask, tests)) {
-    return std::nullopt;
-  }
+  const std::optional<std::vector<Expr>> tests = index_tests_of(nest_.body, op);
+  if (!tests || stride_of(op.index[0], axis_) != Expr(1)) return std::nullopt;
   const auto is_aligned_at = [&](const Expr& index, int lane) {
     return assumptions_.divides(lanes_, substitute_axis(by_lane(index), kLaneAxis, lane));
   };
@@ -148,7 +153,7 @@ std::optional<Packing::Straddling> Packing::cut_from_aligned(OpId id) const {
   if (cut.shift == lanes_) return std::nullopt;
   for (int first = -cut.shift; first < lanes_; first += lanes_) {
     AlignedPack& pack = cut.packs.emplace_back(AlignedPack{op.index[0] + first, {}});
-    for (const Expr& test : tests) {
+    for (const Expr& test : *tests) {
       const std::optional<Expr> step = stride_of(test, axis_);
       if (step == Expr(0)) {
         pack.tests.push_back(test);

@@ -20,6 +20,8 @@ class Packing {
 
   // Whether the operation has to be done for each lane, and not once for the pack.
   bool varies(OpId id) const { return varies_[id]; }
+  // Or a pack has only the one.
+  bool takes_each_lane(OpId id) const { return lanes_ == 1 || varies_[id]; }
 
   // Whether the index has a loaded part that does.
   bool has_varying_loads(const Expr& index) const;
@@ -70,6 +72,9 @@ class Packing {
   std::optional<Expr> anchor_;
   std::vector<bool> varies_;
 };
+
+// The indices whose signs a load's mask tests. Empty if it needs any other value, or is no load.
+std::optional<std::vector<Expr>> index_tests_of(const Body& body, const Op& op);
 
 // The offset, contiguous along the last axis, whose alignment brings the most bytes into aligned
 // packs. Empty if packs that start at multiples of `lanes` do as well.

@@ -83,8 +83,8 @@ void Strip::fetch(const std::vector<OpId>& roots) {
     if (round.empty()) return;
     std::erase_if(round, [&](OpId id) {
       const bool crosses = points_.across && points_.across->is_wide(id) &&
-                           !points_.packing.is_wide(id) && body[id].inputs().empty() &&
-                           points_.packing.varies(id);
+                           !points_.packing.is_wide(id) && index_tests_of(body, body[id]) &&
+                           points_.packing.takes_each_lane(id);
       if (crosses) PackLoop(*this).load_across(id);
       return crosses;
     });

@@ -78,7 +78,7 @@ std::vector<OpId> worth_keeping(const KernelText& kernel, const Strip& strip,
 void declare_carries(KernelText& kernel, const Strip& strip, const std::vector<OpId>& roots) {
   const std::vector<bool> work = strip.work_for(roots);
   for (OpId id = 0; id < kernel.body.size(); ++id) {
-    if (!work[id] || kernel.body[id].kind != OpKind::Scan) continue;
+    if (!work[id] || kernel.body[id].kind != OpKind::Scan || kernel.body[id].sorts()) continue;
     const std::string state = kernel.state_type(id);
     kernel.out.line("__shared__ Words<", state, "> slots", id, "[", kernel.block_threads() / kWarp,
                     "];");
@@ -180,6 +180,10 @@ void write_sweeps(KernelText& kernel, Strip& row, RowWalk& walk, const Merger& m
                   const std::string& leader) {
   const Duties duties = duties_of(kernel, walk.strips[0].points().own_axes);
   for (Strip& strip : walk.strips) strip.enclose_in(row);
+  if (std::ranges::any_of(kernel.body, &Op::sorts)) {
+    const int keys = kernel.block_threads() * kernel.tiling.unroll * kernel.tiling.lanes;
+    kernel.out.line("__shared__ u32 sort_slots[", keys + keys / kWarp, "];");
+  }
   for (size_t sweep = 0; sweep < duties.sweeps.size(); ++sweep) {
     const std::vector<OpId> reduces =
         those_of_kind(kernel.body, duties.sweeps[sweep], OpKind::Reduce);

@@ -69,6 +69,25 @@ struct LogAddExp {
   }
 };
 
+//: Sorted
+// Not a rule for merging: see sort_packs. Places past the row's end hold the identity.
+template <class T>
+struct Sorted {
+  T first;
+  __device__ static Sorted identity() { return {lowest<T>()}; }
+};
+
+//: Affine
+// Only scans merge these, and always the later into the earlier.
+template <class T>
+struct Affine {
+  T first, second;
+  __device__ static Affine identity() { return {T(0), T(1)}; }
+  __device__ Affine merged(Affine later) const {
+    return {fused_multiply_add(later.second, first, later.first), mul(second, later.second)};
+  }
+};
+
 //: ArgMax ArgMin
 template <class T, bool kGreatest>
 struct Extreme {

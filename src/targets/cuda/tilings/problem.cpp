@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/neighbours.h"
 #include "codegen/one_pass.h"
 #include "ir/axes.h"
 #include "support/integer.h"
@@ -19,6 +20,7 @@ constexpr int kMostUnroll = 16;
 
 constexpr int kWorkingRegisters = 24;  // that a thread needs beside the data it holds
 constexpr int kMostRegisters = 255;
+constexpr int kWindowWords = 128;
 
 constexpr int kHopper = 90;  // brought clusters and wide atomics
 constexpr int kLargestCluster = 16;
@@ -105,7 +107,11 @@ Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware&
   lanes = std::min(natural_lanes(nest, chip), most);
   if (lanes == kMostLanes && moves_mostly_words(*this)) lanes /= 2;
   // A map of many inputs has enough in flight with narrower packs, the more so if it is small.
-  const int most_words = rows < busy_threads() ? kUsualWords : kManyWords + kFewWords;
+  // A window's taps come from the cache, and there it is the instructions that count.
+  int most_words = rows < busy_threads() ? kUsualWords : kManyWords + kFewWords;
+  if (skeleton == Skeleton::Map && rows >= busy_threads() && words_per_pack(lanes) > most_words &&
+      has_windows(nest))
+    most_words = kWindowWords;
   while (skeleton == Skeleton::Map && lanes > 1 && words_per_pack(lanes) > most_words &&
          narrow_loads(Packing(nest, assumptions, axis, lanes)) == 0)
     lanes /= 2;

@@ -69,11 +69,19 @@ Tilings row_tilings(const Problem& problem);
 Tilings column_tilings(const Problem& problem);
 Tilings scan_tilings(const Problem& problem);
 Tilings loop_tilings(const Problem& problem);  // whichever of those the nest takes
-// Unrolled and jammed, where neighbouring rows of a reduction have work in common; else none.
-Tilings shared_row_tilings(const Problem& problem, const Hardware& hardware);
 Tilings few_row_tilings(const Problem& problem, const Contraction& contraction,
                         const Hardware& hardware);
 Tilings few_query_tilings(const Problem& problem);
+
+// Each of these is empty unless its change of the loops should pay.
+// Several rows of a reduction over pairs for each thread.
+Tilings shared_row_tilings(const Problem& problem, const Hardware& hardware);
+// See codegen/neighbours.h.
+Tilings neighbour_tilings(const Problem& problem, const Hardware& hardware);
+// More of a row for each thread, in a map that may have nothing to do for most of its rows.
+Tilings skipping_tilings(const Problem& problem, const Hardware& hardware);
+// For a transposition whose stores cannot be wide: threads side by side then store side by side.
+Tilings exchanged_tilings(const Problem& problem, const Hardware& hardware);
 
 // Whether a reduction has many times more points than any operand has elements, as over all pairs
 // of two sets. Its cost is then in the caches' traffic and in arithmetic.

@@ -40,9 +40,33 @@ Tiling whole_rows(const Problem& problem) {
           .inner_threads = threads};
 }
 
+// Each thread holds about `keys` of the row, which is rounded up to a power of two.
+Tiling sorting(const Problem& problem, int64_t keys) {
+  const int64_t places = power_of_two_at_least(problem.row_length);
+  keys = std::clamp<int64_t>(keys, ceil_quotient(places, kLargestBlock), places);
+  const auto threads = static_cast<int>(places / keys);
+  const int lanes = problem.lanes_dividing(
+      problem.nest.extents.back(), static_cast<int>(std::min<int64_t>(problem.lanes, keys)));
+  return {.skeleton = Skeleton::Row,
+          .persistent = true,
+          .lanes = lanes,
+          .unroll = static_cast<int>(keys / lanes),
+          .outer_threads = std::max(kSmallBlock / threads, 1),
+          .inner_threads = threads};
+}
+
+// Comparisons within a thread are the cheapest, but a few rows need all the threads they can get.
+Tilings sort_tilings(const Problem& problem) {
+  constexpr int kMostKeys = 16;
+  const int64_t spare = problem.rows * problem.row_length / (problem.busy_threads() / 2);
+  const int64_t keys = std::clamp<int64_t>(power_of_two_at_most(spare), 4, kMostKeys);
+  return {sorting(problem, keys), sorting(problem, keys / 2)};
+}
+
 }  // namespace
 
 Tilings scan_tilings(const Problem& problem) {
+  if (std::ranges::any_of(problem.nest.body, &Op::sorts)) return sort_tilings(problem);
   const Tiling whole = whole_rows(problem);
   const int step = whole.inner_threads * whole.unroll * whole.lanes;
   const bool idles = problem.rows * whole.inner_threads * 4 <= problem.busy_threads();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "support/tried.h"
 #include "targets/cuda/matmul/tilings.h"
 #include "targets/cuda/tilings/problem.h"
 
@@ -16,13 +17,32 @@ int held_per_thread(const Tiling& tiling) {
   return tiling.persistent ? tiling.lanes * tiling.unroll : 0;
 }
 
+Tilings alternating(const Tilings& first, const Tilings& second) {
+  Tilings both;
+  for (size_t i = 0; i < std::max(first.size(), second.size()); ++i) {
+    if (i < first.size()) both.push_back(first[i]);
+    if (i < second.size()) both.push_back(second[i]);
+  }
+  return both;
+}
+
 Tilings candidates(const Problem& problem, const Hardware& hardware) {
   if (is_attention(problem.nest)) return few_query_tilings(problem);
   if (Tilings gemms = gemm_tilings(problem.nest, problem.workload, hardware); !gemms.empty())
     return gemms;
   const std::optional<Contraction> contraction = Contraction::of(problem.nest);
   if (contraction) return few_row_tilings(problem, *contraction, hardware);
-  Tilings plain = loop_tilings(problem);
+  // Made-up data would not show how many rows are skipped, so no other tiling is timed against
+  // these.
+  if (Tilings skipping = skipping_tilings(problem, hardware); !skipping.empty() && !tried("noskip"))
+    return skipping;
+  Tilings plain = alternating(exchanged_tilings(problem, hardware), loop_tilings(problem));
+  if (const Tilings jammed = neighbour_tilings(problem, hardware);
+      !jammed.empty() && !tried("nojam")) {
+    // Without its last axis, a map's accesses are strided.
+    const bool strides = !problem.nest.has_inner() && jammed[0].neighbours.back() > 1;
+    plain = strides ? alternating(plain, jammed) : alternating(jammed, plain);
+  }
   // No rule is known for when these win, so only a wide search tries them.
   if (problem.workload.search == Search::Wide)
     std::ranges::copy(shared_row_tilings(problem, hardware), std::back_inserter(plain));

@@ -1,0 +1,122 @@
+#include "codegen/neighbours.h"
+
+#include <algorithm>
+
+#include "ir/axes.h"
+#include "ir/unroll.h"
+#include "sym/polynomial.h"
+
+namespace ferrite {
+namespace {
+
+constexpr int64_t kMostComponents = 4;    // an axis this short is jammed whole
+constexpr int kMostJammedSize = 640;      // operations
+constexpr double kWorthwhileShare = 0.7;  // of the work, that jamming may leave
+
+// A rough count of the instructions at each point.
+double work_at_a_point(const LoopNest& nest) {
+  const std::vector<Placement> placements = place(nest);
+  double work = 0;
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    if (placements[id].axes == 0 || (nest.has_inner() && placements[id].level == Level::Row))
+      continue;
+    work += is_expensive(op.kind) || op.kind == OpKind::Div ? 8 : op.accesses_memory() ? 4 : 1;
+  }
+  return work;
+}
+
+// Whether a load takes what another takes at the next point of the axis.
+bool has_overlapping_loads(const Body& body, int axis) {
+  return std::ranges::any_of(body, [&](const Op& op) {
+    if (op.kind != OpKind::Load || !op.index[0].uses_axis(axis)) return false;
+    const std::optional<Expr> stride = stride_of(op.index[0], axis);
+    if (!stride) return false;
+    const Expr next = op.index[0] + *stride;
+    return std::ranges::any_of(body, [&](const Op& other) {
+      return other.kind == OpKind::Load && other.ref == op.ref && other.index[0] == next;
+    });
+  });
+}
+
+bool only_sums_once(const LoopNest& nest) {
+  const std::vector<Placement> placements = place(nest);
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    if (op.kind == OpKind::Reduce && (op.reducer() != Reducer::Sum || placements[id].pass > 1))
+      return false;
+  }
+  return true;
+}
+
+// The factors to try along an axis, the best first.
+std::vector<int> factors_along(const LoopNest& nest, int axis, bool is_packed) {
+  if (!nest.extents[axis].is_constant()) return {};
+  const int64_t extent = nest.extents[axis].constant();
+  const bool is_outer = axis < nest.outer_rank;
+  if (is_outer && extent <= kMostComponents) return {static_cast<int>(extent)};
+  if (is_packed || !has_overlapping_loads(nest.body, axis) || (!is_outer && !only_sums_once(nest)))
+    return {};
+  std::vector<int> factors{4, 3, 2, 5, 7};
+  std::erase_if(factors, [&](int factor) { return extent % factor != 0; });
+  return factors;
+}
+
+}  // namespace
+
+bool has_windows(const LoopNest& nest) {
+  for (int axis = 0; axis < nest.rank(); ++axis) {
+    if (has_overlapping_loads(nest.body, axis)) return true;
+  }
+  return false;
+}
+
+std::vector<int> neighbour_factors(const LoopNest& nest, int packed_axis, double least_points) {
+  const Body& body = nest.body;
+  double points = nominal(product(nest.extents));
+  if (nest.rank() == 0 || points < 2 * least_points || body.has_atomics() ||
+      nest.slicing != Slicing::None || body.has(OpKind::Scan) || body.has(OpKind::ColumnSum) ||
+      std::ranges::any_of(body, &Op::multiplies_matrices)) {
+    return {};
+  }
+  std::vector<int> factors(nest.rank(), 1);
+  double work = work_at_a_point(nest);
+  int size = body.size();
+  bool jams_windows = false;  // a second axis of them would take too many registers
+  for (int axis = nest.rank(); axis-- > 0;) {
+    for (const int factor : factors_along(nest, axis, axis == packed_axis)) {
+      const bool is_whole = nest.extents[axis] == factor;
+      if (factor < 2 || points < factor * least_points || size * factor > 2 * kMostJammedSize ||
+          (jams_windows && !is_whole)) {
+        continue;
+      }
+      factors[axis] = factor;
+      const LoopNest jammed = with_neighbours_jammed(nest, factors);
+      const double jammed_work = work_at_a_point(jammed);
+      if (jammed.body.size() > kMostJammedSize || jammed_work > kWorthwhileShare * factor * work) {
+        factors[axis] = 1;
+        continue;
+      }
+      work = jammed_work;
+      size = jammed.body.size();
+      points /= factor;
+      jams_windows |= !is_whole;
+      break;
+    }
+  }
+  if (std::ranges::max(factors) == 1) factors.clear();
+  return factors;
+}
+
+LoopNest with_neighbours_jammed(const LoopNest& nest, const std::vector<int>& factors) {
+  LoopNest split = nest;
+  std::vector<int> whole(nest.rank(), 1);
+  for (int axis = nest.rank(); axis-- > 0;) {
+    if (factors[axis] == 1) continue;
+    split = with_axis_split(split, axis, factors[axis]);
+    whole.insert(whole.begin() + axis + 1, factors[axis]);
+  }
+  return normalized(unrolled(split, whole));
+}
+
+}  // namespace ferrite

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "ir/nest.h"
+
+// Lets one point of a nest do the work of a few neighbours, so that what they have in common is
+// done once: the taps of windows that overlap, or a statistic of a few channels.
+namespace ferrite {
+
+// Whether neighbouring points load some of the same elements, at different taps.
+bool has_windows(const LoopNest& nest);
+
+// By axis, how many neighbours are worth jamming, so that at least `least_points` are left. Empty
+// if none are. Packs run along `packed_axis`, which is jammed whole or not at all.
+std::vector<int> neighbour_factors(const LoopNest& nest, int packed_axis, double least_points);
+
+// The result is normalized, so its axes are not the nest's.
+LoopNest with_neighbours_jammed(const LoopNest& nest, const std::vector<int>& factors);
+
+}  // namespace ferrite

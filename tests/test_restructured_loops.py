@@ -1,0 +1,49 @@
+"""CUDA's tilings that unroll and jam a nest, or exchange its axes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from on_cuda import check_on_cuda
+
+# Each needs enough points to fill the chip, and is the first choice then.
+ROWS = 128 if torch.cuda.is_available() else 4
+UNTIMED = {"options": {"search": "none"}}
+
+
+def sources_of(report):
+    return "".join(kernel.source for kernel in report.kernels)
+
+
+def test_neighbouring_windows_share_their_rows():
+    report = check_on_cuda(lambda x: F.avg_pool2d(x, 3, 1, 1), randn(ROWS, 8, 36, 64), **UNTIMED)
+    assert "neighbours=" in sources_of(report)
+
+
+@pytest.mark.long
+def test_a_few_channels_share_their_softmax():
+    def program(x):
+        p = x.softmax(1)
+        return p, p.square().sum(-1)
+
+    assert "neighbours=" in sources_of(check_on_cuda(program, randn(ROWS, 4, 9000), **UNTIMED))
+
+
+@pytest.mark.long
+def test_a_transposed_cat_of_odd_width_stores_side_by_side():
+    def program(x, y):
+        return torch.cat((x.mT, y.mT.sin(), x.mT * 2), -1)
+
+    report = check_on_cuda(program, randn(3, 2, 96), randn(3, 41, 96), **UNTIMED)
+    assert "load_pack<4>" in sources_of(report)
+
+
+@pytest.mark.long
+def test_rows_that_do_not_spill_are_skipped_quickly():
+    x, source = torch.zeros(1000, 128).bfloat16(), (randn(20_000, 128) > 2).bfloat16()
+    ids = torch.randint(len(x), (len(source),))
+    ids[:2000] = 5
+
+    report = check_on_cuda(lambda x, *rest: x.index_add(0, *rest), x, ids, source, **UNTIMED)
+    assert "jam=" in sources_of(report)
