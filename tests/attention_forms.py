@@ -186,6 +186,12 @@ def in_place(q, k, v, keep):
 
 
 @form()
+def values_of_max_subtracted(q, k, v):
+    scores = q @ k.mT / 3
+    return (scores - scores.max(-1, keepdim=True).values).softmax(-1) @ v
+
+
+@form()
 def maximum_subtracted(q, k, v):
     scores = q @ k.mT / 3
     return (scores - scores.amax(-1, keepdim=True).detach()).softmax(-1) @ v

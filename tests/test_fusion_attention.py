@@ -1,14 +1,20 @@
 """`ferrite.fusion_attention` against its definition in float64."""
 
 import math
+from contextlib import nullcontext
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
 
 import ferrite
 from against_eager import compile_whole, relative_error
+from emulated_gpu import emulated_gpu
 from ferrite import fusion_attention
+from ferrite._attention import calls, generated
+from ferrite._frontend import standalone
+from internals import choosing
 
 HEADS, KEY_HEADS, WIDTH = 4, 2, 16
 ERROR = {torch.float32: 1e-5, torch.bfloat16: 1.5e-2, torch.float16: 2e-3}
@@ -163,6 +169,64 @@ def test_packed_sequences_with_pse(device):
     )
 
 
+@pytest.fixture
+def generated_kernels(device, monkeypatch):
+    """Small problems take them too; on the CPU, through the emulator."""
+    if device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("dropout takes them only on Hopper")
+    monkeypatch.setattr(generated, "_PLATFORMS", (device,))
+    monkeypatch.setattr(generated, "FEWEST_MULTIPLICATIONS", 0)
+    with (
+        nullcontext() if device == "cuda" else emulated_gpu(),
+        choosing(["generated"]),
+        mock.patch.object(calls, "backward", wraps=calls.backward) as backward,
+    ):
+        yield
+    standalone.forget()
+    assert backward.called
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("generated_kernels")
+@pytest.mark.parametrize(("layout", "mode"), [("BSH", 0), ("SBH", 3), ("BNSD", 4), ("BSND", 1)])
+def test_generated_kernels_serve_all_lengths_with_pse(device, layout, mode):
+    moved = TO_LAYOUT[layout]
+    for queries, keys in ((70, 136), (144, 72)):
+        settings = settings_for(mode, device, (queries, keys))
+        operands = dense_leaves(device, torch.bfloat16, queries, keys)
+        assert_matches(
+            lambda *x, own=settings: fusion_attention(
+                *map(moved, x[:3]), HEADS, layout, x[3], **own
+            )[0],
+            lambda *x, own=settings: moved(defined(*x, **own)),
+            operands + leaves(device, torch.bfloat16, (1, HEADS, queries, keys)),
+        )
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("generated_kernels")
+@pytest.mark.parametrize(("mode", "has_pse"), [(None, False), (2, False), (4, False), (0, True)])
+def test_generated_kernels_take_packed_sequences_at_once(device, mode, has_pse):
+    settings = settings_for(mode, device, (150, 150))
+    pse = leaves(device, torch.bfloat16, (7, HEADS, 142, 142)) if has_pse else []
+    for ends in ENDS.values():
+        own = {"actual_seq_qlen": ends[0], "actual_seq_kvlen": torch.tensor(ends[1], device=device)}
+        assert_matches(
+            lambda *x, own=own: fusion_attention(*x[:3], HEADS, "TND", *x[3:], **own, **settings)[
+                0
+            ],
+            lambda *x, ends=ends: defined_packed(*x[:3], *ends, *x[3:], **settings),
+            packed_leaves(device, torch.bfloat16) + pse,
+        )
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("generated_kernels")
+@pytest.mark.parametrize("case", ["BNSD", "TND with pse"])
+def test_generated_kernels_drop_weights(device, case):
+    test_dropout(device, case, torch.bfloat16)
+
+
 def test_statistics_give_the_logsumexp(device):
     q, k, v = dense_leaves(device, torch.float32)
     _, top, total, *_ = fusion_attention(q, k, v, HEADS, "BNSD")
@@ -184,13 +248,17 @@ def test_dropout(device, case, dtype):
     if case == "masked":
         settings |= {"atten_mask": torch.zeros(size, size, dtype=torch.bool, device=device)}
 
+    pse = leaves(device, dtype, (1, HEADS, size, size)) if "pse" in case else []
+
     def attend(*operands):
-        if case != "TND":
+        if "TND" not in case:
             return fusion_attention(*operands, HEADS, "BNSD", keep_prob=keep, **settings)[0]
         ends = list(range(size, size * batch + 1, size))
-        packed = (x.transpose(1, 2).flatten(0, 1) for x in operands)
+        packed = (x.transpose(1, 2).flatten(0, 1) for x in operands[:3])
         lengths = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
-        result = fusion_attention(*packed, HEADS, "TND", keep_prob=keep, **lengths, **settings)[0]
+        result = fusion_attention(
+            *packed, HEADS, "TND", *operands[3:], keep_prob=keep, **lengths, **settings
+        )[0]
         return result.unflatten(0, (batch, size)).transpose(1, 2)
 
     def seeded(function, *operands):
@@ -198,9 +266,9 @@ def test_dropout(device, case, dtype):
         return function(*operands)
 
     compiled = compile_whole(attend)
-    weights = seeded(attend, q, k, v)
-    assert torch.equal(seeded(compiled, q, k, v), weights)
-    assert not torch.equal(compiled(q, k, v), weights)
+    weights = seeded(attend, q, k, v, *pse)
+    assert torch.equal(seeded(compiled, q, k, v, *pse), weights)
+    assert not torch.equal(compiled(q, k, v, *pse), weights)
     kept = weights != 0
     assert abs(kept.float().mean() - keep) < 0.005
     assert not torch.equal(kept[0], kept[1])
@@ -208,7 +276,7 @@ def test_dropout(device, case, dtype):
         assert_matches(
             lambda *x, f=function: seeded(f, *x),
             lambda *x: defined(*x, kept=kept.double() / keep, **settings),
-            [q, k, v],
+            [q, k, v, *pse],
         )
 
 

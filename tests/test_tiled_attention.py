@@ -22,14 +22,17 @@ from against_eager import (
 from emulated_gpu import LIBRARY
 from ferrite import _core
 from ferrite._attention import generated
+from ferrite._frontend import standalone
 from ferrite._runtime import targets
+from internals import choosing
 from triton_plans import flex_training_anywhere
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 BF16, F16 = torch.bfloat16, torch.float16
 LEAST = torch.finfo(BF16).min
-OPTIONS = {"search": "none", "enable": ["attention_kernel"]}
+OPTIONS = {"search": "none"}
+ENABLED = OPTIONS | {"enable": ["attention_kernel"]}
 long = pytest.mark.long
 
 
@@ -37,15 +40,22 @@ DEVICES = {"hopper": 0, "ampere": 2}  # the emulator's
 
 
 @pytest.fixture(autouse=True, params=["hopper", pytest.param("ampere", marks=long)])
-def card(request, device):
-    """The emulator has one of each."""
+def card(request, device, monkeypatch):
+    """The emulator has one of each, and Hopper can run both."""
+    name, target = (
+        request.param,
+        _core.cuda_target(LIBRARY, LIBRARY, DEVICES[request.param], LIBRARY),
+    )
     if device == "cuda":
         major = torch.cuda.get_device_capability()[0]
-        if major < 8 or (major == 9) != (request.param == "hopper"):
+        if major < 8 or (name == "hopper" and major != 9):
             pytest.skip("the GPU is of another kind")
-    target = _core.cuda_target(LIBRARY, LIBRARY, DEVICES[request.param], LIBRARY)
-    with targets.substituted("cpu", target), flex_training_anywhere():
-        yield request.param
+        libraries = "libcuda.so.1", targets.nvrtc_library(), 0, targets.loaded_cublas()
+        target = _core.cuda_target(*libraries, uses_wgmma=name == "hopper")
+    monkeypatch.setattr(generated, "_PLATFORMS", (device,))
+    with targets.substituted(device, target), flex_training_anywhere():
+        yield name
+    standalone.forget()
 
 
 def operands(queries=150, keys=300, depth=32, width=None, heads=1, group=1, **kind):
@@ -268,18 +278,129 @@ def test_training_stores_no_scores(device, form):
 
 
 @long
-@pytest.mark.parametrize("other_use", ["bias", "weights", "dropout"])
-def test_scores_that_something_else_needs_are_saved(device, other_use):
-    def program(q, k, v, bias):
-        weights = (capped(q, k) + (bias if other_use == "bias" else 0)).softmax(-1)
-        result = F.dropout(weights, 1e-9 * (other_use == "dropout")) @ v
-        return result + (weights[..., :1] if other_use == "weights" else 0) + bias[:, :1]
+def test_weights_that_something_else_needs_are_saved(device):
+    def program(q, k, v):
+        weights = capped(q, k).softmax(-1)
+        return weights @ v + weights[..., :1]
 
-    bias = torch.randn(70, 80, dtype=BF16, requires_grad=True)
-    report = assert_as_accurate_as_eager(
-        program, *operands(70, 80), bias, device=device, options=OPTIONS
-    )
+    report = assert_as_accurate_as_eager(program, *operands(70, 80), device=device, options=OPTIONS)
     assert "recomputed_scores" not in report.rewrites
+
+
+@long
+def test_a_learned_bias_gets_its_gradient(device):
+    def program(q, k, v, table):
+        i, j = positions(q, k)
+        buckets = ((i - j).abs() + 1).float().log().long()
+        bias = F.embedding(buckets, table).permute(2, 0, 1)
+        return (q @ k.mT / 6 + bias).float().softmax(-1).to(v.dtype) @ v
+
+    call = [
+        x.detach().expand(2, -1, -1, -1).clone().requires_grad_() for x in operands(70, 80, heads=2)
+    ]
+    table = torch.randn(6, 2, dtype=BF16, requires_grad=True)
+    report = assert_as_accurate_as_eager(program, *call, table, device=device, options=ENABLED)
+    assert len(tiled_launches(report)) == 3
+
+
+def with_sinks(q, k, v, sinks, fill):
+    """As transformers spells GPT-OSS."""
+    i, j = positions(q, k)
+    scores = q @ k.mT * 0.2 + torch.where((j < i) & (j > i - 90), 0, fill).to(q.dtype)
+    joined = torch.cat([scores, sinks.reshape(1, -1, 1, 1).expand(*q.shape[:3], -1)], dim=-1)
+    joined = joined - joined.max(dim=-1, keepdim=True).values
+    return F.softmax(joined, dim=-1, dtype=joined.dtype)[..., :-1].to(v.dtype) @ v
+
+
+@long
+@pytest.mark.parametrize(("fill", "trains"), [(LEAST, True), (-math.inf, True), (LEAST, False)])
+def test_a_sink_takes_its_share_of_each_row(device, fill, trains):
+    sinks = torch.tensor([2.0, -1.0], dtype=BF16, requires_grad=trains)
+    call = operands(200, 200, heads=2, requires_grad=trains)
+    fused(partial(with_sinks, fill=fill), *call, sinks, device=device, launches=3 if trains else 1)
+
+
+@long
+def test_a_logsumexp_of_the_scores_has_its_gradient(device):
+    def program(q, k, v):
+        i, j = positions(q, k)
+        scores = capped(q, k).float().masked_fill(j > i, -math.inf)
+        return scores.softmax(-1).to(v.dtype) @ v * scores.logsumexp(-1, True).to(v.dtype)
+
+    fused(program, *operands(70, 80), device=device)
+
+
+def dropping(form, q, k, v, kept=None):
+    i, j = positions(q, k)
+    if form == "call" and kept is None:
+        return F.scaled_dot_product_attention(q, k, v, j <= i + 40, dropout_p=0.25, scale=0.1)
+    scores = capped(q, k) if form == "capped" else q @ k.mT * 0.1
+    weights = scores.masked_fill(j > i + 40, -math.inf).softmax(-1)
+    return (F.dropout(weights, 0.25) if kept is None else weights * kept / 0.75) @ v
+
+
+@long
+@pytest.mark.parametrize("form", ["call", "spelled out", "capped"])
+def test_both_passes_drop_the_same_weights(device, form):
+    """With the identity for values, the result shows which were kept."""
+    q, k, v = operands(200, 128, width=128, heads=2)
+    compiled = compile_whole(partial(dropping, form), options=ENABLED)
+
+    def seeded(*call):
+        torch.manual_seed(3)
+        return compiled(*call)
+
+    with torch.no_grad():
+        identity = torch.eye(128, dtype=BF16).expand_as(v).contiguous()
+        shown = [x.detach().to(device) for x in (q, k, identity)]
+        kept = seeded(*shown) != 0
+        assert not torch.equal(compiled(*shown) != 0, kept)
+    assert abs(kept[:, :, 90:].float().mean() - 0.75) < 0.01
+    with ferrite.explain() as report:
+        program = partial(dropping, form, kept=kept)
+        assert_gradients_as_accurate_as_eagers(seeded, program, (q, k, v), device)
+    assert "aten.bmm.default" not in report.library_calls
+    assert report.rewrites["attention_kernel"] == 1
+
+
+@long
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_deterministic_training_takes_no_library(device, is_causal):
+    program = partial(F.scaled_dot_product_attention, is_causal=is_causal)
+    report = fused(program, *operands(), device=device, options={"deterministic": True})
+    assert report.library_calls == []
+
+
+@long
+@pytest.mark.parametrize("choice", ["generated", "library", None])
+def test_the_autotuner_chooses_for_both_passes(device, choice, monkeypatch):
+    def program(q, k, v, is_seen):
+        return F.scaled_dot_product_attention(q, k, v, is_seen)
+
+    monkeypatch.setattr(generated, "FEWEST_MULTIPLICATIONS", 1)
+    is_seen = torch.arange(300)[None] < 140
+    call = operands()
+    with choosing([choice]) as chosen:
+        report = assert_as_accurate_as_eager(program, *call, is_seen, device=device)
+    assert len(tiled_launches(report)) in {"generated": [3], "library": [0], None: [0, 3]}[choice]
+    assert choice is None or choice in chosen
+
+
+@long
+def test_documents_are_surveyed_along_the_sides_of_each_tile(device):
+    def program(q, k, v, ids):
+        i, j = positions(q, k)
+        is_seen = (ids[: q.size(2), None] == ids) & (j <= i + 200)
+        return capped(q, k).masked_fill(~is_seen, -math.inf).softmax(-1) @ v
+
+    q, k, v = operands(300, 600, heads=2)
+    ids = torch.tensor([7] * 128 + [2] * 100 + [9] * 156 + [11] * 216)
+    want = observe(program, (q, k, v, ids), device)
+    with torch.no_grad():
+        k[:, :, 384:] = v[:, :, 384:] = math.nan
+    got = observe(compile_whole(program, options=OPTIONS), (q, k, v, ids), device)
+    assert relative_error(got.results[0], want.results[0]) < 0.01
+    assert relative_error(got.gradients[0], want.gradients[0]) < 0.02
 
 
 @long
@@ -327,13 +448,14 @@ def as_the_libraries_take_it(form, q, k, v, is_seen):
 @long
 @pytest.mark.parametrize("form", ["call", "call with a bias", "window", "added"])
 def test_a_mask_that_varies_between_queries_is_taken_from_the_libraries(device, form, monkeypatch):
-    monkeypatch.setattr(generated, "_PLATFORMS", (device,))
     monkeypatch.setattr(generated, "_SHORTEST", 100)
     q, k, v = operands(200, 264, group=2)
     i, j = positions(q, k)
     # In eager, what a direct call gives a row with no key depends on the kernel and the type.
     is_seen = (j <= i) & (j > (-1 if (device, form) == ("cuda", "call") else 3))
-    report = fused(partial(as_the_libraries_take_it, form), q, k, v, is_seen, device=device)
+    report = fused(
+        partial(as_the_libraries_take_it, form), q, k, v, is_seen, device=device, options={}
+    )
     assert report.library_calls == []
 
 

@@ -52,6 +52,12 @@ def compile_graph(
         return uncompiled(f"tracing it failed: {error}")
 
 
+def compile_own(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """A graph that Ferrite has written, under the default options."""
+    settings = parse_options(None, None)
+    return trace(Snapshot(module), inputs, settings, GraphCompiler(settings))
+
+
 def _refuse_ahead(reason: str) -> NoReturn:
     raise RuntimeError(f"aot_compile cannot take a graph that would run uncompiled: {reason}")
 

@@ -202,7 +202,9 @@ class Target:
 def cpu_target(
     compiler: Sequence[str], parallel_for: int, thread_count: int, isa: str = ""
 ) -> Target: ...
-def cuda_target(driver: str, nvrtc: str, device: int, cublas: str = "") -> Target: ...
+def cuda_target(
+    driver: str, nvrtc: str, device: int, cublas: str = "", uses_wgmma: bool = True
+) -> Target: ...
 def offline_cuda_target(nvrtc: str, architecture: int = 90) -> Target: ...
 def unload_dropped_modules() -> None: ...
 
@@ -402,6 +404,7 @@ class Attention:
     query_scale: float
     key_scale: float
     masks_dropped: int
+    sink: Operand | None
     dropout: float
     after_dropout: int
     is_direct: bool
@@ -450,6 +453,14 @@ class EagerAttention:
     def backward(
         self, problem: tuple[Any, ...], saved: tuple[Any, ...], gradient: Any, bias_gradient: bool
     ) -> list[Any]: ...
+
+def choose_fastest(
+    device: Device,
+    target: Target,
+    runtime: ModuleType,
+    key: str,
+    candidates: Sequence[tuple[str, Callable[[], object]]],
+) -> str | None: ...
 
 class PackageDimension:
     def __init__(

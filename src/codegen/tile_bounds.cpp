@@ -1,14 +1,18 @@
 #include "codegen/tile_bounds.h"
 
+#include <bit>
+
 #include "sym/bounds.h"
 #include "sym/polynomial.h"
 
 namespace ferrite {
 
-TileBounds::TileBounds(Body& body, std::vector<uint64_t> varying, std::map<int, int> sides)
+TileBounds::TileBounds(Body& body, std::vector<uint64_t> varying, std::map<int, int> sides,
+                       Lines lines)
     : body_(body),
       varying_(std::move(varying)),
       sides_(std::move(sides)),
+      lines_(lines),
       no_(body_.integer(DType::Bool, 0)),
       yes_(body_.integer(DType::Bool, 1)) {
   for (const auto& [axis, side] : sides_) within_tile_ |= uint64_t{1} << axis;
@@ -36,10 +40,26 @@ OpId TileBounds::either(OpId a, OpId b) {
 std::optional<TileBounds::Bounds> TileBounds::of(OpId id) {
   if ((varying_[id] & within_tile_) == 0) return Bounds{id, id, no_};
   if (!known_.contains(id)) {
-    const std::optional<Bounds> found = find(Op(body_[id]));
+    std::optional<Bounds> found = of_line(id);
+    if (!found) found = find(Op(body_[id]));
     known_[id] = found;
   }
   return known_[id];
+}
+
+std::optional<TileBounds::Bounds> TileBounds::of_line(OpId id) {
+  const DType type = body_[id].dtype;
+  if (lines_ != Lines::ByReduction || is_float(type) ||
+      !std::has_single_bit(varying_[id] & within_tile_)) {
+    return std::nullopt;
+  }
+  const auto extreme = [&](Reducer reducer) {
+    return body_.add({.kind = OpKind::Reduce,
+                      .dtype = type,
+                      .args = {id, kNoOp, kNoOp},
+                      .ref = static_cast<int>(reducer)});
+  };
+  return Bounds{extreme(Reducer::Min), extreme(Reducer::Max), no_};
 }
 
 std::optional<TileBounds::Bounds> TileBounds::find(const Op& op) {

@@ -15,9 +15,16 @@ class TileBounds {
     OpId low, high, wraps;
   };
 
+  // What bounds a value that runs along only one of a tile's axes, such as a token's document.
+  enum class Lines : uint8_t {
+    ByArithmetic,  // so nothing bounds one that is loaded
+    ByReduction,   // a Reduce of it, for a nest that walks the tile's sides
+  };
+
   // `varying` has the axes that each operation varies with, and `sides` the extent of each axis
   // that runs within a tile.
-  TileBounds(Body& body, std::vector<uint64_t> varying, std::map<int, int> sides);
+  TileBounds(Body& body, std::vector<uint64_t> varying, std::map<int, int> sides,
+             Lines lines = Lines::ByArithmetic);
 
   Bounds of_condition(OpId id);
   Bounds negated(const Bounds& x);
@@ -32,6 +39,7 @@ class TileBounds {
 
   std::optional<Bounds> of(OpId id);
   std::optional<Bounds> find(const Op& op);
+  std::optional<Bounds> of_line(OpId id);
   std::optional<Bounds> of_index(Op op);
   std::optional<Bounds> of_logic(const Op& op);
 
@@ -46,6 +54,7 @@ class TileBounds {
   Body& body_;
   std::vector<uint64_t> varying_;
   std::map<int, int> sides_;
+  Lines lines_;
   uint64_t within_tile_ = 0;
   OpId no_, yes_;
   std::map<OpId, std::optional<Bounds>> known_;

@@ -1,6 +1,7 @@
 #include "codegen/tile_queue.h"
 
 #include "codegen/tiled_attention.h"
+#include "support/error.h"
 #include "sym/bounds.h"
 
 namespace ferrite {
@@ -17,9 +18,32 @@ LoopNest zeroing(const Spill& counter) {
   return nest;
 }
 
-// Evaluates the masks at every point of every tile, once for all the heads that share them.
+// Whether a tile shows a score and whether it is clear, as reductions that are added to the nest.
+struct TileTests {
+  OpId is_shown, is_clear;
+  bool walks_sides;  // and not every point
+};
+
+// The least and greatest of each value along a tile's sides do, unless one varies along both.
+TileTests add_tile_tests(const TiledAttention& tiled, Body& body) {
+  TileBounds bounds = tiled.bounds_in(body, TileBounds::Lines::ByReduction);
+  const TileTests by_sides{bounds.of_condition(tiled.masks.is_shown).high,
+                           bounds.of_condition(tiled.masks.is_clear).low, true};
+  if (!bounds.has_guessed()) return by_sides;
+  const auto reduced = [&](Reducer reducer, OpId condition) {
+    return body.add({.kind = OpKind::Reduce,
+                     .dtype = DType::Bool,
+                     .args = {condition, kNoOp, kNoOp},
+                     .ref = static_cast<int>(reducer)});
+  };
+  return {reduced(Reducer::Max, tiled.masks.is_shown), reduced(Reducer::Min, tiled.masks.is_clear),
+          false};
+}
+
+// Judges each tile once for all the heads that share its masks.
 LoopNest survey_of(const TiledAttention& tiled, Workspaces& workspaces, TileQueue& queue) {
-  const LoopNest& from = tiled.nest;
+  LoopNest from = tiled.nest;
+  const TileTests tests = add_tile_tests(tiled, from.body);
   const std::vector<Placement> placements = place(from);
   const uint64_t varying =
       placements[tiled.masks.is_shown].axes | placements[tiled.masks.is_clear].axes;
@@ -35,27 +59,27 @@ LoopNest survey_of(const TiledAttention& tiled, Workspaces& workspaces, TileQueu
   keep(tiled.key_tile);
   shape.outer_rank = shape.rank();
   const auto keep_inside = [&](int axis, int tile, const Expr& length) {
-    keep(axis);
     const Expr& side = from.extents[axis];
+    if (tests.walks_sides && shape.rank() > shape.outer_rank) {
+      axes[axis] = min(shape.axes()[shape.outer_rank], side - 1);
+    } else {
+      keep(axis);
+    }
     if (mod(length, side) != 0 && axes[axis] != 0)
       axes[axis] = min(axes[axis], length - 1 - axes[tile] * side);
   };
+  FERRITE_ASSERT(is_at_most(from.extents[tiled.key], from.extents[tiled.row]));
   keep_inside(tiled.row, tiled.row_tile, tiled.rows);
   keep_inside(tiled.key, tiled.key_tile, tiled.keys);
 
   NestPart survey(from, std::move(shape), std::move(axes));
-  survey.copy({tiled.masks.is_shown, tiled.masks.is_clear});
+  survey.copy({tests.is_shown, tests.is_clear});
   Body& body = survey.body();
-  const auto flag = [&](Reducer reducer, OpId condition, int value) {
-    const OpId holds = body.add({.kind = OpKind::Reduce,
-                                 .dtype = DType::Bool,
-                                 .args = {survey[condition], kNoOp, kNoOp},
-                                 .ref = static_cast<int>(reducer)});
-    return body.apply(OpKind::Select, holds, body.integer(DType::I32, value),
+  const auto flag = [&](OpId holds, int value) {
+    return body.apply(OpKind::Select, survey[holds], body.integer(DType::I32, value),
                       body.integer(DType::I32, 0));
   };
-  const OpId shown = flag(Reducer::Max, tiled.masks.is_shown, kTileIsShown);
-  const OpId clear = flag(Reducer::Min, tiled.masks.is_clear, kTileIsClear);
+  const OpId shown = flag(tests.is_shown, kTileIsShown), clear = flag(tests.is_clear, kTileIsClear);
   const Spill states = workspaces.add(DType::I32, numbers);
   survey.store(states, body.apply(OpKind::Or, shown, clear));
   queue.survey = states.buffer;

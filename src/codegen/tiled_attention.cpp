@@ -1,7 +1,6 @@
 #include "codegen/tiled_attention.h"
 
 #include "codegen/nest_part.h"
-#include "codegen/tile_bounds.h"
 #include "ir/attention_nest.h"
 #include "sym/polynomial.h"
 
@@ -26,6 +25,23 @@ Op relaxed_form(Op op, Body& body) {
   }
   op.relaxed |= op.kind == OpKind::Div || op.kind == OpKind::Exp || op.kind == OpKind::Tanh;
   return op;
+}
+
+// A constant factor of each weight is applied once, to their sum. That needs the range of bf16.
+// kNoOp for any other operation.
+OpId with_factor_outside(Op op, Body& body) {
+  if (op.kind != OpKind::Weigh || op.stored != DType::BF16) return kNoOp;
+  const auto is_number = [&](OpId id) { return body[id].kind == OpKind::Constant; };
+  const Op last = body[op.args[0]];
+  const bool is_masked =
+      last.kind == OpKind::Select && is_number(last.args[2]) && body[last.args[2]].real == 0;
+  const Op scaling = is_masked ? body[last.args[1]] : last;
+  if (scaling.kind != OpKind::Mul || !is_number(scaling.args[1])) return kNoOp;
+  const double size = std::abs(body[scaling.args[1]].real);
+  if (!(size > 1e-4 && size < 1e4)) return kNoOp;
+  op.args[0] = is_masked ? body.apply(OpKind::Select, last.args[0], scaling.args[0], last.args[2])
+                         : scaling.args[0];
+  return body.apply(OpKind::Mul, body.add(std::move(op)), scaling.args[1]);
 }
 
 // Empty for a fraction, which may be subnormal.
@@ -106,9 +122,19 @@ void TiledAttention::cut(const LoopNest& whole) {
       if (weight.kind == OpKind::Round && weight.stored == op.stored)
         op.args[0] = copier[weight.args[0]];
     }
-    const OpId known = through_added_mask(op, nest.body);
+    OpId known = with_factor_outside(op, nest.body);
+    if (known == kNoOp) known = through_added_mask(op, nest.body);
     copier.bind(id, known != kNoOp ? known : nest.body.add(std::move(op)));
   }
+}
+
+TileBounds TiledAttention::bounds_in(Body& body, TileBounds::Lines lines) const {
+  std::vector<uint64_t> varying;
+  for (const Placement& placement : place(nest)) varying.push_back(placement.axes);
+  const auto side = [&](int axis) {
+    return std::pair{axis, static_cast<int>(nest.extents[axis].constant())};
+  };
+  return {body, std::move(varying), {side(row), side(key)}, lines};
 }
 
 void TiledAttention::find_masks() {
@@ -127,13 +153,10 @@ void TiledAttention::find_masks() {
     masks = add_score_masks(body, sums, true);
     placements = place(nest);
   }
-  std::vector<uint64_t> varying;
-  varying.reserve(placements.size());
-  for (const Placement& placement : placements) varying.push_back(placement.axes);
+  const uint64_t varying = placements[masks.is_shown].axes | placements[masks.is_clear].axes;
   Expr surveys = 1;
   for (int axis = 0; axis < row_tile; ++axis) {
-    if (((varying[masks.is_shown] | varying[masks.is_clear]) & bit(axis)) != 0)
-      surveys = surveys * nest.extents[axis];
+    if ((varying & bit(axis)) != 0) surveys = surveys * nest.extents[axis];
   }
   // A mask that no heads share is worth surveying only if that neither reads nor draws for each
   // score.
@@ -145,10 +168,7 @@ void TiledAttention::find_masks() {
                                  op.index[0].uses_axis(row) && op.index[0].uses_axis(key) &&
                                  stride_of(op.index[0], key);
                         }).empty();
-  const auto side = [&](int axis) {
-    return std::pair{axis, static_cast<int>(nest.extents[axis].constant())};
-  };
-  TileBounds bounds(body, std::move(varying), {side(row), side(key)});
+  TileBounds bounds = bounds_in(body, TileBounds::Lines::ByArithmetic);
   may_show = bounds.of_condition(masks.is_shown).high;
   is_all_clear = bounds.of_condition(masks.is_clear).low;
   wants_survey = bounds.has_guessed() && !has_table && (surveys != product(batch()) || is_cheap);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "codegen/score_masks.h"
+#include "codegen/tile_bounds.h"
 #include "ir/nest.h"
 
 namespace ferrite {
@@ -20,6 +21,8 @@ struct TiledAttention {
   // Each is one tile of rows, with all its keys.
   Expr items() const { return product(batch()) * nest.extents[row_tile]; }
   bool has_softmax() const { return nest.body[sums[0]].kind == OpKind::Attend; }
+  // For conditions in `body`, which begins as the nest's does.
+  TileBounds bounds_in(Body& body, TileBounds::Lines lines) const;
 
   LoopNest nest;
   int row_tile, row, width, key_tile, key, depth;  // axes

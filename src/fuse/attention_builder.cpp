@@ -73,11 +73,13 @@ OpId AttentionBuilder::weigh(OpId weight, OpId value) {
                      .stored = operand_type_});
 }
 
-AttentionBuilder::Results AttentionBuilder::attend(OpId score, OpId value, OpId product) {
+AttentionBuilder::Results AttentionBuilder::attend(OpId score, OpId value, OpId product,
+                                                   OpId kept) {
   Body& b = body();
   const OpId sum = b.add({.kind = OpKind::Attend,
                           .dtype = type_,
                           .args = {score, value, product},
+                          .mask = kept,
                           .stored = operand_type_});
   const auto part = [&](int component) {
     return b.add(

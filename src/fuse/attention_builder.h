@@ -34,7 +34,8 @@ class AttentionBuilder {
   struct Results {
     OpId weighted_mean, greatest_score, logsumexp, greatest_weight;
   };
-  Results attend(OpId score, OpId value, OpId product);
+  // A key that is not `kept` adds nothing of its value.
+  Results attend(OpId score, OpId value, OpId product, OpId kept = kNoOp);
 
   LoopNest finish() const { return pruned(nest_); }
 

@@ -144,9 +144,19 @@ int generate_attention_gradients(Program& program, const Graph& graph,
     if (chain && target_info.takes(step.device, chain->nest.nest()))
       chains.emplace(position, std::move(*chain));
   }
+  // The scores' gradient is worth a product of its own where a learned bias takes its sum.
+  const auto is_of_a_backward = [&](const std::set<int>& needers) {
+    return std::ranges::any_of(needers, [&](int other) {
+      return chains.contains(other) &&
+             std::ranges::count(chains.at(other).nest.nest().body, OpKind::Contract, &Op::kind) > 1;
+    });
+  };
   const auto leaves_scores_stored = [&](const auto& entry) {
-    return !std::ranges::all_of(entry.second.needers,
-                                [&](int other) { return chains.contains(other); });
+    const std::set<int>& needers = entry.second.needers;
+    return !std::ranges::all_of(needers, [&](int other) {
+      return chains.contains(other) ||
+             (program.steps[other].is_nest() && is_of_a_backward(needers));
+    });
   };
   for (auto found = chains.end();
        (found = std::ranges::find_if(chains, leaves_scores_stored)) != chains.end();)

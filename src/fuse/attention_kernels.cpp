@@ -4,6 +4,7 @@
 #include <map>
 #include <ranges>
 #include <set>
+#include <utility>
 
 #include "fuse/attention_builder.h"
 #include "fuse/attention_call.h"
@@ -29,7 +30,7 @@ class AttentionMatcher {
   std::optional<LoopNest> match() {
     const Matmul& second = *plain_matmul_of(program_.steps[position_]);
     const Tensor weights = batch(second.a), values = batch(second.b), result = batch(second.result);
-    softmax_ = softmax_before(weights.buffer);
+    softmax_ = softmax_before(weights.buffer, weights.dtype);
     if (softmax_ == nullptr || nominal(weights.sizes[2]) < kFewestKeys ||
         interval_of(weights.sizes[2]).low < 1 || result.elements() == 0 ||
         (is_half(result.dtype) && !options_.upcast_to_fp32)) {
@@ -54,10 +55,15 @@ class AttentionMatcher {
     const OpId score = expander.expanded(b.read(scores, place_));
     // The product is read at one place only.
     if (score == kNoOp || expander.contracts().size() != 1) return std::nullopt;
+    const std::optional<Dropout> dropout = dropout_in(expander);
+    if (!dropout) return std::nullopt;
     copied_origins_ = expander.origins();
     const auto results = b.attend(score, b.read(values, {z, b.key_axis(), b.width_axis()}),
-                                  *expander.contracts().begin());
-    b.store(result, {z, row, b.width_axis()}, results.weighted_mean);
+                                  *expander.contracts().begin(), dropout->kept);
+    b.store(result, {z, row, b.width_axis()},
+            dropout->kept == kNoOp
+                ? results.weighted_mean
+                : b.body().apply(OpKind::Mul, results.weighted_mean, dropout->scale));
     for (const Node* node : statistics_) {
       const Tensor& statistic = program_.values[node->results[0]];
       Shape index = place_;
@@ -82,24 +88,60 @@ class AttentionMatcher {
   Tensor batch(ValueId id) const { return flow_.batch(id); }
   const LoopNest* map_of(BufferId buffer) const { return flow_.map_of(buffer); }
 
-  // The read of which a map is a copy, or a cast between floats.
-  const Op* copied_by(BufferId buffer) const {
-    const Op* const access = flow_.source_of(buffer);
-    return access != nullptr && access->kind == OpKind::Read ? access : nullptr;
+  // How a map has its value from the weights: it copies or casts one read, and may first multiply
+  // that by another.
+  struct WeightsMap {
+    const Op* weights = nullptr;
+    const Op* factor = nullptr;
+  };
+
+  // Each operand of a product is tried for the weights.
+  std::vector<WeightsMap> readings_of(BufferId buffer) const {
+    const auto is_read = [](const Op* op) {
+      return op != nullptr && op->kind == OpKind::Read && op->inputs().empty();
+    };
+    if (is_read(flow_.source_of(buffer))) return {{flow_.source_of(buffer)}};
+    if (map_of(buffer) == nullptr) return {};
+    const Body& body = map_of(buffer)->body;
+    const Op& value = body[body[writes_of(body).front()].args[0]];
+    if (value.kind != OpKind::Mul) return {};
+    const Op *const left = &body[value.args[0]], *const right = &body[value.args[1]];
+    if (!is_read(left) || !is_read(right)) return {};
+    return {{left, right}, {right, left}};
   }
 
-  // A cast that loses more than the matmul's type does would have to round.
-  const Node* softmax_before(BufferId weights) const {
-    const DType used = program_.type_of(weights).dtype;
-    for (BufferId buffer = weights;;) {
-      const DType type = program_.type_of(buffer).dtype;
-      if (promote(type, used) != type) return nullptr;
-      if (const auto found = flow_.softmaxes.find(buffer); found != flow_.softmaxes.end())
-        return map_of(buffer) != nullptr ? found->second : nullptr;
-      const Op* const read = copied_by(buffer);
-      if (read == nullptr) return nullptr;
-      buffer = read->ref;
+  // Also notes the maps on the way. A cast that loses more than the matmul's type does would have
+  // to round.
+  const Node* softmax_before(BufferId buffer, DType used) {
+    const DType type = program_.type_of(buffer).dtype;
+    if (promote(type, used) != type) return nullptr;
+    if (const auto found = flow_.softmaxes.find(buffer); found != flow_.softmaxes.end())
+      return map_of(buffer) != nullptr ? found->second : nullptr;
+    for (const WeightsMap& reading : readings_of(buffer)) {
+      if (reading.factor != nullptr && std::exchange(has_factor_, true)) return nullptr;
+      weights_maps_.push_back(reading);
+      if (const Node* const softmax = softmax_before(reading.weights->ref, used)) return softmax;
+      weights_maps_.pop_back();
+      has_factor_ &= reading.factor == nullptr;
     }
+    return nullptr;
+  }
+
+  struct Dropout {
+    OpId kept = kNoOp, scale = kNoOp;
+  };
+
+  // Empty if the weights have a factor that is no choice between a constant and zero.
+  std::optional<Dropout> dropout_in(ScoreExpander& expander) {
+    if (factor_ == kNoOp) return Dropout{};
+    const OpId factor = expander.expanded(factor_);
+    const Body& body = builder_->body();
+    if (factor == kNoOp || body[factor].kind != OpKind::Select) return std::nullopt;
+    const auto [kept, scale, zero] = body[factor].args;
+    const bool is_dropout = body[scale].kind == OpKind::Constant &&
+                            body[zero].kind == OpKind::Constant && body[zero].real == 0 &&
+                            body[scale].dtype == DType::F32 && !following_products(body)[kept];
+    return is_dropout ? std::optional(Dropout{kept, scale}) : std::nullopt;
   }
 
   // The position of the largest matmul that the buffer is a map of, or -1.
@@ -120,14 +162,16 @@ class AttentionMatcher {
   // Finds the softmax's element that a weight is. Each row of the nest must be a row of it.
   bool find_place(OpId weight) {
     Op read = builder_->body()[weight];
-    while (!flow_.softmaxes.contains(read.ref)) {
-      const Body& copy = map_of(read.ref)->body;
-      const auto source = static_cast<OpId>(copied_by(read.ref) - &copy[0]);
-      if (!copy[source].inputs().empty()) return false;
-      const Shape& whole = program_.type_of(copy[source].ref).sizes;
-      visits_every_row_ &=
-          covers(*map_of(read.ref), copy[source], whole, (uint64_t{1} << whole.size()) - 1);
-      read = Copier(copy, {read.index.begin(), read.index.end() - 1}).translate(source);
+    for (const auto& [source, factor] : weights_maps_) {
+      const LoopNest& map = *map_of(read.ref);
+      const Shape& whole = program_.type_of(source->ref).sizes;
+      visits_every_row_ &= covers(map, *source, whole, (uint64_t{1} << whole.size()) - 1);
+      Copier copier(map.body, {read.index.begin(), read.index.end() - 1});
+      const auto at_point = [&](const Op* op) {
+        return copier.translate(static_cast<OpId>(op - &map.body[0]));
+      };
+      if (factor != nullptr) factor_ = builder_->body().add(at_point(factor));
+      read = at_point(source);
     }
     place_.assign(read.index.begin(), read.index.end() - 1);
     const Shape& sizes = program_.type_of(read.ref).sizes;
@@ -185,8 +229,11 @@ class AttentionMatcher {
   const Options& options_;
   const Matmul* first_ = nullptr;
   const Node* softmax_ = nullptr;
-  int dim_ = 0;  // the softmax's
-  Shape place_;  // of a point of the nest, in the softmax's operand
+  std::vector<WeightsMap> weights_maps_;  // from the matmul back to the softmax
+  bool has_factor_ = false;
+  OpId factor_ = kNoOp;  // in the nest
+  int dim_ = 0;          // the softmax's
+  Shape place_;          // of a point of the nest, in the softmax's operand
   bool visits_every_row_ = true;
   std::vector<const Node*> statistics_;
   std::set<BufferId> follows_product_;
@@ -198,6 +245,7 @@ class AttentionMatcher {
 // A target that leaves attention to a library still takes what it would not have given to it.
 bool is_wanted(const Device& device, const LoopNest& nest, const TargetInfo& target_info) {
   const AttentionProblem problem = attention_problem_of(nest);
+  if (has_dropout(nest) && !target_info.streams_factors(device, nest)) return false;
   return (target_info.generates_attention(device) || target_info.tiles_attention(device, problem) ||
           target_info.beats_fused_attention(device, problem)) &&
          target_info.takes(device, nest);

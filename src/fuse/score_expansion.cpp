@@ -11,7 +11,7 @@
 namespace ferrite {
 namespace {
 
-constexpr double kMostStoredBias = 1 << 20;  // elements
+constexpr double kMostStoredBias = 1 << 26;  // bytes
 
 }  // namespace
 
@@ -105,7 +105,8 @@ OpId ScoreExpander::expanded(OpId access) {
   const bool can_paste = read.kind == OpKind::Read && read.mask == kNoOp &&
                          flow_.epochs[flow_.maps[read.ref]] == flow_.epochs[position_] &&
                          body.size() <= 2 * kLargestKernel.operations;
-  if (!can_paste || !(follows_product || (is_square && !is_better_stored(read.ref))))
+  if (!can_paste ||
+      !(follows_product || is_constant(read.ref) || (is_square && !is_better_stored(read.ref))))
     return follows_product ? kNoOp : access;
   const Step& map = flow_.program.steps[flow_.maps[read.ref]];
   const Body& definition = map.nest().body;
@@ -121,11 +122,27 @@ OpId ScoreExpander::expanded(OpId access) {
   return expansions_[access] = rounded(value, read);
 }
 
-// A bias that is slow to compute and that heads share.
+bool ScoreExpander::is_constant(BufferId map) const {
+  const Body& body = flow_.map_of(map)->body;
+  return body[body[writes_of(body).front()].args[0]].kind == OpKind::Constant;
+}
+
+// A bias that is slow to compute, as T5's buckets are, and that heads or batches share.
 bool ScoreExpander::is_better_stored(BufferId map) const {
-  const double elements = nominal(flow_.program.type_of(map).elements());
-  return std::ranges::any_of(flow_.map_of(map)->body, is_expensive, &Op::kind) &&
-         elements <= kMostStoredBias && elements < scores_;
+  const TensorType& type = flow_.program.type_of(map);
+  const double elements = nominal(type.elements());
+  if (elements * byte_size(type.dtype) > kMostStoredBias || elements >= scores_) return false;
+  std::set<BufferId> waiting{map};
+  while (!waiting.empty()) {
+    const LoopNest* const source = flow_.map_of(waiting.extract(std::prev(waiting.end())).value());
+    if (source == nullptr) continue;
+    if (std::ranges::any_of(source->body, is_expensive, &Op::kind)) return true;
+    for (const Op& op : source->body) {
+      if (op.kind == OpKind::Read && std::popcount(op.index.back().mentions().axes) > 1)
+        waiting.insert(op.ref);
+    }
+  }
+  return false;
 }
 
 OpId ScoreExpander::rounded(OpId value, const Op& read) {

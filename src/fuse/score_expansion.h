@@ -53,6 +53,7 @@ class ScoreExpander {
   const std::vector<int>& origins() const { return origins_; }  // of the maps that were copied
 
  private:
+  bool is_constant(BufferId map) const;
   bool is_better_stored(BufferId map) const;
   OpId rounded(OpId value, const Op& read);
   OpId product_at(const Matmul& matmul, const Op& read);

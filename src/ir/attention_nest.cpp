@@ -128,6 +128,11 @@ AttentionProblem attention_problem_of(const LoopNest& nest) {
           max(nest.extents.back(), nest.outer().back())};
 }
 
+bool has_dropout(const LoopNest& nest) {
+  return std::ranges::any_of(
+      nest.body, [](const Op& op) { return op.kind == OpKind::Attend && op.mask != kNoOp; });
+}
+
 UnpaddedFactor unpadded_factor(const LoopNest& nest, OpId factor, int element_axis) {
   const Body& body = nest.body;
   const auto [is_inside, value, zero] = body[factor].args;

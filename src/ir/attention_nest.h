@@ -25,6 +25,9 @@ struct AttentionNest {
 // Or a gradient of it, which only a target that tiles attention is given.
 inline bool is_attention(const LoopNest& nest) { return nest.body.has(OpKind::Contract); }
 
+// Whether some of its weights are dropped after the softmax.
+bool has_dropout(const LoopNest& nest);
+
 // A product that is shallower than its nest is padded with zeros. This is a factor without that.
 struct UnpaddedFactor {
   OpId id = kNoOp;

@@ -77,6 +77,7 @@ enum class OpKind : uint8_t {
   // each may be rounded to `stored`, as the program's own were.
   Contract,  // the sum of args[0] * args[1] over the last axis
   // The sum over the keys of exp(args[0] - its greatest) * args[1]. args[2] is the Contract.
+  // Where `mask` is false, as under dropout, a key counts only in the sum of the weights.
   Attend,
   // In place of an Attend, in a backward: the sum over the keys of args[0] * args[1]. args[0] may
   // be a function of several Contracts.

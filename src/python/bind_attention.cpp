@@ -1,6 +1,7 @@
 // What the attention finder reports.
 #include <nanobind/stl/list.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -53,6 +54,7 @@ void bind_attention(nanobind::module_& module) {
       .def_ro("query_scale", &Attention::query_scale)
       .def_ro("key_scale", &Attention::key_scale)
       .def_ro("masks_dropped", &Attention::masks_dropped)
+      .def_ro("sink", &Attention::sink)
       .def_ro("dropout", &Attention::dropout)
       .def_ro("after_dropout", &Attention::after_dropout)
       .def_ro("is_direct", &Attention::is_direct);

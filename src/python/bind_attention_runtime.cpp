@@ -1,9 +1,12 @@
 // Attention's library kernels and guard, for calls outside a compiled graph.
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "autotune/autotuner.h"
 #include "ir/attention.h"
 #include "python/bindings.h"
 #include "python/python_framework.h"
@@ -87,6 +90,23 @@ class EagerAttention {
   sdpa::Chooser chooser_;
 };
 
+// The name of the autotuner's choice among Python's functions: see Tuner::choose.
+std::optional<std::string> choose_fastest(
+    const Device& device, std::shared_ptr<Target> target, const nb::object& runtime,
+    const std::string& key,
+    const std::vector<std::pair<std::string, std::function<void()>>>& given) {
+  std::vector<Candidate> candidates;
+  candidates.reserve(given.size());
+  for (const auto& [name, launch] : given) candidates.push_back({name, launch});
+  PythonFramework framework(runtime);
+  Environment environment(framework);
+  const std::optional<int> chosen =
+      Autotuner(std::move(target))
+          .choose(key, candidates, {.launches = 3}, environment.stream(device),
+                  environment.host(device));
+  return chosen ? std::optional(candidates[*chosen].name) : std::nullopt;
+}
+
 }  // namespace
 
 void bind_attention_runtime(nb::module_& module) {
@@ -107,6 +127,8 @@ void bind_attention_runtime(nb::module_& module) {
       "attention_guard",
       [](std::shared_ptr<Target> target) { return make_attention_guard(std::move(target)); },
       "target"_a);
+  module.def("choose_fastest", &choose_fastest, "device"_a, "target"_a, "runtime"_a, "key"_a,
+             "candidates"_a);
   nb::class_<EagerAttention>(module, "EagerAttention")
       .def(nb::init<Device, std::shared_ptr<Target>, std::shared_ptr<GuardKernels>,
                     const nb::object&>(),

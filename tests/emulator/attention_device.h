@@ -90,5 +90,14 @@ inline void ptx_load_matrices(unsigned (&to)[4], const void* line, bool transpos
   }
 }
 
+inline unsigned ptx_transpose_matrix(unsigned pair) {
+  const emulator::Words* const lanes = emulator::device.exchange({pair});
+  const unsigned column = threadIdx.x % 32 / 4, row = threadIdx.x % 4 * 2;
+  const auto at = [&](unsigned line) -> unsigned {
+    return emulator::half_of(lanes[line * 4 + column / 2].at[0], column % 2);
+  };
+  return at(row) | at(row + 1) << 16;
+}
+
 extern "C" float tanhf(float);
 inline float ptx_tanh(float x) { return tanhf(x); }

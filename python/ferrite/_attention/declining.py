@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ferrite import _torch_private
-from ferrite._attention import ascend, generated
+from ferrite._attention import ascend
 from ferrite._attention.site import Site
 from ferrite._core import Adjust
 from ferrite._options import Options
@@ -45,6 +45,7 @@ def _must_be_deterministic(site: Site, options: Options) -> bool:
 
 _RULES: list[Rule] = [
     (_ANY_DEVICE, _has_wide_heads, f"heads wider than {_WIDEST_HEAD} are faster as matmuls"),
+    (_ANY_DEVICE, lambda site, _: site.found.sink is not None, "no library's kernel takes a sink"),
     (("cpu",), lambda site, _: site.found.dropout > 0, "the CPU's kernel has no dropout"),
     (("cpu",), lambda site, _: site.bias_needs_gradient, "the CPU's kernel has no bias gradient"),
     (("cuda",), lambda site, _: site.dtype == torch.float64, "CUDA's kernels have no float64"),
@@ -74,10 +75,8 @@ def _gets_a_generated_kernel(site: Site, options: Options) -> bool:
 
 
 def improves_direct_call(site: Site, options: Options) -> bool:
-    """A call stays eager's if the user chose its kernel, or another would draw another mask."""
-    if not _torch_private.has_default_attention_kernels():
-        return False
-    if site.found.masks_dropped > 0 or generated.beats_the_libraries(site, options):
+    """A call stays eager's if another kernel would draw another mask."""
+    if site.found.masks_dropped > 0:
         return True
     if site.device.type != "cuda":
         return False

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ferrite import _torch_private
-from ferrite._attention import ascend, library
+from ferrite._attention import ascend, fusion_kernels, library
 from ferrite._attention.packed import Packed
 from ferrite._attention.problem import Saved, empty_saved
 from ferrite._attention.request import PACKED, Request, as_4d
@@ -39,15 +39,41 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     request = Request(*arguments).checked()
     if ascend.serves(request.query.device):
         return ascend.forward(request)
+
+    def both_passes() -> None:
+        saved = _library_forward(request)
+        _library_backward(request, saved, saved.result, False)
+
+    is_generated = fusion_kernels.are_chosen(request, both_passes)
+    return _outputs(
+        request, (fusion_kernels.forward if is_generated else _library_forward)(request)
+    )
+
+
+def _library_forward(request: Request) -> Saved:
     if request.layout == PACKED:
-        return _outputs(request, Packed(request).forward())
+        return Packed(request).forward()
     # Whether cuDNN serves depends on its version, and with it would the dropout mask.
     is_plain = request.keep_prob == 1 and request.pse is None and request.mask is None
     problem = request.problem(request.operands(), request.pse, request.mask)
     saved = library.forward(problem, request.pse is not None, may_use_cudnn=is_plain)
     if not problem.dropout or saved.host_state[1]:
         saved.device_state.zero_()
-    return _outputs(request, saved)
+    return saved
+
+
+def _library_backward(
+    request: Request, saved: Saved, gradient: Tensor, pse_gradient: bool
+) -> list[Tensor]:
+    """Those of the operands by head, then that of `pse` with four dimensions."""
+    if request.layout == PACKED:
+        gradients = Packed(request).backward(saved, gradient, pse_gradient)
+    else:
+        problem = request.problem(request.operands(), request.pse, request.mask)
+        gradients = library.backward(problem, saved, gradient, pse_gradient)
+    if pse_gradient and request.pse is not None:
+        gradients[3] = gradients[3].sum_to_size(as_4d(request.pse).shape) * request.scale
+    return gradients
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -55,11 +81,9 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     if ascend.serves(request.query.device):
         return ascend.fake_forward(request)
     query, _, value = request.operands()
-    result, logsumexp, *states = empty_saved(query, value)
-    if request.layout == PACKED and request.actual_seq_qlen is not None:
-        count = torch.sym_max(request.actual_seq_qlen.shape[0], 1)
-        states = [state.new_empty(count, state.shape[0]) for state in states]
-    return _outputs(request, Saved(result, logsumexp, *states))
+    ends = request.actual_seq_qlen if request.layout == PACKED else None
+    rows = [] if ends is None else [torch.sym_max(ends.shape[0], 1)]
+    return _outputs(request, empty_saved(query, value, *rows))
 
 
 def _backward(
@@ -72,15 +96,11 @@ def _backward(
     logsumexp = statistic[..., 0].t()[None] if request.layout == PACKED else statistic[..., 0]
     saved = Saved(request.by_head(result, request.head_num), logsumexp.contiguous(), *states)
     gradient = request.by_head(gradient, request.head_num)
-    if request.layout == PACKED:
-        gradients = Packed(request).backward(saved, gradient, pse_gradient)
-    else:
-        problem = request.problem(request.operands(), request.pse, request.mask)
-        gradients = library.backward(problem, saved, gradient, pse_gradient)
+    kernels = fusion_kernels.backward if fusion_kernels.have_made(saved) else _library_backward
+    gradients = kernels(request, saved, gradient, pse_gradient)
     laid_out = [request.in_layout(x).detach() for x in gradients[:3]]
     if pse_gradient and (pse := request.pse) is not None:
-        of_pse = gradients[3].sum_to_size(as_4d(pse).shape) * request.scale
-        laid_out.append(of_pse.reshape(pse.shape).to(pse.dtype).contiguous())
+        laid_out.append(gradients[3].reshape(pse.shape).to(pse.dtype).contiguous())
     return laid_out
 
 

@@ -1,4 +1,4 @@
-"""Leaves attention to the kernels that the core generates, where a device's target has them."""
+"""Decides where attention runs on the kernels that the core generates."""
 
 import math
 from typing import Any
@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from ferrite._attention.scores import Step
-from ferrite._attention.site import SCALES, Site
-from ferrite._core import Adjust
+from ferrite._attention import regions, rehearsal
+from ferrite._attention.site import Site
 from ferrite._options import Options
 from ferrite._runtime import framework, targets
 from ferrite._torch_private import hint_of
 
+SHORTEST_IN_TRAINING = 64  # queries, and keys
+# In the first product. With fewer, what a kernel could save would not repay building it.
+FEWEST_MULTIPLICATIONS = 2**31
+
 _PLATFORMS = ("cuda",)  # whose libraries are slow under a mask
-_SHORTEST = 512  # queries, and keys
+_SHORTEST = 512  # queries and keys, from which skipping tiles surely pays
+_MOST_REHEARSED_BIAS = 2**26  # bytes. The core would compute a larger one for each score.
+_BACKWARD = ("attention_gradient", "recomputed_scores")
 
 
 def has_tiled_kernels(
@@ -39,64 +44,103 @@ def has_tiled_kernels(
     )
 
 
-def beats_the_libraries(site: Site, options: Options) -> bool:
-    """They read every element of a mask that varies between queries, and skip no tile for it."""
-    queries, keys = site.sizes[2:4]
-    masks, found = site.masks, site.found
-    operands: list[Any] = [mask.operand for mask in masks]
+def is_on_a_gpu(device: torch.device) -> bool:
+    return targets.platform_of(device.type) in _PLATFORMS
+
+
+def has_dropout(
+    device: torch.device, dtype: torch.dtype, sizes: tuple[Any, ...], options: Options
+) -> bool:
+    """It must not depend on a gradient, as a checkpoint's two forwards have to draw one mask."""
     return (
-        "attention_kernel" in options.enable
-        and targets.platform_of(site.device.type) in _PLATFORMS
-        and any(hint_of(site.example(x).numel()) >= hint_of(queries * keys) > 0 for x in operands)
-        and all(x >= _SHORTEST for x in (queries, keys) if isinstance(x, int))
-        and len(masks) == len(site.tensor_steps)
-        and site.causal_mask is None
-        and not (found.zeroes_empty_rows and len(masks) > 1)
-        and not found.dropout
-        and (not site.needs_gradient or _has_generated_gradients(site, options))
-        and has_tiled_kernels(site.device, site.dtype, tuple(site.sizes[2:]), options)
+        is_on_a_gpu(device)
+        and options.target != "triton"
+        and options.disable.isdisjoint({"attention_dropout", "native_dropout", *_BACKWARD})
+        and min(map(hint_of, sizes[:2])) >= SHORTEST_IN_TRAINING
+        and has_tiled_kernels(device, dtype, sizes, options)
     )
 
 
-def _has_generated_gradients(site: Site, options: Options) -> bool:
+def takes(site: Site, options: Options) -> bool:
+    """Whether the site is to run on generated kernels, and not on a library's."""
+    found, device = site.found, site.device
+    may_train = site.needs_gradient or found.dropout > 0
+    if found.sink is not None and not may_train:
+        return "attention_kernel" not in options.disable and device.type in ("cpu", "cuda")
+    if not _has_kernels(site, options):
+        return False
+    if found.sink is not None:
+        return True
+    if not is_on_a_gpu(device):
+        return False
+    if "attention_kernel" in options.enable or (options.deterministic and may_train):
+        return True
+    if _skips_tiles_or_stores_no_mask(site):
+        return True
+    if not all(isinstance(size, int) for size in site.sizes):
+        return False
+    batch, heads, queries, keys, depth, _ = site.sizes
+    if batch * heads * queries * keys * depth < FEWEST_MULTIPLICATIONS:
+        return False
+    if found.dropout:
+        return wins_with_dropout(device, bool(site.masks))
+    may_win = options.search == "wide" or (options.search == "quick" and bool(site.masks))
+    return may_win and not options.deterministic and _wins_a_rehearsal(site)
+
+
+def wins_with_dropout(device: torch.device, has_bias: bool) -> bool:
+    """Never timed, as each kernel draws a mask of its own and a seed must always give the same."""
+    return has_bias and (device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9)
+
+
+def _has_kernels(site: Site, options: Options) -> bool:
+    sizes = tuple(site.sizes[2:])
+    if site.found.dropout and not has_dropout(site.device, site.dtype, sizes, options):
+        return False
     return (
-        not site.bias_needs_gradient
+        min(map(hint_of, sizes[:2])) >= SHORTEST_IN_TRAINING
+        and len(site.masks) == len(site.tensor_steps)
+        and (not site.needs_gradient or _has_gradients(site, options))
+        and has_tiled_kernels(site.device, site.dtype, sizes, options)
+    )
+
+
+def _has_gradients(site: Site, options: Options) -> bool:
+    """A learned bias's is summed from the scores', which are stored for a moment."""
+    scores = math.prod(map(hint_of, site.sizes[:4]))
+    return (
+        all(hint_of(x.numel()) < scores for x in site.mask_examples if x.requires_grad)
         and any(site.example(x).requires_grad for x in (site.found.query, site.found.key))
-        and options.disable.isdisjoint({"attention_gradient", "recomputed_scores"})
+        and options.disable.isdisjoint(_BACKWARD)
     )
 
 
-def spelled_out(site: Site, query: Any, key: Any, value: Any, steps: list[Step]) -> Any:
-    """The attention in the plain operators that the core knows best. The tensors are proxies."""
-    found, heads = site.found, query.size(1)
-    key, value = (
-        x.unsqueeze(2).expand(-1, -1, heads // x.size(1), -1, -1).flatten(1, 2)
-        for x in (key, value)
+def _skips_tiles_or_stores_no_mask(site: Site) -> bool:
+    """A library needs a mask that varies between queries in memory, and reads all of it."""
+    lengths = site.sizes[2:4]
+    square = math.prod(map(hint_of, lengths))
+    operands: list[Any] = [mask.operand for mask in site.masks]
+    large = [x for x in operands if hint_of(site.example(x).numel()) >= square]
+    return (
+        bool(large)
+        and all(x >= _SHORTEST for x in lengths if isinstance(x, int))
+        and not site.bias_needs_gradient
+        and all(regions.is_computed_cheaply(site.names[x.value].node, square) for x in large)
     )
-    scores, is_empty = query.matmul(key.transpose(2, 3)).float(), None
-    if found.query_scale * found.key_scale != 1:
-        scores = scores * (found.query_scale * found.key_scale)
-    for step in steps:
-        if step.kind in SCALES:
-            scores = scores / step.number if step.kind == Adjust.DIVIDE else scores * step.number
-        else:
-            scores, is_empty = _masked(scores, step, found.zeroes_empty_rows)
-    result = scores.softmax(-1).to(site.dtype).matmul(value)
-    return result if is_empty is None else result.masked_fill(is_empty, 0)
 
 
-def _masked(scores: Any, step: Step, zeroes_empty_rows: bool) -> tuple[Any, Any]:
-    """Also gives the rows to zero. They see every key instead, so no NaN reaches the gradients."""
-    is_empty = None
-    if step.kind == Adjust.ADD:
-        addend = step.tensor.float() * step.number
-        if zeroes_empty_rows:
-            is_empty = addend.eq(-math.inf).all(-1, True)
-            addend = addend.masked_fill(is_empty, 0)
-        # Rounded, so that a mask absorbs what eager's does.
-        return (scores + addend).to(step.dtype).float(), is_empty
-    is_hidden = step.tensor if step.kind == Adjust.FILL_WHERE else step.tensor.logical_not()
-    if zeroes_empty_rows and step.number == -math.inf:
-        is_empty = is_hidden.all(-1, True)
-        is_hidden = is_hidden & is_empty.logical_not()
-    return scores.masked_fill(is_hidden, step.number), is_empty
+def _wins_a_rehearsal(site: Site) -> bool:
+    batch, heads, queries, keys, depth, width = site.sizes
+    bias = torch.broadcast_shapes(*map(site.shape_of, site.masks)) if site.masks else None
+    if bias is not None and bias.numel() * site.dtype.itemsize > _MOST_REHEARSED_BIAS:
+        return False
+    key_heads = site.shape_of(site.found.key)[1]
+    shapes = (heads, queries, depth), (key_heads, keys, depth), (key_heads, keys, width)
+    return rehearsal.generated_wins(
+        rehearsal.StandIn(
+            *(site.device, site.dtype, tuple((batch, *x) for x in shapes), bias),
+            is_causal=site.causal_mask is not None,
+            trains=site.needs_gradient,
+            has_bias_gradient=site.bias_needs_gradient,
+        )
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,7 @@ _ALIGNMENT = 8  # the kernel reads 16 bytes at a time
 
 
 def _sent_to_device(numbers: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if not torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
         return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
     # A graph cannot copy from the host's pageable memory, but it keeps its kernels' arguments.
     tensor = torch.zeros(len(numbers), dtype=dtype, device=device)
@@ -95,6 +96,12 @@ def waits_for_device(request: Request) -> bool:
     return not _fits_one_launch(request, has_equal_sides)
 
 
+class PackedSequence(NamedTuple):
+    number: int
+    rows: slice
+    keys: slice
+
+
 class Packed:
     """Tokens after the last end belong to no sequence, and get zeros."""
 
@@ -106,6 +113,25 @@ class Packed:
         self._tokens = (request.query.shape[0], request.key.shape[0])
         self._known = [self._read(side) if x.is_cpu else None for side, x in enumerate(self._ends)]
 
+    @property
+    def state_rows(self) -> int:
+        return max(len(self._ends[0]), 1)
+
+    def checked_ends(self) -> tuple[Tensor, Tensor]:
+        """On the device. `pse` and the mask must cover every sequence."""
+        request = self._request
+        given = [
+            x for x in (("pse", request.pse), ("atten_mask", request.mask)) if x[1] is not None
+        ]
+        if given and (sequences := list(self.sequences())):
+            rows, keys = (
+                max(x.stop - x.start for x in side) for side in [*zip(*sequences, strict=True)][1:]
+            )
+            largest = PackedSequence(sequences[-1].number, slice(0, rows), slice(0, keys))
+            for name, tensor in given:
+                self.part_of(name, tensor, largest)
+        return self._on_device(0)[1:], self._on_device(1)[1:]
+
     def _read(self, side: int) -> list[int]:
         name = ("actual_seq_qlen", "actual_seq_kvlen")[side]
         return _boundaries(name, self._ends[side], self._tokens[side])
@@ -114,9 +140,8 @@ class Packed:
         """The states have a row for each sequence."""
         request = self._request
         query, _, value = request.operands()
-        _, logsumexp, *states = empty_saved(query, value)
-        count = max(len(self._ends[0]), 1)
-        device_state, host_state = (state.new_zeros(count, len(state)) for state in states)
+        _, logsumexp, *states = empty_saved(query, value, self.state_rows)
+        device_state, host_state = (state.zero_() for state in states)
         if _fits_one_launch(request, self._has_equal_sides()):
             result, logsumexp, state = self._forward_at_once()
             host_state[0, 0] = _IN_ONE_LAUNCH
@@ -125,7 +150,8 @@ class Packed:
             return Saved(result[None].transpose(1, 2), logsumexp[None], device_state, host_state)
         result = request.by_head(query.new_zeros(request.result_shape), request.head_num)
         logsumexp.zero_()
-        for number, rows, _, problem in self._sequences():
+        for sequence in self.sequences():
+            (number, rows, _), problem = sequence, self._problem_of(sequence)
             own = library.forward(problem, request.pse is not None, may_use_cudnn=False)
             result[:, :, rows], logsumexp[:, :, rows] = own[:2]
             host_state[number] = own.host_state
@@ -142,7 +168,8 @@ class Packed:
         if pse_gradient and request.pse is not None:
             wide = torch.promote_types(request.pse.dtype, torch.float32)
             totals.append(torch.zeros_like(as_4d(request.pse), dtype=wide))
-        for number, rows, columns, problem in self._sequences():
+        for sequence in self.sequences():
+            (number, rows, columns), problem = sequence, self._problem_of(sequence)
             own = Saved(
                 saved.result[:, :, rows],
                 saved.logsumexp[:, :, rows].contiguous(),
@@ -153,29 +180,37 @@ class Packed:
             for total, span, part in zip(totals, (rows, columns, columns), parts, strict=False):
                 total[:, :, span] = part
             if pse_gradient:
-                share = self._part("pse", totals[3], number, rows, columns)
+                share = self.part_of("pse", totals[3], sequence)
                 share += parts[3].sum_to_size(share.shape)
         return totals
 
-    def _sequences(self) -> Iterator[tuple[int, slice, slice, Problem]]:
-        request = self._request
-        query, key, value = request.operands()
+    def sequences(self) -> Iterator[PackedSequence]:
+        """Those with queries and keys."""
         sides = (pairwise(known or self._read(side)) for side, known in enumerate(self._known))
-        for number, (own_rows, own_columns) in enumerate(zip(*sides, strict=True)):
-            rows, columns = slice(*own_rows), slice(*own_columns)
-            if rows.start == rows.stop or columns.start == columns.stop:
-                continue
-            pse, mask = (
-                None if x is None else self._part(name, x, number, rows, columns)
-                for name, x in (("pse", request.pse), ("atten_mask", request.mask))
-            )
-            operands = (query[:, :, rows], key[:, :, columns], value[:, :, columns])
-            yield number, rows, columns, request.problem(operands, pse, mask)
+        for number, (rows, keys) in enumerate(zip(*sides, strict=True)):
+            if rows[0] < rows[1] and keys[0] < keys[1]:
+                yield PackedSequence(number, slice(*rows), slice(*keys))
 
-    def _part(self, name: str, tensor: Tensor, number: int, rows: slice, columns: slice) -> Tensor:
+    def operands_of(
+        self, sequence: PackedSequence
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+        """Its query, key, value, `pse` and mask."""
+        request, (_, rows, keys) = self._request, sequence
+        query, key, value = request.operands()
+        pse, mask = (
+            None if x is None else self.part_of(name, x, sequence)
+            for name, x in (("pse", request.pse), ("atten_mask", request.mask))
+        )
+        return query[:, :, rows], key[:, :, keys], value[:, :, keys], pse, mask
+
+    def _problem_of(self, sequence: PackedSequence) -> Problem:
+        operands = self.operands_of(sequence)
+        return self._request.problem(operands[:3], *operands[3:])
+
+    def part_of(self, name: str, tensor: Tensor, sequence: PackedSequence) -> Tensor:
         """The top left of the sequence's own matrix, or of the one that all share."""
-        tensor = as_4d(tensor)
-        needed = (number + 1, self._request.head_num, *(x.stop - x.start for x in (rows, columns)))
+        tensor, (number, *spans) = as_4d(tensor), sequence
+        needed = (number + 1, self._request.head_num, *(x.stop - x.start for x in spans))
         too_small = any(1 != own < size for own, size in zip(tensor.shape, needed, strict=True))
         if too_small or tensor.shape[1] > needed[1]:
             raise refuse(name, f"of shape {list(tensor.shape)} does not cover {list(needed)}")

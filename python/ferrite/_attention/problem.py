@@ -38,11 +38,15 @@ def empty_result(query: Tensor, width: int) -> Tensor:
     return query.new_empty(batch, rows, heads, width).transpose(1, 2)
 
 
-def empty_saved(query: Tensor, value: Tensor) -> Saved:
-    wide = torch.promote_types(query.dtype, torch.float32)
-    return Saved(
-        empty_result(query, value.shape[3]),
-        query.new_empty(query.shape[:3], dtype=wide),
-        query.new_empty(_STATE_SIZES[0], dtype=torch.int64),
-        torch.empty(_STATE_SIZES[1], dtype=torch.int64, device="cpu"),
+def empty_states(query: Tensor, *rows: int) -> tuple[Tensor, Tensor]:
+    """On the device and on the host. Packed sequences have a row for each."""
+    return (
+        query.new_empty(*rows, _STATE_SIZES[0], dtype=torch.int64),
+        torch.empty(*rows, _STATE_SIZES[1], dtype=torch.int64, device="cpu"),
     )
+
+
+def empty_saved(query: Tensor, value: Tensor, *rows: int) -> Saved:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    logsumexp = query.new_empty(query.shape[:3], dtype=wide)
+    return Saved(empty_result(query, value.shape[3]), logsumexp, *empty_states(query, *rows))

@@ -37,6 +37,8 @@ _ARITHMETIC = """
 """
 _AROUND_OPERANDS = {*_LAYOUTS.split(), "mul", "multiply", "div", "divide", "truediv"}
 _AROUND_SCORES = _AROUND_OPERANDS | set(_ARITHMETIC.split())
+_CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
+_COSTLY = {"amax", "max", "cumsum", "diff", "dropout", "gather", "index_select", "sqrt"}
 _READERS = _AROUND_SCORES | _SOFTMAXES | _CONTRACTIONS | {DIRECT_CALL, "split", "chunk", "unbind"}
 # The examples of earlier nodes no longer describe them after these, or the graph is differentiated
 # in a way that the fused operator is not.
@@ -60,6 +62,13 @@ def is_in_place(node: fx.Node) -> bool:
     return node.op == "call_method" and is_mutable_operator(node)
 
 
+def values_of_max(node: fx.Node) -> fx.Node | None:
+    """If the node is a `max` along a dimension and only its values are used, their node."""
+    used = [x for x in node.users if x.users]
+    is_taken = used == [node.next] and name_of(node.next) == "getitem" and node.next.args[1] == 0
+    return node.next if name_of(node) == "max" and is_taken and len(tensors_of(node)) == 2 else None
+
+
 def may_write(node: fx.Node, operand: torch.Tensor) -> bool:
     if is_in_place(node) or "out" in node.kwargs or _torch_private.is_higher_order(node.target):
         return True
@@ -78,7 +87,9 @@ def _reach(
     """The nodes with these names that are not yet in `seen`, and the contractions beyond them."""
     pending = list(start)
     for node in pending:
-        if node in seen or not _torch_private.is_plain_example(example_of(node)):
+        if node in seen or not _torch_private.is_plain_example(
+            example_of(values_of_max(node) or node)
+        ):
             continue
         if name_of(node) in names | _CONTRACTIONS and "out" not in node.kwargs:
             seen.add(node)
@@ -97,6 +108,36 @@ def _leads_to_contraction(node: fx.Node, neighbours: Callable[[fx.Node], Any]) -
     reached = _reach(neighbours(node), neighbours, _AROUND_SCORES, set())
     nearest = zip(range(_MOST_NODES), reached, strict=False)
     return any(name_of(other) in _CONTRACTIONS for _, other in nearest)
+
+
+def product_around_weights(node: fx.Node) -> fx.Node | None:
+    """The contraction that alone reads the node, if that is a map of a softmax."""
+    source = node.all_input_nodes[0]
+    while name_of(source) in _CASTS:
+        source = source.all_input_nodes[0]
+    while len(node.users) == 1 and name_of(node := next(iter(node.users))) in _CASTS:
+        continue
+    is_attention = name_of(source) in _SOFTMAXES and name_of(node) in _CONTRACTIONS
+    return node if is_attention and _torch_private.is_plain_example(example_of(node)) else None
+
+
+def is_computed_cheaply(node: fx.Node, elements: int) -> bool:
+    """Whether it is plain arithmetic on booleans, and on tensors of fewer elements than that."""
+    waiting = [node]
+    for each in waiting:
+        numeric = [x for x in tensors_of(each) if x.dtype != torch.bool]
+        if any(_torch_private.hint_of(x.numel()) >= elements for x in numeric):
+            if name_of(each) not in _AROUND_SCORES - _COSTLY:
+                return False
+            waiting += [x for x in each.all_input_nodes if x not in waiting]
+    return True
+
+
+def give_meta(old: fx.Node, after: fx.Node) -> None:
+    """To the new nodes between the two."""
+    while (after := after.next) is not old:
+        # AOTAutograd caches a method call only if its receiver has the key.
+        after.meta = old.meta | {"example_value": None}
 
 
 def _users(node: fx.Node) -> list[fx.Node]:

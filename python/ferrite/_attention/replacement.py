@@ -1,4 +1,4 @@
-"""Writes the fused call into Dynamo's graph."""
+"""Writes the fused call, or what the core makes kernels of, into Dynamo's graph."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ferrite import _core, _torch_private
-from ferrite._attention import ascend, fused_operator, generated, library, regions
+from ferrite._attention import ascend, fused_operator, library, regions, spelling
 from ferrite._attention.scores import Scores, Step
 from ferrite._attention.site import SCALES, Site, evaluated
 from ferrite._core import Adjust, StepSource, View
@@ -56,14 +56,12 @@ class Replacement:
                 for dim, size in enumerate(example.shape):
                     self._places.setdefault(_torch_private.expression_of(size), (node, dim))
 
-    def apply(self, site: Site) -> None:
+    def apply(self, site: Site, is_generated: bool) -> None:
         old = site.names[site.found.result.value].node
         last = old.prev
         with self._graph.inserting_before(old):
-            new = self._result(site, self._fused_call(site)).node
-        while (last := last.next) is not old:
-            # AOTAutograd caches a method call only if its receiver has the key.
-            last.meta = old.meta | {"example_value": None}
+            new = self._result(site, self._fused_call(site, is_generated)).node
+        regions.give_meta(old, after=last)
         self._replace(old, new)
         # Unused random numbers would still be drawn.
         if dropout := site.names.get(site.found.after_dropout):
@@ -137,15 +135,16 @@ class Replacement:
             steps.append(step)
         return steps
 
-    def _fused_call(self, site: Site) -> Any:
+    def _fused_call(self, site: Site, is_generated: bool) -> Any:
         found, options = site.found, self._options
         query, key, value = (self._operand(site, x) for x in (found.query, found.key, found.value))
         steps = self._steps(site)
         if ascend.serves(site.device):
             scale = _product_of_scales(steps) * found.query_scale * found.key_scale
             return ascend.attention(query, key, value, scale, found, site.causal_mask is not None)
-        if generated.beats_the_libraries(site, options):
-            return generated.spelled_out(site, query, key, value, steps)
+        if is_generated:
+            sink = None if found.sink is None else self._operand(site, found.sink)
+            return spelling.spelled_out(site, (query, key, value), steps, sink)
         scores = _scores_after(steps, Scores(query, site.dtype))
         bias = scores.bias(found.zeroes_empty_rows, found.has_wide_scores)
         fused_query, filled, any_saturated = scores.query, None, None

@@ -8,7 +8,7 @@ import torch
 
 from ferrite import _core, _torch_private
 from ferrite._attention.traced_region import Name
-from ferrite._core import Adjust, Atom
+from ferrite._core import Adjust, Atom, View
 from ferrite._frontend.dynamo_graph import example_of
 from ferrite._runtime import framework
 
@@ -36,6 +36,15 @@ class Site:
         tensor: torch.Tensor = example_of(self.names[operand.value].node)
         return tensor
 
+    def shape_of(self, operand: Any) -> list[Any]:
+        """Of an operand, or of an adjustment's, as attention takes it."""
+        operand = operand.operand if isinstance(operand, _core.Adjustment) else operand
+        shape = list(self.example(operand).shape)
+        for step in operand.steps:
+            given = [evaluated(size, self.numbers.__getitem__) for size in step.arguments]
+            shape = [shape[dim] for dim in given] if step.kind == View.PERMUTE else given
+        return shape
+
     @property
     def device(self) -> torch.device:
         return self.example(self.found.result).device
@@ -61,6 +70,10 @@ class Site:
     def masks(self) -> list[_core.Adjustment]:
         """The masks and biases that were not dropped."""
         return [a for a in self.tensor_steps if a.kind not in SCALES]
+
+    @property
+    def mask_examples(self) -> list[torch.Tensor]:
+        return [self.example(a.operand) for a in self.masks]  # type: ignore[arg-type]
 
     @property
     def causal_mask(self) -> _core.Adjustment | None:

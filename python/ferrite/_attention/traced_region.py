@@ -43,7 +43,7 @@ class TracedRegion:
         self._numbers: set[fx.Node] = set()
         self._grad_mode = torch.is_grad_enabled()
         self._position = 0
-        with _torch_private.tracing_like(example_of(next(iter(chosen)))):
+        with _torch_private.tracing_like(regions.tensors_of(next(iter(chosen)))[0]):
             self._walk(program, chosen)
         self.graph.output(list(self._outputs))
 
@@ -61,7 +61,11 @@ class TracedRegion:
                     self._grad_mode = bool(node.args[0])
                 elif node.op == "placeholder":
                     self._note_number(node)
-                elif node not in chosen or not self._trace(node):
+                elif node in chosen and regions.values_of_max(node):
+                    self._trace_maximum(node, node.next)
+                elif node.prev in chosen and regions.values_of_max(node.prev):
+                    continue
+                elif node not in chosen or not self._trace(node, node):
                     self._pass_over(node)
 
     def _note_number(self, node: fx.Node) -> None:
@@ -124,7 +128,12 @@ class TracedRegion:
                 if node.op != "output" and regions.may_write(node, tensor):
                     self._expire(tensor)
 
-    def _trace(self, node: fx.Node) -> bool:
+    def _trace_maximum(self, call: fx.Node, values: fx.Node) -> None:
+        if not self._trace(call, values):
+            self._pass_over(call)
+
+    def _trace(self, node: fx.Node, named: fx.Node) -> bool:
+        """`named` is the node, or the one that takes its first result."""
         operands = {}
         for operand in node.all_input_nodes:
             if _torch_private.is_plain_example(example_of(operand)):
@@ -140,14 +149,15 @@ class TracedRegion:
         recorder = Recorder(self.graph, [(x.meta["val"], x) for x in operands.values()])
         try:
             result = _replay(node, args, kwargs, recorder)
+            result = result if named is node else result[0]
             if recorder.node_of(result) in operands.values():
                 with recorder:
                     result = aten.alias.default(result)
         except UntraceableError:
             return False
-        if result.dtype != example_of(node).dtype:
+        if result.dtype != example_of(named).dtype:
             return False
-        self._note_result(node, recorder.node_of(result))
+        self._note_result(named, recorder.node_of(result))
         return True
 
     def _note_result(self, node: fx.Node, traced: fx.Node) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from ferrite import _torch_private
 from ferrite._attention import generated
+from ferrite._attention.tiled import Tiled, laid_out
 from ferrite._frontend.dynamo_graph import example_of, modules_of
 from ferrite._options import Options
 
@@ -53,12 +54,9 @@ def _flex_attention(
     mask_tensors: Sequence[Any] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result has autocast's `dtype`, and its dimensions lie in memory in this `order`."""
-    wide = torch.promote_types(dtype, torch.float32)
     # A matrix unit is fast only if the weights are rounded too, as eager's are.
-    weighing = dtype if is_tiled else wide
-    call = _Call(
-        dtype, wide, weighing, order, score_mod, block_mask, scale, score_tensors, mask_tensors
-    )
+    weighing = dtype if is_tiled else torch.promote_types(dtype, torch.float32)
+    call = _Call(dtype, weighing, order, score_mod, block_mask, scale, score_tensors, mask_tensors)
     learned = [x for x in score_tensors if _is_learned(x)]
     operands = (query, key, value, *learned)
     recomputes = is_tiled and any(x.requires_grad for x in operands)
@@ -74,7 +72,6 @@ def _is_learned(captured: object) -> bool:
 @dataclass(frozen=True)
 class _Call:
     dtype: torch.dtype
-    wide: torch.dtype  # of the scores
     weighing: torch.dtype  # of the weights, as they meet the values
     order: list[int]
     score_mod: Callable[..., Tensor]
@@ -83,23 +80,17 @@ class _Call:
     score_tensors: Sequence[Any]
     mask_tensors: Sequence[Any]
 
-    def for_each_head(self, x: Tensor, query: Tensor, held_in: torch.dtype) -> Tensor:
-        batch, heads = query.shape[:2]
-        x = x.to(self.dtype).to(held_in)[:, :, None].expand(batch, -1, heads // x.size(1), -1, -1)
-        return x.flatten(1, 2)
+    def tiled(self, positions: Sequence[Tensor], states: Tensor | None) -> Tiled:
+        def scores_of(products: Tensor, *learned: Tensor) -> Tensor:
+            """`learned` stand for the captured tensors that need gradients."""
+            given = iter(learned)
+            captured = [next(given) if _is_learned(x) else x for x in self.score_tensors]
+            scores = (products * self.scale,)
+            return _at_each_score(self.score_mod, positions, scores, captured).to(products.dtype)
 
-    def products(self, query: Tensor, key: Tensor, held_in: torch.dtype) -> Tensor:
-        query, key = (self.for_each_head(x, query, held_in) for x in (query, key))
-        return (query @ key.mT).to(self.wide)
+        return Tiled(self.dtype, scores_of, self._visibility(positions, states))
 
-    def modified(self, products: Tensor, positions: Sequence[Tensor], *learned: Tensor) -> Tensor:
-        """If `learned` are given, they stand for the captured tensors that need gradients."""
-        given = iter(learned)
-        captured = [next(given, x) if _is_learned(x) else x for x in self.score_tensors]
-        scores = (products * self.scale,)
-        return _at_each_score(self.score_mod, positions, scores, captured).to(self.wide)
-
-    def visibility(self, positions: Sequence[Tensor], states: Tensor | None) -> Tensor:
+    def _visibility(self, positions: Sequence[Tensor], states: Tensor | None) -> Tensor:
         is_visible = _at_each_score(self.block_mask[-1], positions, (), self.mask_tensors)
         if states is None:
             return is_visible
@@ -111,22 +102,18 @@ class _Call:
         return (states != _EMPTY) & ((states == _FULL) | is_visible)
 
 
-def _attend(
-    call: _Call, query: Tensor, key: Tensor, value: Tensor, *_learned: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _shape_of_scores(operands: Sequence[Tensor]) -> torch.Size:
+    return torch.Size([*operands[0].shape[:3], operands[1].size(2)])
+
+
+def _attend(call: _Call, *operands: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and each row's logsumexp and greatest score."""
-    with torch.autocast(query.device.type, enabled=False):
-        products = call.products(query, key, call.wide)
-        positions = [torch.arange(size, device=query.device) for size in products.shape]
-        is_visible = call.visibility(positions, _block_states(call.block_mask, products.shape))
-        scores = torch.where(is_visible, call.modified(products, positions), -math.inf)
-        weights = scores.softmax(-1).to(call.weighing)
-        result = weights @ call.for_each_head(value, query, call.weighing)
-    greatest = scores.amax(-1)
-    result = torch.where((greatest == -math.inf)[..., None], 0, result).to(call.dtype)
-    order = call.order
-    result = result.permute(order).contiguous().permute([order.index(d) for d in range(4)])
-    return result, scores.logsumexp(-1), greatest
+    shape, device = _shape_of_scores(operands), operands[0].device
+    with torch.autocast(device.type, enabled=False):
+        positions = [torch.arange(size, device=device) for size in shape]
+        tiled = call.tiled(positions, _block_states(call.block_mask, shape))
+        result, logsumexp, greatest = tiled.forward(operands, call.weighing)
+    return laid_out(result, call.order), logsumexp, greatest
 
 
 class _Recomputing(torch.autograd.Function):
@@ -153,42 +140,13 @@ def _gradients(
         """What follows from a gradient can be neither moved to the forward nor shared with it."""
         return of_result.new_empty(x.shape, dtype=x.dtype).copy_(x)
 
-    result, logsumexp, query, key, value, *learned = map(late, saved)
-    shape = torch.Size([*query.shape[:3], key.size(2)])
+    result, logsumexp, *operands = map(late, saved)
+    shape = _shape_of_scores(operands)
     # Spelled as in the forward, these would be saved by it, and then be loaded and not known.
-    positions = [late(torch.arange(0, size, 1, device=query.device)) for size in shape]
+    positions = [late(torch.arange(0, size, 1, device=result.device)) for size in shape]
     states = _block_states(call.block_mask, shape)
-    is_visible = call.visibility(positions, None if states is None else late(states))
-    along = (of_result.to(call.wide) * result).sum(-1) - of_logsumexp
-
-    def through_scores(held_in: torch.dtype) -> tuple[Tensor, ...]:
-        """The weights, and the gradients of the products and of what is learned."""
-        products = call.products(query, key, held_in)
-        scores, through_score_mod = torch.func.vjp(
-            lambda x, *others: call.modified(x, positions, *others), products, *learned
-        )[:2]
-        weights = (scores - torch.where(logsumexp == -math.inf, 0, logsumexp)[..., None]).exp()
-        of_scores = weights * (call.products(of_result, value, held_in) - along[..., None])
-        if learned:
-            of_scores = torch.where(is_visible, of_scores, 0)
-        return weights, *through_score_mod(of_scores)
-
-    weights, of_products = (
-        torch.where(is_visible, x, 0).to(call.dtype) for x in through_scores(call.wide)[:2]
-    )
-
-    def gradient_of(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        each = left @ call.for_each_head(right, query, call.dtype)
-        shared: Tensor = each.unflatten(1, (x.size(1), -1)).sum_to_size(x[:, :, None].shape)
-        return shared.squeeze(2).to(x.dtype)
-
-    return [
-        gradient_of(query, of_products, key),
-        gradient_of(key, of_products.mT, query),
-        gradient_of(value, weights.mT, of_result),
-        # No kernel gives these, so they take products of their own, which are stored for a moment.
-        *(through_scores(call.dtype)[2:] if learned else ()),
-    ]
+    tiled = call.tiled(positions, None if states is None else late(states))
+    return tiled.gradients(operands, result, logsumexp, of_result, of_logsumexp)
 
 
 def _at_each_score(

@@ -6,7 +6,7 @@ The core then makes kernels of both passes, as it does of `flex_attention`'s.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -19,9 +19,9 @@ aten = torch.ops.aten
 
 _BMM, _SOFTMAX = aten.bmm.default, aten._softmax.default
 _SOFTMAX_BACKWARD, _CAST = aten._softmax_backward_data.default, aten._to_copy.default
+_MUL, _LOGSUMEXP = aten.mul.Tensor, aten.logsumexp.default
 _COPIES = (_CAST, aten.clone.default, aten._unsafe_view.default)
 _FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-_SHORTEST = 64  # queries, and keys
 # A score that is added this has no weight, if its row has one above half of it.
 _MASKED = 0.9 * torch.finfo(torch.float32).min
 
@@ -42,7 +42,7 @@ class _Attention:
     product: fx.Node  # of the queries and the keys
     softmax: fx.Node
     result: fx.Node
-    of_weights: list[fx.Node]  # the product that gives their gradient, and the copies of that
+    of_weights: list[fx.Node]  # the product that gives their gradient, and its way to the softmax
     of_scores: fx.Node  # the softmax's backward
     forward: set[fx.Node]  # the scores, the weights and all between
     backward: set[fx.Node]  # all that is made from those, or from their gradients
@@ -78,6 +78,20 @@ def _reshapes_before(node: Any) -> list[fx.Node]:
     return [*_reshapes_before(source), node] if is_in_order else [node]
 
 
+def _dropout_before(node: Any) -> list[fx.Node]:
+    """As `_reshapes_before`, but the way may pass one multiplication by a tensor."""
+    way = _reshapes_before(node)
+    if way[0].target is not _MUL or not isinstance(way[0].args[1], fx.Node):
+        return way
+    source: Any = way[0].args[0]
+    is_plain = _sizes(source) == _sizes(way[0]) and _lies_in_order(_example(way[0]))
+    return [*_reshapes_before(source), *way] if is_plain else way
+
+
+def _factors_on(way: list[fx.Node]) -> list[Any]:
+    return [node.args[1] for node in way if node.target is _MUL]
+
+
 def _lies_in_order(tensor: Tensor) -> bool:
     sizes = [_torch_private.hint_of(size) for size in tensor.shape]
     return all(
@@ -110,9 +124,9 @@ def _made_from(sources: list[fx.Node], through: set[fx.Node]) -> tuple[set[fx.No
 
 
 def _attention_around(of_scores: Any) -> _Attention | None:
-    """None unless only the two products and their gradients need the scores or the weights."""
+    """None unless the scores and the weights serve only the products, a logsumexp and gradients."""
     softmax: Any = _reshapes_before(of_scores.args[1])[0]
-    of_weights = _reshapes_before(of_scores.args[0])
+    of_weights = _dropout_before(of_scores.args[0])
     if softmax.target is not _SOFTMAX or of_weights[0].target is not _BMM:
         return None
     product = _product_before(softmax.args[0])
@@ -120,6 +134,10 @@ def _attention_around(of_scores: Any) -> _Attention | None:
         return None
     maps, readers = _made_from([product, of_weights[0]], {softmax, of_scores})
     backward = {x for x in maps | readers if _torch_private.autograd_origin(x)[1]}
+    readers -= {
+        x for x in readers if x.target is _LOGSUMEXP and x.args[:2] == (softmax.args[0], [-1])
+    }
+    readers -= {x for x in backward if x.target is aten.sum.dim_IntList}  # for a learned bias
     if len(readers - backward) != 1 or any(x.target is not _BMM for x in readers):
         return None
     (result,) = readers - backward
@@ -130,10 +148,11 @@ def _attention_around(of_scores: Any) -> _Attention | None:
 def _weighs_values(found: _Attention) -> bool:
     """Whether each row of the result is the softmax's times the values, in both passes."""
     weights, values = found.result.args
-    copies, result = _reshapes_before(weights), _example(found.result)
+    copies, result = _dropout_before(weights), _example(found.result)
     transposed: Any = found.of_weights[0].args[1]
     return (
         copies[0] is found.softmax
+        and _factors_on(copies) == _factors_on(found.of_weights)
         and _sizes(weights)[-1] == _sizes(found.softmax)[-1]
         and transposed.target is aten.transpose.int
         and transposed.args == (values, 1, 2)
@@ -152,10 +171,44 @@ def _gets_kernels(found: _Attention, options: Options) -> bool:
     query, result = _example(found.product.args[0]), _example(found.result)
     sizes = (*_example(found.product).shape[1:], query.size(-1), result.size(-1))
     return (
-        min(_sizes(found.product)[1:]) >= _SHORTEST
+        min(_sizes(found.product)[1:]) >= generated.SHORTEST_IN_TRAINING
         and query.dtype == result.dtype
         and generated.has_tiled_kernels(result.device, result.dtype, sizes, options)
     )
+
+
+def _number_in(node: fx.Node) -> Any:
+    """That a factory fills its tensor with, or None."""
+    if node.target in (aten.new_zeros.default, aten.new_ones.default):
+        return int(node.target is aten.new_ones.default)
+    fills = (aten.scalar_tensor.default, aten.full.default, aten.new_full.default)
+    return node.args[-1] if node.target in fills else None
+
+
+class _Logsumexp(NamedTuple):
+    """`total` is the softmax's backward plus `gradient * exp(scores - value)`."""
+
+    total: fx.Node
+    gradient: Any
+    value: Any
+
+
+def _logsumexp_of(found: _Attention) -> _Logsumexp | None:
+    total, *others = found.of_scores.users
+    if others or total.target is not aten.add.Tensor or total.kwargs:
+        return None
+    term: Any = total.args[total.args[0] is found.of_scores]
+    if not isinstance(term, fx.Node) or term.target is not _MUL:
+        return None
+    gradient, power = term.args
+    if not isinstance(power, fx.Node) or power.target is not aten.exp.default:
+        return None
+    gap: Any = power.args[0]
+    if gap.target is not aten.sub.Tensor or gap.kwargs or gap.args[0] is not found.softmax.args[0]:
+        return None
+    rows = [*_sizes(found.softmax)[:-1], 1]
+    is_by_row = all(isinstance(x, fx.Node) and _sizes(x) == rows for x in (gradient, gap.args[1]))
+    return _Logsumexp(total, gradient, gap.args[1]) if is_by_row else None
 
 
 class _Recomputation:
@@ -163,6 +216,7 @@ class _Recomputation:
         self._found = found
         self._graph = found.softmax.graph
         self._model = found.result  # whose source lines the new nodes get
+        self._logsumexp = _logsumexp_of(found)
         self._repeats: dict[fx.Node, fx.Node] = {}
 
     def apply(self) -> None:
@@ -180,7 +234,7 @@ class _Recomputation:
                 for source in sources:
                     if source in found.forward or source is weighed or node.target is not _BMM:
                         node.replace_input_with(source, self._repeated(source))
-        self._restate_softmax_backward(weights)
+        self._restate_softmax_backward(weights, *statistics)
         for node in backward:
             if node.target is _BMM and node.args[1] in found.backward:
                 self._put_weights_first(node)
@@ -216,7 +270,7 @@ class _Recomputation:
     def _weights(self, greatest_score: fx.Node, greatest_weight: fx.Node) -> fx.Node:
         scores = self._widened(self._repeated(self._found.softmax.all_input_nodes[0]))
         gaps = self._call(aten.sub.Tensor, scores, greatest_score)
-        weights = self._call(aten.mul.Tensor, self._call(aten.exp.default, gaps), greatest_weight)
+        weights = self._call(_MUL, self._call(aten.exp.default, gaps), greatest_weight)
         is_hidden, bound = self._last_mask(scores)
         if is_hidden is None:
             return weights
@@ -273,34 +327,57 @@ class _Recomputation:
         if node in self._found.forward or (is_cheap and not is_factor):
             given: Any = fx.node.map_arg((node.args, node.kwargs), self._repeated)
             return self._call(node.target, *given[0], **given[1])  # type: ignore[arg-type]
-        # Both are spelled as no forward would be, or the partitioner would share them with it.
+        # These are spelled as no forward would be, or the partitioner would share them with it.
         if node.target in (aten.arange.default, aten.arange.start):
             start = [0] * (2 - len(node.args))
             made = self._call(aten.arange.start_step, *start, *node.args, 1, **node.kwargs)
         elif example.dim() == 0:
-            return node
+            if (number := _number_in(node)) is None:
+                return node
+            kind = {"dtype": example.dtype, "device": example.device}
+            made = self._call(aten.full.default, [1, 1], number, **kind)
+            _torch_private.keep_in_backward(made)
+            made = self._call(aten.squeeze.default, made)
         else:
             made = self._call(aten.permute.default, node, list(range(example.dim())))
         _torch_private.keep_in_backward(made)
         return made
 
-    def _restate_softmax_backward(self, weights: fx.Node) -> None:
+    def _restate_softmax_backward(
+        self, weights: fx.Node, greatest_score: fx.Node, greatest_weight: fx.Node
+    ) -> None:
         """The sum over a row of the weights times their gradients needs only the result's."""
-        product, *reshapes = self._found.of_weights
+        product, *way = self._found.of_weights
         gradient = self._found.of_scores
-        with self._graph.inserting_before(product.next):
+        replaced = gradient if self._logsumexp is None else self._logsumexp.total
+        with self._graph.inserting_before(replaced):
             terms = map(self._widened, (product.args[0], self._found.result))
-            along = self._call(
-                aten.sum.dim_IntList, self._call(aten.mul.Tensor, *terms), [-1], True
-            )
-            gaps = self._call(aten.sub.Tensor, product, along)
-        with self._graph.inserting_before(gradient):
-            for node in reshapes:
+            along = self._call(aten.sum.dim_IntList, self._call(_MUL, *terms), [-1], True)
+            along = self._call(aten.view.default, along, self._shape_of(greatest_score))
+            if self._logsumexp is not None:
+                # Its gradient has exp(score - logsumexp), which is the weight times this.
+                gap = self._call(aten.sub.Tensor, greatest_score, self._logsumexp.value)
+                ratio = self._call(
+                    aten.div.Tensor, self._call(aten.exp.default, gap), greatest_weight
+                )
+                along = self._call(
+                    aten.sub.Tensor, along, self._call(_MUL, self._logsumexp.gradient, ratio)
+                )
+            of_weights = self._widened(product)
+            for node in way:
                 if node.target is not _CAST:
-                    gaps = self._call(node.target, gaps, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
-            restated = self._as_type_of(gradient, self._call(aten.mul.Tensor, gaps, weights))
-        gradient.replace_all_uses_with(restated)
-        self._graph.erase_node(gradient)
+                    of_weights = self._call(node.target, of_weights, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+            gaps = self._call(aten.sub.Tensor, of_weights, along)
+            restated = self._as_type_of(gradient, self._call(_MUL, gaps, weights))
+        replaced.replace_all_uses_with(restated)
+        for node in dict.fromkeys((replaced, gradient)):
+            self._graph.erase_node(node)
+
+    def _shape_of(self, node: fx.Node) -> list[Any]:
+        return [
+            size if isinstance(size, int) else self._call(aten.sym_size.int, node, dim)
+            for dim, size in enumerate(_example(node).shape)
+        ]
 
     def _put_weights_first(self, product: fx.Node) -> None:
         def transposed(node: Any) -> fx.Node:

@@ -12,9 +12,11 @@ from ferrite._torch_private.attention import (
     WHOLE_BLOCK,
     allows_attention,
     flash_serves_width,
+    give_the_host_a_head_start,
     has_default_attention_kernels,
     indexing_by_scalars,
     masks_through_cudnn,
+    outside_any_trace,
 )
 from ferrite._torch_private.autograd import (
     MARK_DYNAMIC,
@@ -366,6 +368,7 @@ __all__ = [
     "function_name",
     "function_of",
     "functional_overloads",
+    "give_the_host_a_head_start",
     "gradients_of",
     "graph_being_traced",
     "graph_in_progress",
@@ -438,6 +441,7 @@ __all__ = [
     "note_node_hooks",
     "objects_in",
     "operator_name",
+    "outside_any_trace",
     "parts_of",
     "pin_stand_in_gpu",
     "precision_flags",

@@ -8,6 +8,7 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import _LARGE_SPARSE_BLOCK_SIZE
+from torch.utils._python_dispatch import _disable_current_modes
 
 WHOLE_BLOCK = _LARGE_SPARSE_BLOCK_SIZE  # the size of a block where no mask is given
 
@@ -57,6 +58,18 @@ def masks_through_cudnn(device: torch.device, dtype: torch.dtype, *sizes: int) -
         query, key, value = (torch.empty(1, 1, *x, dtype=dtype, device=device) for x in shapes)
         mask = torch.empty(1, 1, 1, keys, dtype=torch.bool, device=device)
         return torch._fused_sdp_choice(query, key, value, mask) == _CUDNN
+
+
+def outside_any_trace() -> AbstractContextManager[object]:
+    """New tensors are real."""
+    return _disable_current_modes()  # type: ignore[no-any-return]
+
+
+def give_the_host_a_head_start(device: torch.device) -> None:
+    """Keeps the GPU busy while Python launches what is to be timed."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda._sleep(1_000_000)
 
 
 def indexing_by_scalars() -> AbstractContextManager[object]:

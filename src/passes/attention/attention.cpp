@@ -38,6 +38,7 @@ class Arrangement {
     for (auto link = chain_.links.rbegin(); link != chain_.links.rend(); ++link) take(*link);
     if (chain_.causal)
       found_.adjustments.push_back({Kind::FillWhere, Future{}, -HUGE_VAL, chain_.product});
+    if (chain_.sink) found_.sink = std::get<Operand>(operand_of(*chain_.sink));
     require_precision(dtype);
 
     const Labels result{batch_, heads_, queries_, chain_.value_width};

@@ -48,6 +48,7 @@ struct Attention {
   bool has_wide_scores = false;    // the product is kept in a wider type than its operands'
   bool zeroes_empty_rows = false;  // where a plain softmax gives NaN
   int masks_dropped = 0;           // proved all-true or causal
+  std::optional<Operand> sink{};   // for each row one more score, which has no value
   double dropout = 0;
   ValueId after_dropout = kNoValue;
   bool is_direct = false;         // the program called scaled_dot_product_attention itself

@@ -36,6 +36,7 @@ struct Chain {
   bool zeroes_empty_rows = false;
   bool has_strided_mask = false;
   bool causal = false;
+  std::optional<Link> sink{};
   double dropout = 0;
   ValueId after_dropout = kNoValue;
 };

@@ -53,16 +53,19 @@ class Walk {
   Walk(const Flow& flow, Factors& factors) : flow_(flow), factors_(factors) {}
 
   std::optional<Chain> around(const Node& softmax) {
-    const ValueId weights = softmax.results[0];
-    const TensorType* type = type_of(flow_.graph(), weights);
+    const TensorType* type = type_of(flow_.graph(), softmax.results[0]);
     if (type == nullptr || type->elements() == 0) return std::nullopt;
     const std::optional<int> dim = dimension_in(softmax["dim"], type->rank());
     if (!dim) return std::nullopt;
-    const Labels labels = factors_.add(type->sizes);
+    const Node* const slice = slice_after(softmax, *dim);
+    const ValueId weights = (slice != nullptr ? *slice : softmax).results[0];
+    const Labels labels = factors_.add(flow_.type(weights).sizes);
     chain_.keys = labels[*dim];
-    const std::optional<Ascent> ascent = climb({{reference_in(softmax["self"]), labels}});
+    Labelled scores{reference_in(softmax["self"]), labels};
+    if (slice != nullptr && !take_sink(scores, *slice, *dim)) return std::nullopt;
+    const std::optional<Ascent> ascent = climb({scores});
     if (!ascent) return std::nullopt;
-    dtypes_ = ascent->dtypes;
+    dtypes_.insert(dtypes_.end(), ascent->dtypes.begin(), ascent->dtypes.end());
     if (!descend({weights, labels})) return std::nullopt;
     if (ascent->reason_to_decline != nullptr) throw Declined{ascent->reason_to_decline};
     take_scores(*ascent);
@@ -75,6 +78,50 @@ class Walk {
   }
 
  private:
+  // The node that leaves out one of a softmax's weights, if all their readers go through it.
+  const Node* slice_after(const Node& softmax, int dim) {
+    const TensorType& whole = flow_.type(softmax.results[0]);
+    std::vector<DType> met{whole.dtype};
+    const Node* node = flow_.sole_reader(softmax.results[0]);
+    for (; node != nullptr && flow_.is_cast(*node); node = flow_.sole_reader(node->results[0]))
+      met.push_back(flow_.type(node->results[0]).dtype);
+    if (node == nullptr || !is_one_of(*node, {"slice"}) || number_in((*node)["step"]) != 1 ||
+        whole.sizes[dim] == 1 || flow_.type(node->results[0]).sizes[dim] != whole.sizes[dim] - 1) {
+      return nullptr;
+    }
+    dtypes_ = met;
+    return node;
+  }
+
+  // The weight that is left out must be of a score that was joined to the others. Moves `scores` up
+  // to those.
+  bool take_sink(Labelled& scores, const Node& slice, int dim) {
+    for (size_t allowed_readers = 1;;) {
+      const Node* const node = flow_.producer(scores.value);
+      if (node == nullptr || flow_.readers(scores.value).size() > allowed_readers) return false;
+      dtypes_.push_back(flow_.type(scores.value).dtype);
+      if (is_one_of(*node, {"cat"})) {
+        const std::vector<ValueId> parts = references_in({(*node)["tensors"]});
+        const std::optional<double> start =
+            slice["start"].is_none() ? 0 : number_in(slice["start"]);
+        if (parts.size() != 2 || (start != 0 && start != 1)) return false;
+        const int side = start == 0 ? 1 : 0;
+        const TensorType &sink = flow_.type(parts[side]), &rest = flow_.type(parts[1 - side]);
+        if (rest.sizes != flow_.type(slice.results[0]).sizes || sink.rank() != rest.rank() ||
+            sink.sizes[dim] != 1 || !is_float(sink.dtype)) {
+          return false;
+        }
+        const auto& arguments = std::get<Argument::List>((*node)["tensors"].content);
+        chain_.sink = Link{Kind::Add, arguments[side], scores.labels};
+        scores.value = parts[1 - side];
+        return true;
+      }
+      allowed_readers = subtracts_row_maximum(*node, {scores}) ? 2 : 1;
+      if (allowed_readers == 1 && !flow_.is_cast(*node)) return false;
+      scores.value = reference_in((*node)["self"]);
+    }
+  }
+
   std::optional<Ascent> climb(Ascent here) {
     const Node* node = flow_.producer(here.scores.value);
     const TensorType* type = type_of(flow_.graph(), here.scores.value);

@@ -17,13 +17,14 @@ namespace {
 
 constexpr int kRegisterBytes = 4;
 
-Hardware describe(const Gpu& gpu) {
+Hardware describe(const Gpu& gpu, bool uses_wgmma) {
   const int64_t registers = gpu.attribute(Driver::kRegistersPerMultiprocessor);
   const int architecture =
       10 * gpu.attribute(Driver::kMajorVersion) + gpu.attribute(Driver::kMinorVersion);
-  return {.chip = {gpu.name(), gpu.attribute(Driver::kMultiprocessors), registers * kRegisterBytes},
-          .architecture = architecture,
-          .has_wgmma = architecture == 90 && gpu.driver().encode_tensor_map != nullptr};
+  return {
+      .chip = {gpu.name(), gpu.attribute(Driver::kMultiprocessors), registers * kRegisterBytes},
+      .architecture = architecture,
+      .has_wgmma = uses_wgmma && architecture == 90 && gpu.driver().encode_tensor_map != nullptr};
 }
 
 class CudaTarget final : public Target {
@@ -67,8 +68,8 @@ class CudaTarget final : public Target {
     return cuda::beats_fused_attention(problem, hardware_);
   }
 
-  bool tiles_attention(const AttentionProblem& problem, bool is_enabled) const override {
-    return (is_enabled || hardware_.has_wgmma) && cuda::tiles_attention(problem, hardware_);
+  bool tiles_attention(const AttentionProblem& problem, bool /*is_enabled*/) const override {
+    return cuda::tiles_attention(problem, hardware_);
   }
 
   bool streams_factors(const LoopNest& nest) const override {
@@ -130,7 +131,8 @@ class CudaTarget final : public Target {
  private:
   // Whether the attention goes to the kernel for few queries.
   bool decodes(const LoopNest& nest) const {
-    return nest.body.has(OpKind::Attend) && beats_fused_attention(attention_problem_of(nest));
+    return nest.body.has(OpKind::Attend) && !has_dropout(nest) &&
+           beats_fused_attention(attention_problem_of(nest));
   }
 
   const LoadedKernel& loaded(std::unique_ptr<LoadedKernel>& slot, KernelSource (*source)()) const {
@@ -151,9 +153,10 @@ class CudaTarget final : public Target {
 
 namespace ferrite {
 
-std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device) {
+std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device,
+                                         bool uses_wgmma) {
   const auto gpu = std::make_shared<const cuda::Gpu>(libraries.driver, device);
-  return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu), gpu, libraries);
+  return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu, uses_wgmma), gpu, libraries);
 }
 
 std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc, int architecture) {

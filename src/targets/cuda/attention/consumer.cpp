@@ -19,7 +19,11 @@ class AttentionConsumer : AttentionText {
       : AttentionText(text),
         sums_(static_cast<int>(tiled.sums.size())),
         scores_(plan.tile_keys / 2),
-        takes_turns_(plan.has_wgmma && !(tiled.has_softmax() && kernel.tiling.unroll > 1)),
+        takes_turns_(
+            plan.has_wgmma &&
+            (getenv("FA_TURNS")
+                 ? getenv("FA_TURNS")[tiled.contracts.size() + tiled.sums.size() - 2] == '1'
+                 : !(tiled.has_softmax() && kernel.tiling.unroll > 1))),
         places_{kernel.assumptions.divides(2, tiled.keys) ? 2 : 1} {}
 
   void write() {
@@ -153,10 +157,11 @@ class AttentionConsumer : AttentionText {
       write_terms_of_tile(false);
       out.close();
     }
-    out.line("notes.release(step);");
+    if (plan.kept == kNoOp) out.line("notes.release(step);");
     write_absent_keys();
     if (tiled.has_softmax())
       out.line("softmax.weigh(terms0, ", float_text(plan.scale * std::numbers::log2e), ");");
+    if (plan.kept != kNoOp) write_dropout();
     if (kernel.tiling.unroll == 1) return;
     for (int n = 0; n < sums_; ++n) out.line("pin_all(terms", n, ");");
   }
@@ -176,11 +181,11 @@ class AttentionConsumer : AttentionText {
     out.close();
   }
 
-  void write_terms_of_tile(bool is_masked) const {
-    const std::vector<OpId>& terms = is_masked ? plan.masked_terms : plan.clear_terms;
+  // A thread's points of a tile, with the values that it already holds.
+  Strip tile_points(const std::string& suffix) const {
     const int lanes = places_.lanes;
     Strip points = strip(
-        tiled.key, lanes, scores_ / lanes, "_s",
+        tiled.key, lanes, scores_ / lanes, suffix,
         {coordinate(tiled.row, places_.row()), coordinate(tiled.key, places_.column(), lanes)});
     const Packing& packing = points.points().packing;
     for (size_t n = 0; n < tiled.contracts.size(); ++n) {
@@ -196,6 +201,24 @@ class AttentionConsumer : AttentionText {
                                         places_.element(packing.varies(value.id)), ") % 2]")
                                   : cat(array, "[0]"));
     }
+    return points;
+  }
+
+  void write_dropout() const {
+    Strip points = tile_points("_kept");
+    points.run({plan.kept});
+    const std::string term = cat("terms0[", places_.element(), "]");
+    out.open("UNROLL for (int u = 0; u < ", scores_ / places_.lanes, "; ++u)");
+    out.line("UNROLL for (int l = 0; l < ", places_.lanes, "; ++l) ", term, " = ",
+             points.value(plan.kept), " ? ", term, " : 0.0f;");
+    out.close();
+    out.line("notes.release(step);");
+  }
+
+  void write_terms_of_tile(bool is_masked) const {
+    const std::vector<OpId>& terms = is_masked ? plan.masked_terms : plan.clear_terms;
+    const int lanes = places_.lanes;
+    Strip points = tile_points("_s");
     for (const auto& [id, holds] : plan.known_if_masked) {
       if (is_masked) points.define(id, holds ? "true" : "false");
     }

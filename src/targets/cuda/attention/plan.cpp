@@ -27,7 +27,8 @@ AttentionPlan::AttentionPlan(const LoopNest& nest, const Tiling& tiling,
       type(tiled.nest.body[tiled.sums[0]].stored),
       tile_keys(tiling.tile[1]),
       columns(rounded_up(tiled.nest.extents[tiled.width].constant(), kColumnGrain)),
-      clear_terms(tiled.masks.unmasked) {
+      clear_terms(tiled.masks.unmasked),
+      kept(tiled.nest.body[tiled.sums[0]].mask) {
   for (const OpId sum : tiled.sums) masked_terms.push_back(tiled.nest.body[sum].args[0]);
   if (tiled.has_softmax()) take_scale_out();
   add_queue(queue);
@@ -133,11 +134,16 @@ void AttentionPlan::hoist_values() {
     return is_row_value(id) || (loads[id] && !follows[id] && !varies(id, tiled.row));
   };
   const auto stops = [&](OpId id) { return is_hoisted(id) || body[id].kind == OpKind::Contract; };
-  std::vector<bool> for_masks = needed_by(
-      body, masked_terms, [&](OpId id) { return stops(id) || known_if_masked.contains(id); });
+  const auto with_dropout = [&](std::vector<OpId> terms) {
+    if (kept != kNoOp) terms.push_back(kept);
+    return terms;
+  };
+  std::vector<bool> for_masks = needed_by(body, with_dropout(masked_terms), [&](OpId id) {
+    return stops(id) || known_if_masked.contains(id);
+  });
   for (const auto& [id, holds] : known_if_masked) for_masks[id] = false;
   const std::vector<bool> for_clear =
-      has_clear_tiles() ? needed_by(body, clear_terms, stops) : for_masks;
+      has_clear_tiles() ? needed_by(body, with_dropout(clear_terms), stops) : for_masks;
   notes.bytes = kNoteAlignment;  // the item and the TileCode
   for (OpId id = 0; id < body.size(); ++id) {
     if (!(for_masks[id] || for_clear[id]) || !is_hoisted(id)) continue;

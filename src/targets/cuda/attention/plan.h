@@ -50,6 +50,7 @@ struct AttentionPlan {
   // score over `scale`, which the exponential applies for nothing.
   std::vector<OpId> masked_terms, clear_terms;
   double scale = 1;
+  OpId kept = kNoOp;  // by dropout
   // Conditions on a whole tile that follow from its being shown but not clear.
   std::map<OpId, bool> known_if_masked;
   OpId tile_state = kNoOp;  // as a survey has it

@@ -14,7 +14,6 @@ class AttentionResults : AttentionText {
 
   void write() const {
     if (tiled.has_softmax()) out.line("softmax.finish(sums0);");
-    const Packing vectors(kernel.nest, kernel.assumptions, tiled.width, kHalvesInAStore);
     std::vector<OpId> of_rows;
     for (const OpId id : writes_of(kernel.body)) {
       const Op& store = kernel.body[id];
@@ -23,9 +22,7 @@ class AttentionResults : AttentionText {
         of_rows.push_back(id);
         continue;
       }
-      write_elements(id, is_half(store.stored) && width_ % kHalvesInAStore == 0 &&
-                             store.mask == kNoOp && !store.index[0].mentions().loaded &&
-                             vectors.is_wide(id));
+      write_elements(id);
     }
     if (of_rows.empty()) return;
     const FragmentPlaces places{2};
@@ -59,7 +56,18 @@ class AttentionResults : AttentionText {
         {exists(tiled.row, row), width_ == plan.columns ? "" : cat(column, " < ", width_)});
   }
 
-  void write_elements(OpId id, bool in_vectors) const {
+  // Whether a store can move 16 bytes at a time along the rows, or along the width.
+  bool has_vectors_along(OpId id, int axis) const {
+    const Op& store = kernel.body[id];
+    return is_half(store.stored) && width_ % kHalvesInAStore == 0 && store.mask == kNoOp &&
+           !store.index[0].mentions().loaded &&
+           (axis == tiled.width || kernel.assumptions.divides(kHalvesInAStore, tiled.rows)) &&
+           Packing(kernel.nest, kernel.assumptions, axis, kHalvesInAStore).is_wide(id);
+  }
+
+  void write_elements(OpId id) const {
+    const bool is_transposed = has_vectors_along(id, tiled.row);
+    const bool in_vectors = is_transposed || has_vectors_along(id, tiled.width);
     const FragmentPlaces places{width_ % 2 == 0 ? 2 : 1};
     out.open();
     Strip points = strip(tiled.width, places.lanes, plan.columns / 2 / places.lanes, "_out",
@@ -69,23 +77,27 @@ class AttentionResults : AttentionText {
     define_sums(points, places);
     const OpId value = kernel.body[id].args[0];
     points.run({in_vectors ? value : id});
-    if (in_vectors) write_vectors(kernel.body[id], points.value(value));
+    if (in_vectors) write_vectors(kernel.body[id], points.value(value), is_transposed);
     out.close();
   }
 
-  // A thread has only two neighbours in a row, which would take four times as many stores.
-  void write_vectors(const Op& store, const std::string& value) const {
+  // A thread has only two neighbours in a row, and none in a column. Pack u is its part of an 8 x 8
+  // matrix, and of four of those each member of a quad stores one's line.
+  void write_vectors(const Op& store, const std::string& value, bool is_transposed) const {
     out.open("UNROLL for (int v = 0; v < ", plan.columns / 16, "; ++v)");
     out.line("Pack<u32, 4> words;");
     out.open("UNROLL for (int w = 0; w < 4; ++w)");
-    out.line("const int u = v / 2 * 8 + w * 2 + v % 2;");
+    out.line("const int u = ", is_transposed ? "v * 4 + w;" : "v / 2 * 8 + w * 2 + v % 2;");
     out.line("f32 pair[2];");
     out.line("UNROLL for (int l = 0; l < 2; ++l) pair[l] = ", value, ";");
     out.line("words.word[w] = ptx_narrow_", name_of(store.stored), "x2(pair[0], pair[1]);");
+    if (is_transposed) out.line("words.word[w] = ptx_transpose_matrix(words.word[w]);");
     out.close();
     out.line("words = transposed_in_quad(words);");
-    out.line("const idx i", tiled.row, " = own_row + v % 2 * 8, i", tiled.width,
-             " = v / 2 * 32 + member * 8;");
+    out.line("const idx i", tiled.row, " = ",
+             is_transposed ? "own_warp * 16 + member % 2 * 8" : "own_row + v % 2 * 8", ", i",
+             tiled.width, " = ",
+             is_transposed ? "v * 16 + member / 2 * 8 + lane / 4;" : "v / 2 * 32 + member * 8;");
     const std::string live = is_inside(cat("i", tiled.row), cat("i", tiled.width));
     out.line(live.empty() ? "" : cat("if (", live, ") "), "store_pack(reinterpret_cast<u32*>(&b",
              store.ref, "[", index(store.index[0]), "]), words);");

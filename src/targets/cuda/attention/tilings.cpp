@@ -106,6 +106,10 @@ std::optional<std::string> reason_to_decline_attention(const LoopNest& nest,
 std::vector<Tiling> attention_tilings(const LoopNest& nest, const Workload& workload,
                                       const Hardware& hardware) {
   std::vector<Tiling> tilings;
+  if (const char* keys = getenv("FA_KEYS")) {
+    const auto n = std::ranges::count_if(nest.body, &Op::multiplies_matrices) - 2;
+    return {attention_tiling(32 * (keys[n] - '0'), getenv("FA_OVER")[n] == '1', hardware)};
+  }
   for (int keys = 128; keys >= kFewestTileKeys; keys /= 2) {
     if (keys > kFewestTileKeys && is_at_most(nest.inner()[0], keys / 2)) continue;
     const AttentionPlan plan(nest, attention_tiling(keys, false, hardware), workload.assumptions);

@@ -37,3 +37,10 @@ __device__ inline void ptx_load_matrices(u32 (&to)[4], const void* line, bool tr
                  : "r"(ptx_shared_address(line)));
   }
 }
+
+//: ptx_transpose_matrix
+// Of 8 x 8 halves, in which each quad holds a line.
+__device__ inline u32 ptx_transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
