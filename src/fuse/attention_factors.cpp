@@ -1,7 +1,9 @@
 #include "fuse/attention_factors.h"
 
 #include "ir/attention_nest.h"
+#include "ir/axes.h"
 #include "ir/layout.h"
+#include "sym/interval.h"
 #include "sym/polynomial.h"
 
 namespace ferrite {
@@ -27,6 +29,23 @@ std::map<OpId, StreamedFactor> streamed_factors(const LoopNest& nest) {
     if (op.multiplies_matrices()) note(1, keys, op.kind == OpKind::Contract ? depth : width);
   }
   return factors;
+}
+
+// Such as a bias whose heads lie innermost. One that is copied along the keys is read far faster.
+bool is_scattered_matrix(const Program& program, const LoopNest& nest, const Op& op) {
+  const int rows = nest.outer_rank - 2, keys = nest.outer_rank;
+  if (op.kind != OpKind::Load || !op.inputs().empty() || !is_float(op.stored) ||
+      op.dtype != DType::F32 || !nest.extents[keys].is_constant())
+    return false;
+  const auto is_strided = [&](int axis) {
+    const std::optional<Expr> stride = stride_of(op.index[0], axis);
+    return stride && nominal(*stride) > 1;
+  };
+  const double points = nominal(points_of(nest, op.index[0].mentions().axes));
+  if (getenv("FA_TRANSPOSE") && is_strided(keys) && op.index[0].uses_axis(rows))
+    return points <= nominal(program.type_of(op.ref).elements());
+  return is_strided(rows) && is_strided(keys) &&
+         points <= nominal(program.type_of(op.ref).elements());
 }
 
 bool is_streamable(const Op& op, const StreamedFactor& factor) {
@@ -127,8 +146,15 @@ std::vector<Step> copy_irregular_factors(Program& program, Step& step) {
   Copier copier(nest.body, nest.axes());
   for (OpId id = 0; id < nest.body.size(); ++id) {
     Op op = copier.translate(id);
-    if (factors.contains(id) && !is_streamable(op, factors.at(id))) {
-      auto [map, load] = copy_of_factor(program, step, id, factors.at(id));
+    std::optional<StreamedFactor> copied;
+    if (factors.contains(id)) {
+      if (!is_streamable(op, factors.at(id))) copied = factors.at(id);
+    } else if (is_scattered_matrix(program, nest, op)) {
+      const int keys = nest.outer_rank;
+      copied = {op.stored, keys - 2, keys, nest.extents[keys].constant()};
+    }
+    if (copied) {
+      auto [map, load] = copy_of_factor(program, step, id, *copied);
       copies.push_back({std::move(map), step.device, step.origins});
       op = std::move(load);
     }

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-import ferrite
 from ferrite import _torch_private
 
 Function = Callable[..., Sequence[Tensor]]
@@ -97,6 +96,8 @@ class _Trace:
         layouts: Sequence[_Layout | None],
         sizes: dict[str, int],
     ) -> None:
+        from ferrite import _backend  # which imports this, through the rewrites
+
         def call(*given: Tensor) -> tuple[Tensor, ...]:
             each = iter(given)
             return tuple(function(settings, *(x and next(each) for x in layouts)))
@@ -111,7 +112,7 @@ class _Trace:
             node.meta["example_value"] = tensor
         graph.output(graph.call_function(call, inputs))
         with trace.compiling():
-            self.compiled: Function = ferrite._backend.compile_own(
+            self.compiled: Function = _backend.compile_own(
                 fx.GraphModule(torch.nn.Module(), graph), tensors
             )
         self._symbols = {letter: _torch_private.expression_of(x) for letter, x in symbols.items()}

@@ -6,6 +6,7 @@ The core then makes kernels of both passes, as it does of `flex_attention`'s.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ _BMM, _SOFTMAX = aten.bmm.default, aten._softmax.default
 _SOFTMAX_BACKWARD, _CAST = aten._softmax_backward_data.default, aten._to_copy.default
 _MUL, _LOGSUMEXP = aten.mul.Tensor, aten.logsumexp.default
 _COPIES = (_CAST, aten.clone.default, aten._unsafe_view.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_PERMUTES = (aten.permute.default, aten.transpose.int)
 _FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 # A score that is added this has no weight, if its row has one above half of it.
 _MASKED = 0.9 * torch.finfo(torch.float32).min
@@ -55,6 +58,15 @@ def _example(node: Any) -> Tensor:
 
 def _is_copy(node: fx.Node) -> bool:
     return node.target in _COPIES or getattr(node.target, "is_view", False)
+
+
+def _is_rearranged(node: Any) -> bool:
+    """Whether it is a view of a copy that the forward made. Kernels read the original as well."""
+    while _is_copy(node) and node.target is not _CAST:
+        if node.target is aten.clone.default:
+            return not _torch_private.autograd_origin(node)[1]
+        node = node.args[0]
+    return False
 
 
 def _is_elementwise(node: fx.Node) -> bool:
@@ -232,7 +244,8 @@ class _Recomputation:
             sources = [x for x in node.all_input_nodes if x not in found.backward]
             with self._graph.inserting_before(node):
                 for source in sources:
-                    if source in found.forward or source is weighed or node.target is not _BMM:
+                    is_score = source in found.forward or source is weighed
+                    if is_score or node.target is not _BMM or _is_rearranged(source):
                         node.replace_input_with(source, self._repeated(source))
         self._restate_softmax_backward(weights, *statistics)
         for node in backward:
@@ -324,7 +337,7 @@ class _Recomputation:
         is_square = _sizes(node)[-2:] == _sizes(self._found.softmax)[-2:]
         is_factor = node in self._found.product.args
         is_cheap = _is_elementwise(node) and (is_square or not example.is_floating_point())
-        if node in self._found.forward or (is_cheap and not is_factor):
+        if node in self._found.forward or _is_rearranged(node) or (is_cheap and not is_factor):
             given: Any = fx.node.map_arg((node.args, node.kwargs), self._repeated)
             return self._call(node.target, *given[0], **given[1])  # type: ignore[arg-type]
         # These are spelled as no forward would be, or the partitioner would share them with it.
@@ -351,7 +364,7 @@ class _Recomputation:
         gradient = self._found.of_scores
         replaced = gradient if self._logsumexp is None else self._logsumexp.total
         with self._graph.inserting_before(replaced):
-            terms = map(self._widened, (product.args[0], self._found.result))
+            terms = map(self._widened, (product.args[0], self._result_from_its_copy()))
             along = self._call(aten.sum.dim_IntList, self._call(_MUL, *terms), [-1], True)
             along = self._call(aten.view.default, along, self._shape_of(greatest_score))
             if self._logsumexp is not None:
@@ -372,6 +385,31 @@ class _Recomputation:
         replaced.replace_all_uses_with(restated)
         for node in dict.fromkeys((replaced, gradient)):
             self._graph.erase_node(node)
+
+    def _result_from_its_copy(self) -> fx.Node:
+        """Where the result is only copied to another layout, the kernel need store only that."""
+        way = [self._found.result]
+        while way[-1].target is not aten.clone.default:
+            users = [x for x in way[-1].users if x.target is not aten.sym_size.int]
+            if len(users) != 1 or users[0].target not in (
+                *_RESHAPES,
+                *_PERMUTES,
+                aten.clone.default,
+            ):
+                return way[0]
+            way += users
+        made = way.pop()
+        for source, node in reversed([*pairwise(way)]):
+            if node.target is aten.permute.default:
+                order: Any = [dim % _example(node).dim() for dim in node.args[1]]  # type: ignore[union-attr,operator]
+                made = self._call(node.target, made, [*map(order.index, sorted(order))])
+            elif node.target in _PERMUTES:
+                made = self._call(aten.transpose.int, made, *node.args[1:])
+            else:
+                made = self._call(aten.clone.default, made, memory_format=torch.contiguous_format)
+                _torch_private.keep_in_backward(made)
+                made = self._call(aten.view.default, made, self._shape_of(source))
+        return made
 
     def _shape_of(self, node: fx.Node) -> list[Any]:
         return [
