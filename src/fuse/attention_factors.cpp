@@ -111,8 +111,7 @@ Op stored_source(const DataFlow& flow, int position, const LoopNest& nest, Op re
       best.kind = OpKind::Load;
       best.index = {read.index.back()};
     }
-    if (read.kind != OpKind::Read || flow.epochs[flow.maps[read.ref]] != flow.epochs[position])
-      break;
+    if (!flow.may_paste(read, position)) break;
     const Op* const source = flow.source_of(read.ref);
     if (source == nullptr || !source->inputs().empty()) break;
     const Body& copy = flow.map_of(read.ref)->body;

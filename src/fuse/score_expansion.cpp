@@ -54,6 +54,12 @@ const LoopNest* DataFlow::map_of(BufferId buffer) const {
   return maps[buffer] < 0 ? nullptr : &program.steps[maps[buffer]].nest();
 }
 
+// A map that an attention nest has replaced may still have its Reads.
+bool DataFlow::may_paste(const Op& read, int position) const {
+  return read.kind == OpKind::Read && maps[read.ref] >= 0 &&
+         epochs[maps[read.ref]] == epochs[position];
+}
+
 const Matmul* DataFlow::matmul_of(BufferId buffer) const {
   return writers[buffer] < 0 ? nullptr : plain_matmul_of(program.steps[writers[buffer]]);
 }
@@ -102,8 +108,7 @@ OpId ScoreExpander::expanded(OpId access) {
   const uint64_t axes = read.index.back().mentions().axes;
   const bool is_square =
       read.index.back().uses_axis(builder_.key_axis().as_atom()->id) && std::popcount(axes) > 1;
-  const bool can_paste = read.kind == OpKind::Read && read.mask == kNoOp &&
-                         flow_.epochs[flow_.maps[read.ref]] == flow_.epochs[position_] &&
+  const bool can_paste = flow_.may_paste(read, position_) && read.mask == kNoOp &&
                          body.size() <= 2 * kLargestKernel.operations;
   if (!can_paste ||
       !(follows_product || is_constant(read.ref) || (is_square && !is_better_stored(read.ref))))

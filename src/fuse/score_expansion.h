@@ -21,6 +21,8 @@ struct DataFlow {
   // A matmul's operand with three dimensions.
   Tensor batch(ValueId id) const;
   const LoopNest* map_of(BufferId buffer) const;
+  // Whether the operation reads a map whose definition gives the same values at that position.
+  bool may_paste(const Op& read, int position) const;
   const Matmul* matmul_of(BufferId buffer) const;
   // The read or load of which a map is a copy, or a cast between floats.
   const Op* source_of(BufferId buffer) const;
