@@ -6,7 +6,6 @@ chunk's gradients, as if the loss's own were 1, and the backward only scales the
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -15,17 +14,14 @@ from torch import fx
 
 from ferrite import _torch_private
 from ferrite._options import Options
+from ferrite._rewrites.loss_heads import Head, head_at, transposes
 from ferrite._rewrites.row_regions import (
     ALONG_ROWS,
     PRODUCTS,
     REDUCTIONS,
     RESHAPES,
     SLICES,
-    RowRegion,
     example,
-    is_linear,
-    is_pure,
-    made_from,
     shape_of,
 )
 
@@ -47,7 +43,7 @@ def chunk(graph: fx.Graph, options: Options) -> int:
     for product in [x for op in PRODUCTS for x in graph.find_nodes(op="call_function", target=op)]:
         # An earlier head may have taken it.
         chunks = _chunks_for(product, "chunked_loss" in options.enable) if product.users else 1
-        head = _head_at(product) if chunks > 1 else None
+        head = head_at(product) if chunks > 1 else None
         if head is not None:
             _Chunking(head, chunks).apply()
             count += 1
@@ -74,157 +70,8 @@ def _chunks_for(product: Any, is_forced: bool) -> int:
     return min(rows // max(depth, _FEWEST_ROWS), _MOST_CHUNKS)
 
 
-@dataclass
-class _Head:
-    region: RowRegion
-    # The nodes whose values later work needs: those of the region that have a number for each row,
-    # products of its rows, and sums over them.
-    results: list[fx.Node]
-    of_loss: fx.Node | None  # the gradient that all the region's are multiples of
-    gradients: set[fx.Node]  # all that is made from that one
-    early: list[fx.Node]  # what the chunks need of the rest of the graph
-
-
-def _head_at(product: fx.Node) -> _Head | None:
-    if not is_pure(product) or product.kwargs:
-        return None
-    if product.target is aten.addmm.default and example(product.args[0]).dim() != 1:
-        return None
-    region = RowRegion(product)
-    results = _results_of(region)
-    if not results or region.width in (region.rows, region.all_rows):
-        return None
-    inputs = product.graph.find_nodes(op="placeholder")
-    backward = made_from([x for x in inputs if _torch_private.is_incoming_gradient(x)])
-    inside = region.nodes | set(results) | {x for r in results for x in _transposes(r, region)}
-    later = made_from([product])
-    of_loss = None
-    if not backward.isdisjoint(inside):
-        of_loss = _gradient_of_loss(inside, backward, later)
-        # Before a loss scale is applied, most of the logits' gradients would vanish in fp16.
-        if of_loss is None or example(product).dtype == torch.float16:
-            return None
-    gradients = made_from([of_loss]) if of_loss is not None else set()
-    early = _needs(inside, of_loss)
-    if (
-        not all(is_linear(x, gradients) for x in region.nodes & gradients)
-        or not all(_can_assemble(x, region, inside, gradients) for x in results)
-        or not (later - gradients).isdisjoint(early)
-        or not all(is_pure(x) or x < product for x in early)
-        or not _fits_shift(region, results, gradients)
-    ):
-        return None
-    return _Head(region, results, of_loss, gradients, early)
-
-
-def _can_assemble(
-    result: fx.Node, region: RowRegion, inside: set[fx.Node], gradients: set[fx.Node]
-) -> bool:
-    """Whether its value can be put together from the chunks', after the last of them."""
-    if not example(result).is_contiguous():
-        return False
-    operands = [x for x in result.args if isinstance(x, fx.Node)]
-    return result in region.nodes or (
-        inside.isdisjoint(result.users)
-        and sum(x in inside for x in operands) == 1
-        and sum(x in gradients for x in operands) <= 1
-    )
-
-
-def _transposes(result: fx.Node, region: RowRegion) -> list[fx.Node]:
-    sources = result.all_input_nodes
-    return [x for x in sources if x.target is aten.t.default and x.args[0] in region.nodes]
-
-
-def _results_of(region: RowRegion) -> list[fx.Node] | None:
-    """None if anything needs the whole of a wide node."""
-    results = set()
-    for node in region.nodes:
-        for user in node.users.keys() - region.nodes:
-            if not region.is_wide(node):
-                results.add(node)
-            elif example(node).dim() != 2:
-                return None
-            elif user.target is aten.t.default and all(_is_product(x, user, 0) for x in user.users):
-                results.update(user.users)
-            elif _is_product(user, node, 0) or _is_product(user, node, 1) or _sums_rows(user):
-                results.add(user)
-            else:
-                return None
-    return sorted(results)
-
-
-def _is_product(node: fx.Node, operand: fx.Node, side: int) -> bool:
-    return (
-        node.target is aten.mm.default and node.args[side] is operand and shape_of(node) is not None
-    )
-
-
-def _sums_rows(node: Any) -> bool:
-    return node.target is aten.sum.dim_IntList and list(node.args[1]) == [0] and not node.kwargs
-
-
-def _gradient_of_loss(
-    inside: set[fx.Node], backward: set[fx.Node], later: set[fx.Node]
-) -> fx.Node | None:
-    """The earliest number that the gradients inside are linear in. It is likeliest to be 1."""
-    frontier = {x for node in inside for x in node.all_input_nodes if x in backward} - inside
-    found = None
-    while frontier:
-        latest = max(frontier)
-        if len(frontier) == 1 and shape_of(latest) == ():
-            found = latest
-        others = set(latest.all_input_nodes) - backward
-        if not is_linear(latest, backward) or not later.isdisjoint(others):
-            break
-        frontier = (frontier | set(latest.all_input_nodes)) - others - {latest}
-    return found
-
-
-def _needs(inside: set[fx.Node], of_loss: fx.Node | None) -> list[fx.Node]:
-    """The other nodes that those need, back to the first of them."""
-    first, needed, waiting = min(inside), set(), list(inside)
-    while waiting:
-        for source in waiting.pop().all_input_nodes:
-            is_new = source not in needed and source not in inside and source is not of_loss
-            if is_new and source > first:
-                needed.add(source)
-                waiting.append(source)
-    return sorted(needed)
-
-
-def _fits_shift(region: RowRegion, results: list[fx.Node], gradients: set[fx.Node]) -> bool:
-    """Only the kept rows are computed, so the others must be unused, or have gradients of zero."""
-    if region.shift is None:
-        return True
-
-    def has_all_rows(node: fx.Node) -> bool:
-        return region.rows_of(node) == region.all_rows
-
-    sources = [
-        x
-        for result in results
-        for x in (
-            [result]
-            if result in region.nodes
-            else [*result.args, *(t.args[0] for t in _transposes(result, region))]
-        )
-        if x in region.nodes
-    ]
-    given = {x for node in region.nodes for x in node.all_input_nodes} - region.nodes
-    return (
-        all(x in gradients and region.is_wide(x) for x in filter(has_all_rows, sources))
-        and all(region.rows_of(x) == region.rows for x in given & gradients)
-        and all(
-            x.target is aten.slice_backward.default
-            or all(has_all_rows(y) for y in gradients.intersection(x.all_input_nodes))
-            for x in filter(has_all_rows, region.nodes & gradients)
-        )
-    )
-
-
 class _Chunking:
-    def __init__(self, head: _Head, chunks: int) -> None:
+    def __init__(self, head: Head, chunks: int) -> None:
         self._head, self._region = head, head.region
         self._graph = head.region.product.graph
         self._model = head.region.product  # whose source lines the new nodes get
@@ -252,10 +99,8 @@ class _Chunking:
             wholes = {result: self._whole(result, made) for result, made in pieces.items()}
         for result, whole in wholes.items():
             self._replace(result, whole)
-        transposes = [x for result in head.results for x in _transposes(result, region)]
-        for node in sorted(
-            {*region.nodes, *head.results, *transposes, *self._unscaled}, reverse=True
-        ):
+        turned = [x for result in head.results for x in transposes(result, region)]
+        for node in sorted({*region.nodes, *head.results, *turned, *self._unscaled}, reverse=True):
             if not node.users:
                 self._graph.erase_node(node)
 
@@ -313,7 +158,7 @@ class _Chunking:
         region, rows = self._region, self._bounds[1] - self._bounds[0]
         shape = [rows, region.width if region.is_wide(node) else 1]
         self._model = node
-        if node is region.product:
+        if node.target in PRODUCTS:
             *bias, x, weight = node.args
             return self._call(node.target, *bias, self._rows(x, example(x).size(1)), weight)
         if node.target in (aten.new_zeros.default, aten.zeros.default):
