@@ -27,6 +27,10 @@ def picked(logits, labels):
     return -logits.log_softmax(-1).gather(-1, labels[..., None])
 
 
+def soft(labels):
+    return (labels[..., None] * torch.arange(WORDS, device=labels.device)).sin().softmax(-1)
+
+
 def with_z_loss(logits, labels):
     return loss_of(logits, labels) + 0.1 * logits.logsumexp(-1).square().mean()
 
@@ -39,6 +43,8 @@ LOSSES = {
     "z_loss": with_z_loss,
     "by_hand": lambda y, labels: (picked(y, labels)[..., 0] * (labels > 9)).sum(),
     "perplexity": lambda y, labels: loss_of(y / 8, labels).exp(),
+    "soft_labels": lambda y, labels: F.cross_entropy(y.flatten(0, 1), soft(labels).flatten(0, 1)),
+    "squares": lambda y, labels: (y - soft(labels)).square().mean(),
     "all_ignored": lambda y, labels: loss_of(y, labels * 0),
 }
 WHOLE = {

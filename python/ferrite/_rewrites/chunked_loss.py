@@ -14,7 +14,7 @@ from torch import fx
 
 from ferrite import _torch_private
 from ferrite._options import Options
-from ferrite._rewrites.loss_heads import Head, head_at, transposes
+from ferrite._rewrites.loss_heads import SUMS, Head, head_at, transposes
 from ferrite._rewrites.row_regions import (
     ALONG_ROWS,
     PRODUCTS,
@@ -189,11 +189,10 @@ class _Chunking:
         self._model = result
         if result in self._region.nodes:
             return self._parts[result]
-        if result.target is aten.sum.dim_IntList:
+        if result.target in SUMS:
+            target = aten.sum.default if result.target is aten.mean.default else result.target
             wide = torch.promote_types(example(result).dtype, torch.float32)
-            return self._call(
-                result.target, self._parts[result.args[0]], *result.args[1:], dtype=wide
-            )
+            return self._call(target, self._parts[result.args[0]], *result.args[1:], dtype=wide)
         left, right = result.args
         if not self._is_summed(result):
             return self._call(aten.mm.default, self._parts[left], self._outside(right))
@@ -213,8 +212,11 @@ class _Chunking:
 
     def _whole(self, result: fx.Node, pieces: list[fx.Node]) -> fx.Node:
         self._model = result
-        if result.target is aten.sum.dim_IntList and result not in self._region.nodes:
-            return reduce(lambda a, b: self._call(aten.add.Tensor, a, b), pieces)
+        if result.target in SUMS and result not in self._region.nodes:
+            total = reduce(lambda a, b: self._call(aten.add.Tensor, a, b), pieces)
+            if result.target is not aten.mean.default:
+                return total
+            return self._call(aten.div.Scalar, total, example(result.args[0]).numel())
         if self._is_summed(result):
             return pieces[-1]
         whole, shift = self._call(aten.cat.default, pieces), self._region.shift

@@ -18,6 +18,8 @@ from ferrite._rewrites.row_regions import (
 
 aten = torch.ops.aten
 
+SUMS = (aten.sum.default, aten.mean.default, aten.sum.dim_IntList)
+
 
 @dataclass
 class Head:
@@ -73,6 +75,7 @@ def _can_assemble(
         inside.isdisjoint(result.users)
         and sum(x in inside for x in operands) == 1
         and sum(x in gradients for x in operands) <= 1
+        and (result.target is not aten.mean.default or result not in gradients)
     )
 
 
@@ -88,11 +91,13 @@ def _results_of(region: RowRegion) -> list[fx.Node] | None:
         for user in node.users.keys() - region.nodes:
             if not region.is_wide(node):
                 results.add(node)
+            elif _is_sum(user):
+                results.add(user)
             elif example(node).dim() != 2:
                 return None
             elif user.target is aten.t.default and all(_is_product(x, user, 0) for x in user.users):
                 results.update(user.users)
-            elif _is_product(user, node, 0) or _is_product(user, node, 1) or _sums_rows(user):
+            elif _is_product(user, node, 0) or _is_product(user, node, 1):
                 results.add(user)
             else:
                 return None
@@ -105,8 +110,11 @@ def _is_product(node: fx.Node, operand: fx.Node, side: int) -> bool:
     )
 
 
-def _sums_rows(node: Any) -> bool:
-    return node.target is aten.sum.dim_IntList and list(node.args[1]) == [0] and not node.kwargs
+def _is_sum(node: Any) -> bool:
+    """Of everything, or over the rows."""
+    if node.target not in SUMS or node.kwargs or not example(node).is_floating_point():
+        return False
+    return len(node.args) == 1 or (example(node.args[0]).dim(), node.args[1]) == (2, [0])
 
 
 def _gradient_of_loss(
