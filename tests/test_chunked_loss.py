@@ -36,8 +36,8 @@ def with_z_loss(logits, labels):
 
 
 LOSSES = {
-    "mean": loss_of,
     "shifted": lambda y, labels: loss_of(y[:, :-1].contiguous(), labels[:, 1:]),
+    "mean": loss_of,
     "smoothed": lambda y, labels: loss_of(y, labels, label_smoothing=0.1),
     "capped": lambda y, labels: loss_of(3 * torch.tanh(y / 3), labels, reduction="sum") / 5,
     "z_loss": with_z_loss,
@@ -59,19 +59,18 @@ def head(loss):
     return lambda x, weight, bias, labels: loss(F.linear(x, weight, bias), labels)
 
 
-def quick_first(names, count):
-    return [
-        x if i < count else pytest.param(x, marks=pytest.mark.long) for i, x in enumerate(names)
-    ]
+def quick_first(names):
+    first, *rest = names
+    return [first, *(pytest.param(x, marks=pytest.mark.long) for x in rest)]
 
 
-@pytest.mark.parametrize("name", quick_first(LOSSES, 2))
+@pytest.mark.parametrize("name", quick_first(LOSSES))
 def test_a_loss_and_its_gradients_are_taken_in_chunks(name, device):
     report = check_calls(head(LOSSES[name]), [operands()], device=device, options=CHUNKED)
     assert report.rewrites["chunked_loss"] == 1
 
 
-@pytest.mark.parametrize("name", quick_first(WHOLE, 1))
+@pytest.mark.parametrize("name", quick_first(WHOLE))
 def test_a_head_stays_whole_unless_one_number_scales_its_gradients(name, device):
     report = check_calls(head(WHOLE[name]), [operands()], device=device, options=CHUNKED)
     assert not report.rewrites.get("chunked_loss")

@@ -65,7 +65,7 @@ def operands(m=72, n=256, k=72):
 
 @pytest.mark.parametrize(
     "name",
-    long_but_for(EPILOGUES, "bias_gelu", "joined", "rotated", "bias_gradient", "row_statistics"),
+    long_but_for(EPILOGUES, "bias_gelu", "joined", "rotated", "bias_gradient"),
 )
 def test_an_epilogue_joins_the_matmul(name, device):
     assert_one_matmul(assert_generated_accurately(with_epilogue(name), operands(), device))
@@ -111,7 +111,7 @@ def first_with(text):
     return lambda names: next((x for x in names if text in x), names[0])
 
 
-@pytest.mark.parametrize("layout", long_but_for(["nt", "nn", "tn", "tt"], "tn"))
+@pytest.mark.parametrize("layout", long_but_for(["nt", "nn", "tn", "tt"]))
 def test_the_loop_for_gpus_without_wgmma(layout, device):
     a, b, other = (halves(2, 136, 136) for _ in range(3))
     a, b, other = (x.mT if layout[i] == "t" else x for x, i in ((a, 0), (b, 1), (other, 1)))
@@ -431,6 +431,16 @@ def test_products_that_are_not_only_added_keep_their_own_sums(device):
     sources = generated_sources(assert_generated_accurately(program, arguments, device))
     assert len(sources) == 2
     assert not any("addend_steps" in x for x in sources)
+
+
+@pytest.mark.long
+def test_products_that_are_added_and_then_reduced_share_their_sums(device):
+    def program(a, b, c, d, e, f):
+        return ((a @ b + c @ d + e @ f) / 16).softmax(-1)
+
+    arguments = [halves(*x) for k in (16, 24, 72) for x in ((72, k), (k, 80))]
+    sources = generated_sources(assert_generated_accurately(program, arguments, device))
+    assert sorted("addend_steps" in x for x in sources) == [False, True]
 
 
 def routed(x, order, is_dropped, weights, ends):

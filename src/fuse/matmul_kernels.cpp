@@ -21,7 +21,7 @@
 namespace ferrite {
 namespace {
 
-constexpr size_t kMostJoinedMatmuls = 4;
+constexpr size_t kMostJoinedMatmuls = 4, kMostPairedHosts = 3;
 
 bool have_common_buffer(const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
   return std::ranges::find_first_of(a, b) != a.end();
@@ -163,14 +163,26 @@ class TiledMatmulGenerator {
     const std::vector<Host> hosts = hosts_for(reader);
     if (hosts.empty()) return false;
     const LoopNest guest = steps_[reader].nest();
-    // A target takes two products side by side if they share an operand, or are only added.
-    if (hosts.size() > 1 && !hosts[0].grouped && !hosts[1].grouped) {
-      const auto [first, second] = std::minmax(hosts[0].position, hosts[1].position);
-      const std::optional<LoopNest> both = with_second_product(hosts[0].nest, hosts[1].nest);
-      if (both && try_reader({*both}, guest, {first, second, reader})) return true;
+    for (size_t first = 0; first < std::min(hosts.size(), kMostPairedHosts); ++first) {
+      for (size_t second = first + 1; second < std::min(hosts.size(), kMostPairedHosts); ++second) {
+        if (try_pair(hosts[first], hosts[second], guest, reader)) return true;
+      }
     }
     return std::ranges::any_of(
         hosts, [&](const Host& host) { return try_reader(host, guest, {host.position, reader}); });
+  }
+
+  // A target takes two products side by side if they share an operand, or are only added.
+  bool try_pair(const Host& a, const Host& b, const LoopNest& guest, int reader) {
+    const auto both = a.grouped || b.grouped ? std::nullopt : with_second_product(a.nest, b.nest);
+    if (!both) return false;
+    const std::vector<int> positions{std::min(a.position, b.position),
+                                     std::max(a.position, b.position), reader};
+    if (try_reader({*both}, guest, positions)) return true;
+    if (target_info_.is_tiled(steps_[reader].device) || std::getenv("GEMM_NOSUM")) return false;
+    const std::optional<PeeledReader> parts = peel_sum_of_products(program_, *both, guest);
+    return parts && try_epilogue({*both}, with_reader(program_, *both, parts->map), positions,
+                                 {parts->rest});
   }
 
   std::optional<LoopNest> whole_nest_at(int position) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fuse/matmul_statistics.h"
 #include "fuse/merge.h"
 #include "ir/axes.h"
 #include "ir/unroll.h"
@@ -139,6 +140,37 @@ std::optional<PeeledReader> peel_stored_elements(const LoopNest& host, const Loo
                                                                 .ref = body[*holder].ref,
                                                                 .stored = body[*holder].stored}));
   }
+  parts = {normalized(parts.map), normalized(pruned(parts.rest))};
+  return offsets_read(host, parts.rest).empty() ? std::optional(parts) : std::nullopt;
+}
+
+std::optional<PeeledReader> peel_sum_of_products(Program& program, const LoopNest& host,
+                                                 const LoopNest& reader) {
+  const Body& body = reader.body;
+  const auto is_product = [&](OpId id) {
+    const Op& load = body[id];
+    const auto feeds = [&](const Op& store) { return store.writes() && store.ref == load.ref; };
+    return load.kind == OpKind::Load && load.inputs().empty() &&
+           std::ranges::any_of(host.body, feeds);
+  };
+  const auto sum = std::ranges::find_if(body, [&](const Op& op) {
+    return op.kind == OpKind::Add && is_product(op.args[0]) && is_product(op.args[1]);
+  });
+  if (!reader.has_inner() || sum == body.end()) return std::nullopt;
+  const auto sum_id = static_cast<OpId>(sum - body.begin());
+  Op access = body[sum->args[0]];
+  const TensorType type = program.type_of(access.ref);
+  if (access.index != body[sum->args[1]].index || product(reader.extents) != type.elements())
+    return std::nullopt;
+  access.ref = add_buffer(program, type.device, type.dtype, type.elements());
+
+  PeeledReader parts{{reader.extents, reader.rank(), {}}, {reader.extents, reader.outer_rank, {}}};
+  Copier to_rest(body, parts.rest.axes());
+  for (OpId id = 0; id < body.size(); ++id)
+    to_rest.bind(id, parts.rest.body.add(id == sum_id ? access : to_rest.translate(id)));
+  access.kind = OpKind::Store;
+  access.args[0] = Copier(body, parts.map.axes()).copy(sum_id, parts.map.body);
+  parts.map.body.add(access);
   parts = {normalized(parts.map), normalized(pruned(parts.rest))};
   return offsets_read(host, parts.rest).empty() ? std::optional(parts) : std::nullopt;
 }

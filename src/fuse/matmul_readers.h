@@ -24,4 +24,9 @@ struct PeeledReader {
 };
 std::optional<PeeledReader> peel_stored_elements(const LoopNest& host, const LoopNest& reader);
 
+// Likewise where it adds two of the host's products and needs them no further, as a norm's backward
+// does. The sum gets a new buffer.
+std::optional<PeeledReader> peel_sum_of_products(Program& program, const LoopNest& host,
+                                                 const LoopNest& reader);
+
 }  // namespace ferrite

@@ -58,16 +58,16 @@ def unpin(partition: _torch_private.Partition, _: Options) -> int:
 
 
 def _chunks_for(product: Any, is_forced: bool) -> int:
-    """A chunk is no smaller than the weight, whose gradient now exists beside it."""
+    """The weight's gradient now exists beside a chunk, so the logits must be twice its size."""
     shapes = [shape_of(x) for x in (product, product.args[-2])]
     if shapes[0] is None or shapes[1] is None or _torch_private.autograd_origin(product)[1]:
         return 1
     (rows, width), depth = shapes[0], shapes[1][1]
     if is_forced:
         return min(rows, _MOST_CHUNKS) if width > depth else 1
-    if rows * width < _FEWEST_LOGITS or width < 8 * depth:
+    if rows * width < _FEWEST_LOGITS or width < 8 * depth or rows < 2 * depth:
         return 1
-    return min(rows // max(depth, _FEWEST_ROWS), _MOST_CHUNKS)
+    return min(rows // _FEWEST_ROWS, _MOST_CHUNKS)
 
 
 class _Chunking:

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include <cstdlib>
 #include "codegen/access.h"
 #include "targets/cuda/matmul/gemm_nest.h"
 #include "targets/cuda/matmul/mma_loop.h"
@@ -48,7 +47,7 @@ bool may_beat_library_alone(const LoopNest& nest, const GemmNest& gemm) {
   const DType type = nest.body[gemm.dots[0]].stored;
   if (gemm.groups || type == DType::I8) return true;
   return is_half(type) && product(nest.extents).is_constant() &&
-         (nest.extents[kDepthAxis].constant() <= kLongestPlainDepth || std::getenv("GEMM_PLAIN"));
+         nest.extents[kDepthAxis].constant() <= kLongestPlainDepth;
 }
 
 // How far the matmuls are above the least size that is worth a kernel.

@@ -28,7 +28,7 @@ struct TileForm {
 constexpr std::array kTileForms{
     TileForm{128, 256, 64, 1.0},         TileForm{128, 192, 64, 1.025},
     TileForm{128, 128, 128, 1.045},      TileForm{256, 128, 128, 1.02},
-    TileForm{128, 128, 64, 1.1},         TileForm{64, 256, 64, 1.065},
+    TileForm{128, 128, 64, 1.1},         TileForm{64, 256, 64, 1.17},
     TileForm{64, 128, 64, 1.4},          TileForm{256, 128, 128, 2.0, false},
     TileForm{128, 128, 128, 2.4, false}, TileForm{128, 128, 64, 2.5, false},
 };
