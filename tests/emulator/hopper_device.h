@@ -61,6 +61,9 @@ inline void ptx_store_box(const char* from, const TensorMap& map, unsigned x, un
   emulator::device.hopper->store_box(from, {&map, x, y, z});
 }
 
+inline constexpr auto& ptx_load_box_once = ptx_load_box;
+inline constexpr auto& ptx_store_box_once = ptx_store_box;
+
 inline void ptx_commit_copies() {}
 inline void ptx_await_copy_groups(int) {}
 

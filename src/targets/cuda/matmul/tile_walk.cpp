@@ -80,7 +80,8 @@ void open_tile_loop(GemmText& text, int period) {
   out.open("for (; ", counts_tiles ? "" : cat("tile < ", kernel.count(tile_count(text))),
            "; tile += ", period * clusters, ")");
   if (counts_tiles) advance_to_group(text);
-  out.line("const TilePlace place = place_tile<", kBandRows / cluster_rows(text), ">(",
+  out.line("const TilePlace place = place_tile<",
+           (std::getenv("GEMM_BAND") ? 1024 : kBandRows) / cluster_rows(text), ">(",
            counts_tiles ? "tile + down * across - group_end" : "tile", ", down, across);");
   out.line("const u32 batch = ", counts_tiles ? "next_group - 1" : "place.batch", ";");
   out.line("const u32 first_row = (place.row * ", cluster, " + rank) * ", text.shape.rows,

@@ -96,6 +96,20 @@ __device__ inline void ptx_load_box(char* to, const TensorMap& map, int x, int y
       : "memory");
 }
 
+//: kEvictFirst
+// The second-level cache's policy for what will not be wanted again, as createpolicy gives it.
+constexpr u64 kEvictFirst = 0x12f0000000000000;
+
+//: ptx_load_box_once
+__device__ inline void ptx_load_box_once(char* to, const TensorMap& map, int x, int y, int z,
+                                         u64* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(ptx_shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(ptx_shared_address(barrier)), "l"(kEvictFirst)
+      : "memory");
+}
+
 //: ptx_multicast_box
 // Likewise to the same place, and under the same barrier, in each block of the mask.
 __device__ inline void ptx_multicast_box(char* to, const TensorMap& map, int x, int y, int z,
@@ -148,6 +162,14 @@ __device__ inline void ptx_store_box(const char* from, const TensorMap& map, int
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
       "r"(x), "r"(y), "r"(z), "r"(ptx_shared_address(from))
+      : "memory");
+}
+
+//: ptx_store_box_once
+__device__ inline void ptx_store_box_once(const char* from, const TensorMap& map, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
+      "r"(x), "r"(y), "r"(z), "r"(ptx_shared_address(from)), "l"(kEvictFirst)
       : "memory");
 }
 
