@@ -12,9 +12,10 @@ from against_eager import (
     compile_whole,
     leaf,
 )
+from ferrite._triton import compiler
 from ferrite._triton.interpreter import Interpreter
 from internals import choosing
-from triton_offline import on_gpu
+from triton_offline import HOPPER, on_gpu
 from triton_plans import DOT_CASES, dot_launches_of
 
 # On a GPU a search would time the kernel against the library, which might win.
@@ -127,6 +128,13 @@ def test_it_trains(check):
 def test_the_accuracy_check_covers_it(check):
     options = ASCEND | {"check_accuracy": True}
     assert dots_in(check(activated, randn(20, 24), randn(24, 30), options=options)) == 1
+
+
+@long
+def test_triton_keeps_the_turns_that_programs_take_across_groups():
+    (text,) = {x.text for x in dot_launches_of("grouped") if "tl.dot" in x.text}
+    lines = compiler.compile_module(text, HOPPER).asm["ttgir"].splitlines()
+    assert "iter_args" in next(x for x in lines if "scf.for" in x)
 
 
 @long

@@ -63,7 +63,9 @@ class Walker {
     kernel_.line("columns = ", count(products_.columns));
     kernel_.line("start = turn");
     kernel_.line("turn = (turn + ", programs, " - rows * columns % ", programs, ") % ", programs);
-    open("tile", "start", "rows * columns", programs);
+    // Triton 3.6 drops the update of a variable that only gives an inner loop's bounds.
+    open("visit", "0", cat("(rows * columns + ", programs, " - 1 - start) // ", programs), "1");
+    kernel_.line("tile = start + visit * ", programs);
     find_rows_and_columns("tile", "rows", "columns");
   }
 
