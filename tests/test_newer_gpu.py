@@ -59,3 +59,55 @@ def test_a_package_loads_on_a_newer_gpu(tmp_path):
     assert all(".target sm_90" in x and ".entry fused_softmax" in x for x in images)
     with gpu_of(8, tmp_path), pytest.raises(RuntimeError, match="_90, but cpu here is sm_80"):
         ferrite.load(tmp_path / "both")
+
+
+class Program(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *operands):
+        return self.function(*operands)
+
+
+def capped_attention(q, k, v):
+    return (30 * torch.tanh(q @ k.mT / 240)).softmax(-1) @ v
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("function", "shapes", "instruction"),
+    [
+        (lambda x, w: (x @ w).relu(), [(128, 64), (64, 128)], "max"),
+        (capped_attention, [(1, 1, 128, 64)] * 3, "mma.sync"),
+    ],
+    ids=["matmul", "attention"],
+)
+def test_hoppers_own_kernels_have_portable_stand_ins(tmp_path, function, shapes, instruction):
+    operands = tuple(randn(shape).bfloat16() for shape in shapes)
+    program = torch.export.export(Program(function), operands)
+    with emulated_gpu(), ferrite.explain() as report:
+        ferrite.export(program, tmp_path / "model", {"search": "none", "enable": "matmul_kernel"})
+        got = ferrite.load(tmp_path / "model")(*operands)
+    assert any("wgmma" in kernel.source for kernel in report.kernels)
+    want = function(*(x.float() for x in operands))
+    torch.testing.assert_close(got.float(), want, atol=0.02, rtol=0.01)
+    with gpu_of(10, tmp_path):
+        ferrite.load(tmp_path / "model")
+    images = (tmp_path / "images").read_text()
+    assert instruction in images
+    assert "wgmma" not in images
+
+
+@pytest.mark.long
+def test_a_generated_matmul_leaves_other_sizes_to_the_library(tmp_path):
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU()).bfloat16()
+    rows = {0: torch.export.Dim("rows", min=100, max=5000)}
+    program = torch.export.export(model, (randn(128, 64).bfloat16(),), dynamic_shapes=(rows,))
+    options = {"search": "none", "enable": "matmul_kernel", "ptx": False}
+    with emulated_gpu(), torch.no_grad():
+        ferrite.export(program, tmp_path / "model", options)
+        loaded = ferrite.load(tmp_path / "model")
+        for count in (128, 101, 4500):
+            x = randn(count, 64).bfloat16()
+            torch.testing.assert_close(loaded(x), model(x), atol=0.01, rtol=0.01)

@@ -21,6 +21,10 @@ class Target : public Backend {
  public:
   virtual const Chip& chip() const = 0;
 
+  // The same device without the instructions that later ones lack. Null if no later one could run
+  // its kernels.
+  virtual std::shared_ptr<Target> portable() const { return nullptr; }
+
   // Why an operator that is lowered to this nest should run through PyTorch instead, if it should.
   virtual std::optional<std::string> reason_to_decline(const LoopNest& /*nest*/) const {
     return {};

@@ -64,9 +64,11 @@ void collect_launches(const Compiled& compiled, const Device& device,
     if (matmul != nullptr && matmul->epilogue) add(matmul->epilogue->kernel);
     const auto* fused = std::get_if<FusedCall>(&instruction.work);
     if (fused == nullptr) return;
+    std::ranges::for_each(fused->unfused, visit);
+    // A kernel that needs its guards is kept only for the sizes at which it was run.
+    if (fused->eligibility.needs_guards) return;
     add(fused->kernel);
     std::ranges::for_each(fused->sequels, add);
-    std::ranges::for_each(fused->unfused, visit);
   };
   std::ranges::for_each(executable.instructions, visit);
   for (const Compiled& subgraph : compiled.subgraphs)
@@ -102,17 +104,15 @@ void add_specialization(package::Manifest& manifest, const Compiled& compiled, F
                                           : target->chip().name});
   }
   Executable executable = compiled.executor->snapshot();
-  made.executable = stored_bytes(executable, is_findable, manifest);
-  manifest.specializations.push_back(made);
   for (size_t i = 0; i < compiled.targets.size() && !nvrtc.empty(); ++i) {
     const auto& [device, target, guard] = compiled.targets[i];
     const int capability = target->compute_capability();
     if (capability == 0) continue;
     replace_cubins_by_ptx(executable, device, nvrtc, capability, framework.host(device));
     made.platforms[i].architecture = package::ptx_architecture(capability);
-    made.executable = stored_bytes(executable, is_findable, manifest);
-    manifest.specializations.push_back(made);
   }
+  made.executable = stored_bytes(std::move(executable), is_findable, manifest);
+  manifest.specializations.push_back(std::move(made));
 }
 
 }  // namespace ferrite

@@ -13,7 +13,7 @@ using Sources = std::vector<std::pair<int, std::string>>;
 
 // Builds all that any run of the graph may need, and adds it to the manifest. `example` has typical
 // values of some symbols. Throws a UserError if a step could not run in another process.
-// Unless the path `nvrtc` is empty, a GPU's specialization is followed by the same as PTX.
+// Unless the path `nvrtc` is empty, a GPU's kernels are stored as PTX; its target must be portable.
 void add_specialization(package::Manifest& manifest, const Compiled& compiled, Framework& framework,
                         const std::map<int, int64_t>& example, std::vector<Expr> conditions,
                         const Sources& sources, const IsFindable& is_findable,

@@ -33,6 +33,7 @@ cpu::Isa isa_named(const std::string& name) {
 void bind_targets(nb::module_& module) {
   using Path = std::filesystem::path;  // converted in the file system's encoding
   nb::class_<Target>(module, "Target")
+      .def("portable", &Target::portable)
       .def(
           "build",
           [](const Target& target, const std::string& text) { return target.build(text).size(); },

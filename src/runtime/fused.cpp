@@ -37,14 +37,15 @@ class FusedRunner final : public Runner {
   }
 
  private:
-  bool is_eligible(const Frame& frame) const {
+  bool is_eligible(Frame& frame) const {
     if (evaluate(call_.eligibility.surplus, frame.symbols()) < 0) return false;
     return !call_.eligibility.needs_guards ||
            std::ranges::all_of(
-               launches_, [&](const KernelCall* launch) { return passes_guards(*launch, frame); });
+               launches_, [&](const KernelCall* launch) { return can_launch(*launch, frame); });
   }
 
-  bool passes_guards(const KernelCall& launch, const Frame& frame) const {
+  // With no compiler, such a kernel has only the variants that ran before it was stored.
+  bool can_launch(const KernelCall& launch, Frame& frame) const {
     const auto& [kernel, buffers, symbols, batch] = launch;
     Words<int64_t> values(symbols.size());
     Words<void*> pointers(buffers.size());
@@ -52,7 +53,10 @@ class FusedRunner final : public Runner {
                            [&](int symbol) { return frame.symbols()[symbol]; });
     std::ranges::transform(buffers, pointers.span().begin(),
                            [&](BufferId buffer) { return frame.data(buffer); });
-    return kernels_[kernel]->passes_guards(values.span(), pointers.span());
+    const Kernel& guarded = *kernels_[kernel];
+    return guarded.passes_guards(values.span(), pointers.span()) &&
+           (runtime_.tuner ||
+            guarded.holds_variant(values.span(), pointers.span(), frame.stream(runtime_.device)));
   }
 
   // Sizes between two powers of two share a choice.

@@ -65,6 +65,12 @@ bool Kernel::is_prepared(std::span<const int64_t> symbols, std::span<void* const
   return find(slot_of(symbols, buffers)) != nullptr;
 }
 
+bool Kernel::holds_variant(std::span<const int64_t> symbols, std::span<void* const> buffers,
+                           void* stream) const {
+  const Variant* const found = find(slot_of(symbols, buffers));
+  return found != nullptr && found->fits(stream);
+}
+
 void Kernel::launch(std::span<const int64_t> symbols, std::span<void* const> buffers, void* stream,
                     Host& host) {
   FERRITE_ASSERT(buffers.size() >= code_.buffer_count, name());

@@ -41,6 +41,10 @@ class Kernel {
   // Whether a launch would find its variant made. With no buffers, they are taken to be aligned.
   bool is_prepared(std::span<const int64_t> symbols, std::span<void* const> buffers) const;
 
+  // Whether it would find one that assumes all that it may, and that the stream can run.
+  bool holds_variant(std::span<const int64_t> symbols, std::span<void* const> buffers,
+                     void* stream) const;
+
   bool passes_guards(std::span<const int64_t> symbols, std::span<void* const> buffers) const {
     return guards_.check(symbols, buffers) == Facts{true, true, true};
   }

@@ -35,8 +35,7 @@ def _settings_for(options: Mapping[str, Any] | None, device: torch.device) -> Op
         raise ValueError("Ferrite's option check_accuracy does not apply to a package")
     if not settings.freeze and shared.get("freeze") is not None:
         raise ValueError('an export always freezes; disable=["constant_folding"] folds nothing')
-    # A generated matmul would be built for one GPU alone, and a package must load on newer ones.
-    disabled = settings.disable | {"trace_cache", "matmul_kernel"}
+    disabled = settings.disable | {"trace_cache"}
     # The plan allows capture, which `load` then turns on or leaves off.
     return replace(settings, freeze=True, capture=True, tune_ahead=False, disable=disabled, isa=isa)
 
@@ -115,16 +114,18 @@ class PackageBuilder:
         self._written |= traced.written
         first = len(self._program.inputs)
         weights.check_separate({i - first for i in traced.written if i >= first})
-        parts = (
-            graph.example_sizes,
-            conditions,
-            self._stored.sources_for(traced),
-            framework.has_operator,
-        )
+
+        def parts_of(compiled: _core.Program) -> tuple[Any, ...]:
+            sources = self._stored.sources_for(traced, compiled)
+            return graph.example_sizes, conditions, sources, framework.has_operator
+
+        parts = parts_of(graph.program())
         # Into a manifest that is dropped, so that the run finds every kernel tuned.
         graph.program().add_to(_core.Manifest(), *parts)
         self._choose_libraries(trace, traced)
-        graph.program().add_to(self._manifest, *parts, self._nvrtc)
+        graph.program().add_to(self._manifest, *parts)
+        if self._nvrtc and (portable := graph.program_for_later_gpus()):
+            portable.add_to(self._manifest, *parts_of(portable), self._nvrtc)
         self.specializations += 1
 
     def _choose_libraries(self, trace: Trace, traced: Traced) -> None:

@@ -19,9 +19,9 @@ class StoredWeights:
         self.written: set[int] = set()  # by number
         self._folded: defaultdict[Any, list[int]] = defaultdict(list)  # by layout and checksum
 
-    def sources_for(self, traced: Traced) -> list[tuple[int, bytes]]:
+    def sources_for(self, traced: Traced, compiled: _core.Program) -> list[tuple[int, bytes]]:
         """For each input of the compiled graph, its tensor's number and what packs that."""
-        compiled, own = traced.graph.program(), self._program.weights
+        own = self._program.weights
         first = len(self._program.inputs)
         named = dict(enumerate(zip(own.names, own.tensors, strict=True), first))
         for constant in traced.graph.constants:

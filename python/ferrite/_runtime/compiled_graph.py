@@ -67,6 +67,15 @@ class CompiledGraph:
 
         build_ahead.start(build)
 
+    def program_for_later_gpus(self) -> _core.Program | None:
+        """None if it runs on no GPU. No timing here can choose a matmul for them."""
+        settings = replace(self.settings, disable=self.settings.disable | {"matmul_kernel"})
+        graph, objects, by_device = self._parts()
+        portable = {device: x for device, own in by_device.items() if (x := own.portable())}
+        if not portable:
+            return None
+        return replace(self, settings=settings)._planned(graph, objects, by_device | portable)
+
     def _parts(self) -> tuple[_core.Graph, list[Any], dict[torch.device, _core.Target]]:
         by_device = targets.targets_for(self.devices, self.settings)
         return _core.Graph.from_bytes(self.graph), list(map(_resolved, self.objects)), by_device

@@ -32,10 +32,18 @@ class CudaTarget final : public Target {
   // `gpu` is null for a target that only builds.
   CudaTarget(Hardware hardware, std::shared_ptr<const Gpu> gpu, const CudaLibraries& libraries)
       : hardware_(std::move(hardware)),
-        backend_(gpu ? std::make_unique<CudaBackend>(std::move(gpu), libraries.cublas) : nullptr),
+        gpu_(std::move(gpu)),
+        libraries_(libraries),
+        backend_(gpu_ ? std::make_unique<CudaBackend>(gpu_, libraries.cublas) : nullptr),
         nvrtc_(libraries.nvrtc, hardware_.architecture) {}
 
   const Chip& chip() const override { return hardware_.chip; }
+
+  std::shared_ptr<Target> portable() const override {
+    Hardware hardware = hardware_;
+    hardware.has_wgmma = false;
+    return std::make_shared<CudaTarget>(hardware, gpu_, libraries_);
+  }
 
   // Only a timing can promise that a kernel beats the library. On Blackwell's data centre chips,
   // mma.sync reaches too little of the tensor cores' peak to be worth timing.
@@ -142,6 +150,8 @@ class CudaTarget final : public Target {
   }
 
   Hardware hardware_;
+  std::shared_ptr<const Gpu> gpu_;
+  CudaLibraries libraries_;
   std::unique_ptr<CudaBackend> backend_;
   Nvrtc nvrtc_;
   mutable std::mutex loading_;
