@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn, randn
 from torch.export import Dim
 from torch.testing import assert_close
@@ -38,11 +39,11 @@ def load(path, device=None, libtorch=LIBTORCH):
     return model
 
 
-def run(model, *tensors):
+def run(model, *tensors, stream=None):
     capsules = [x if x is None else x.__dlpack__(max_version=(1, 0)) for x in tensors]
     inputs = (c_void_p * len(tensors))(*(x and _pointer_of(x, CAPSULE) for x in capsules))
     outputs = (c_void_p * library.ferrite_output_count(model))()
-    succeed(library.ferrite_run(model, inputs, len(inputs), outputs, len(outputs), None))
+    succeed(library.ferrite_run(model, inputs, len(inputs), outputs, len(outputs), stream))
     return [x and torch.from_dlpack(_capsule_of(x, CAPSULE, None)) for x in outputs]
 
 
@@ -137,3 +138,29 @@ def test_an_operator_that_needs_python_is_named_at_export_and_at_load(tmp_path):
     assert_close(ferrite.load(info.path)(x), x.histc(4, -1, 1))
     with pytest.raises(RuntimeError, match=r"runs only under Python.*aten\.histc\.default"):
         load(info.path)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.norm = nn.Linear(256, 512), nn.LayerNorm(512)
+
+    def forward(self, x):
+        heads = self.norm(F.gelu(self.up(x))).unflatten(-1, (8, 64)).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, is_causal=True) + 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@torch.no_grad()
+def test_a_gpus_work_runs_on_the_callers_stream(tmp_path):
+    model, x = Block().cuda().half(), randn(16, 512, 256).cuda().half()
+    loaded = load(ferrite.export(torch.export.export(model, (x,)), tmp_path / "model").path)
+    want, late, stream = model(x), torch.zeros_like(x), torch.cuda.Stream()
+    run(loaded, x)  # loading kernels may wait for the device
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(500_000_000)
+        late.copy_(x)
+    (got,) = run(loaded, late, stream=stream.cuda_stream)
+    stream.synchronize()
+    assert_close(got, want, atol=0.02, rtol=0.01)

@@ -111,3 +111,23 @@ def test_a_generated_matmul_leaves_other_sizes_to_the_library(tmp_path):
         for count in (128, 101, 4500):
             x = randn(count, 64).bfloat16()
             torch.testing.assert_close(loaded(x), model(x), atol=0.01, rtol=0.01)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_ptx_runs_on_a_gpu(tmp_path, monkeypatch):
+    def function(x, w):
+        y = (x @ w).tanh().view(2, 4, 512, 64)
+        return capped_attention(y, y, y).softmax(-1)
+
+    usual = _core.Program.add_to
+
+    def only_as_ptx(program, manifest, example, conditions, sources, is_findable, nvrtc=""):
+        kept = manifest if nvrtc else _core.Manifest()
+        usual(program, kept, example, conditions, sources, is_findable, nvrtc)
+
+    monkeypatch.setattr(_core.Program, "add_to", only_as_ptx)
+    operands = tuple(randn(shape).cuda().half() / 4 for shape in [(4096, 64), (64, 64)])
+    info = ferrite.export(torch.export.export(Program(function), operands), tmp_path / "model")
+    assert b"\x7fELF" not in info.path.read_bytes()
+    got = ferrite.load(info.path)(*operands)
+    torch.testing.assert_close(got, function(*operands), atol=1e-4, rtol=0.01)
