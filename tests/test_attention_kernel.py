@@ -291,6 +291,20 @@ def test_a_block_mask_is_made_without_the_whole_mask():
     assert peak_bytes(make, "cpu") < 2048 * 2048 / 4
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.long)]
+)
+def test_a_sink_takes_its_share_of_each_row(dtype):
+    def program(q, k, v, sinks):
+        i, j = (torch.arange(x.size(-2)) for x in (q, k))
+        scores = (q @ k.mT / 4).masked_fill(j >= i[:, None], -math.inf)
+        joined = torch.cat([sinks.expand(*scores.shape[:-1], 1), scores], -1)
+        return joined.softmax(-1)[..., 1:] @ v
+
+    call = [torch.randn(2, 3, 40, 16, dtype=dtype) for _ in range(3)]
+    assert fused(program, *call, torch.randn(3, 1, 1, dtype=dtype)).library_calls == []
+
+
 def masked_capped(q, k, v):
     i, j = (torch.arange(x.size(-2)) for x in (q, k))
     is_hidden = (j > i[:, None] + 20) | (i[:, None] == 3)

@@ -195,6 +195,39 @@ def test_heads_of_any_size(device, card, depth, width, dtype, launches):
 
 
 @long
+@pytest.mark.filterwarnings("ignore:return_lse is deprecated")
+@pytest.mark.parametrize("asked", [{"return_lse": True}, {"return_aux": AuxRequest(True, True)}])
+def test_the_other_arguments_of_flex_attention(device, asked):
+    if device == "cpu" and "return_aux" in asked:
+        pytest.skip("PyTorch refuses the greatest scores there")
+
+    def program(q, k, v):
+        options = {"BLOCK_M": 32, "ROWS_GUARANTEED_SAFE": True, "PRESCALE_QK": True}
+        result, rest = flex_attention(q, k, v, None, mask, -0.3, kernel_options=options, **asked)
+        statistics = [rest] if torch.is_tensor(rest) else [rest.lse, rest.max_scores.detach()]
+        return result, *(x.to(q.dtype) for x in statistics)
+
+    q, k, v = operands(140, 270, heads=2)
+    q = q.detach().repeat(2, 1, 1, 1).requires_grad_()  # so that the batch shares its keys
+    mask = create_block_mask(
+        lambda b, h, i, j: j < i + 9 + 99 * b, 2, 1, 140, 270, device, (128, 256)
+    )
+    fused(program, q, k, v, device=device)
+
+
+@long
+def test_a_block_mask_is_made_without_the_whole_mask(device):
+    def mask(b, h, i, j):
+        return (i >= j) & (ids[b, i] == ids[b, j])
+
+    length = 1100
+    ids = torch.rand(2, length, device=device).gt(0.99).cumsum(1)
+    make = partial(compile_whole(create_block_mask), mask, 2, None, length, length, device)
+    assert torch.equal(make().to_dense(), create_block_mask(*make.args).to_dense())
+    assert peak_bytes(make, device) < length * length / 4
+
+
+@long
 def test_operands_that_the_copy_engine_cannot_read(device):
     compiled = compile_whole(flex_attention, options=OPTIONS)
     memory = torch.randn(1 + 3 * 140 * 32, dtype=BF16, device=device)

@@ -139,12 +139,12 @@ class Replacement:
         found, options = site.found, self._options
         query, key, value = (self._operand(site, x) for x in (found.query, found.key, found.value))
         steps = self._steps(site)
-        if ascend.serves(site.device):
-            scale = _product_of_scales(steps) * found.query_scale * found.key_scale
-            return ascend.attention(query, key, value, scale, found, site.causal_mask is not None)
         if is_generated:
             sink = None if found.sink is None else self._operand(site, found.sink)
             return spelling.spelled_out(site, (query, key, value), steps, sink)
+        if ascend.serves(site.device):
+            scale = _product_of_scales(steps) * found.query_scale * found.key_scale
+            return ascend.attention(query, key, value, scale, found, site.causal_mask is not None)
         scores = _scores_after(steps, Scores(query, site.dtype))
         bias = scores.bias(found.zeroes_empty_rows, found.has_wide_scores)
         fused_query, filled, any_saturated = scores.query, None, None

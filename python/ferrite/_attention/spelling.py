@@ -20,25 +20,26 @@ def spelled_out(site: Site, operands: tuple[Any, Any, Any], steps: list[Step], s
         x.unsqueeze(2).expand(-1, -1, query.size(1) // x.size(1), -1, -1).flatten(1, 2)
         for x in others
     )
-    scores = query.matmul(key.transpose(2, 3)).float()
+    wide = torch.promote_types(site.dtype, torch.float32)
+    scores = query.matmul(key.transpose(2, 3)).to(wide)
     if found.query_scale * found.key_scale != 1:
         scores = scores * (found.query_scale * found.key_scale)
-    steps = [_with_tensor(step, scores, site.device) for step in steps]
+    steps = [_with_tensor(step, scores, site.device, wide) for step in steps]
     is_empty = None
     if site.masks and (found.zeroes_empty_rows or sink is not None):
         is_empty = _empty_rows(steps)
     for step in steps:
-        scores = _adjusted(scores, step, is_empty)
+        scores = _adjusted(scores, step, is_empty).to(wide)
     weights = scores.softmax(-1)
     if found.dropout:
         weights = dropout.dropped(weights, 4, found.dropout, site.device)
     result = weights.to(site.dtype).matmul(value)
     if sink is not None:
-        result = (result * _share_beside(sink.float(), scores.logsumexp(-1, True))).to(site.dtype)
+        result = (result * _share_beside(sink.to(wide), scores.logsumexp(-1, True))).to(site.dtype)
     return result if is_empty is None else result.masked_fill(is_empty, 0)
 
 
-def _with_tensor(step: Step, scores: Any, device: torch.device) -> Step:
+def _with_tensor(step: Step, scores: Any, device: torch.device, wide: torch.dtype) -> Step:
     """Any mask as a tensor that is added, or as one that says where to fill."""
     if step.source == StepSource.FUTURE:
         rows, keys = (torch.arange(scores.size(dim), device=device) for dim in (2, 3))
@@ -47,13 +48,13 @@ def _with_tensor(step: Step, scores: Any, device: torch.device) -> Step:
     elif step.kind in SCALES:
         return step
     elif step.kind == Adjust.ADD:
-        return step._replace(tensor=step.tensor.float() * step.number)
+        return step._replace(tensor=step.tensor.to(wide) * step.number)
     else:
         is_hidden = step.tensor if step.kind == Adjust.FILL_WHERE else step.tensor.logical_not()
         adds = step.kind == Adjust.ADD_UNLESS and step.number != -math.inf
     if not adds:
         return step._replace(kind=Adjust.FILL_WHERE, tensor=is_hidden)
-    zero = is_hidden.new_zeros((), dtype=torch.float32)
+    zero = is_hidden.new_zeros((), dtype=wide)
     return step._replace(kind=Adjust.ADD, tensor=torch.where(is_hidden, step.number, zero))
 
 
@@ -82,7 +83,7 @@ def _adjusted(scores: Any, step: Step, is_empty: Any) -> Any:
     if step.kind == Adjust.ADD:
         addend = mask if is_empty is None else mask.masked_fill(is_empty, 0)
         # Rounded, so that a mask absorbs what eager's does.
-        return (scores + addend).to(step.dtype).float()
+        return (scores + addend).to(step.dtype)
     return scores.masked_fill(
         mask if is_empty is None else mask & is_empty.logical_not(), step.number
     )
