@@ -420,6 +420,16 @@ def test_the_autotuner_chooses_for_both_passes(device, choice, monkeypatch):
 
 
 @long
+def test_a_mask_over_a_picture(device):
+    def program(q, k, v):
+        i, j = positions(q, k)
+        is_near = ((i // 12 - (j - 7) // 12).abs() < 4) & (((i + 5) % 12 - j % 12).abs() < 4)
+        return capped(q, k).masked_fill(~is_near, -math.inf).softmax(-1) @ v
+
+    fused(program, *operands(280, 300), device=device)
+
+
+@long
 def test_documents_are_surveyed_along_the_sides_of_each_tile(device):
     def program(q, k, v, ids):
         i, j = positions(q, k)

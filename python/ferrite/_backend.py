@@ -53,8 +53,8 @@ def compile_graph(
 
 
 def compile_own(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """A graph that Ferrite has written, under the default options."""
-    settings = parse_options(None, None)
+    """A graph that Ferrite has written, with no search: its time is in one kernel."""
+    settings = parse_options(None, {"search": "none"})
     return trace(Snapshot(module), inputs, settings, GraphCompiler(settings))
 
 

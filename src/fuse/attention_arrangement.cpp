@@ -4,6 +4,7 @@
 
 #include "fuse/attention_factors.h"
 #include "fuse/kernel_size.h"
+#include "fuse/position_divisions.h"
 #include "ir/axes.h"
 
 namespace ferrite {
@@ -75,6 +76,7 @@ void arrange_attention(Program& program, const TargetInfo& target_info) {
     LoopNest& nest = program.steps[position].nest();
     nest = with_divided_axes_split(nest, nest.outer_rank - (streams ? 2 : 1));
     if (!streams) continue;
+    nest = with_position_divisions_as_indices(nest);
     const std::vector<Step> copies = copy_irregular_factors(program, program.steps[position]);
     program.steps.insert(program.steps.begin() + position, copies.begin(), copies.end());
     position += static_cast<int>(copies.size());

@@ -31,20 +31,19 @@ std::map<OpId, StreamedFactor> streamed_factors(const LoopNest& nest) {
   return factors;
 }
 
-// Such as a bias whose heads lie innermost. One that is copied along the keys is read far faster.
+// A mask or a bias that is read far faster once it has been copied along the keys: one whose heads
+// lie innermost, or one of bytes in a kernel whose rows are keys.
 bool is_scattered_matrix(const Program& program, const LoopNest& nest, const Op& op) {
   const int rows = nest.outer_rank - 2, keys = nest.outer_rank;
-  if (op.kind != OpKind::Load || !op.inputs().empty() || !is_float(op.stored) ||
-      op.dtype != DType::F32 || !nest.extents[keys].is_constant())
+  if (op.kind != OpKind::Load || !op.inputs().empty() || !op.index[0].uses_axis(rows) ||
+      !nest.extents[keys].is_constant())
     return false;
   const auto is_strided = [&](int axis) {
     const std::optional<Expr> stride = stride_of(op.index[0], axis);
     return stride && nominal(*stride) > 1;
   };
   const double points = nominal(points_of(nest, op.index[0].mentions().axes));
-  if (getenv("FA_TRANSPOSE") && is_strided(keys) && op.index[0].uses_axis(rows))
-    return points <= nominal(program.type_of(op.ref).elements());
-  return is_strided(rows) && is_strided(keys) &&
+  return is_strided(keys) && (is_strided(rows) || byte_size(op.stored) == 1) &&
          points <= nominal(program.type_of(op.ref).elements());
 }
 
@@ -78,12 +77,14 @@ std::pair<LoopNest, Op> copy_of_factor(Program& program, const Step& step, OpId 
   const auto buffer = static_cast<BufferId>(program.buffers.size());
   program.buffers.push_back({.type = type, .storage = buffer, .computed = true});
   Op access{.kind = OpKind::Store,
+            .dtype = nest.body[id].dtype,
             .args = {Copier(nest.body, in_map).copy(id, map.body), kNoOp, kNoOp},
             .index = {offset_of(type, make_axes(map.extents))},
             .ref = buffer,
             .stored = factor.type};
   map.body.add(access);
   Op load{.kind = OpKind::Load,
+          .dtype = nest.body[id].dtype,
           .index = {offset_of(type, in_nest)},
           .ref = buffer,
           .stored = factor.type};

@@ -42,17 +42,25 @@ class Operands(NamedTuple):
         return "b.i.", "b.j.", "b.j.", *masks, "s", "s", "."
 
 
-def forward(form: Form, operands: Operands) -> Sequence[Tensor]:
+def forward(form: Form, operands: Operands, *, is_rehearsal: bool = False) -> Sequence[Tensor]:
     """The result and the logsumexp. Both are zeros in a row that sees no key."""
-    return standalone.run(_forward, form, operands, operands.letters())
+    return standalone.run(_forward, form, operands, operands.letters(), is_rehearsal)
 
 
 def backward(
-    form: Form, operands: Operands, saved: Sequence[Tensor], gradient: Tensor, bias_gradient: bool
+    form: Form,
+    operands: Operands,
+    saved: Sequence[Tensor],
+    gradient: Tensor,
+    bias_gradient: bool,
+    *,
+    is_rehearsal: bool = False,
 ) -> Sequence[Tensor]:
     """Of the query, the key, the value and, if asked for, the bias."""
     letters = ("b.i.", "b.i", "b.i.", *operands.letters())
-    return standalone.run(_backward, (form, bias_gradient), (*saved, gradient, *operands), letters)
+    return standalone.run(
+        _backward, (form, bias_gradient), (*saved, gradient, *operands), letters, is_rehearsal
+    )
 
 
 def _forward(form: Form, *tensors: Tensor) -> Sequence[Tensor]:
@@ -94,7 +102,9 @@ def _tiled(form: Form, operands: Operands, words: Sequence[Tensor] | None = None
     spans = _Spans.of(operands)
 
     def scores_of(products: Tensor, own: Tensor | None = operands.bias) -> Tensor:
-        return (products if own is None else products + spans.part_of(own).float()) * form.scale
+        # Scaled apart, the bias is not taken for a mask whose tiles are worth a survey.
+        scores = products * form.scale
+        return scores if own is None else scores + spans.part_of(own).float() * form.scale
 
     is_visible = spans.band(form)
     if operands.is_hidden is not None:
@@ -150,4 +160,5 @@ class _Spans(NamedTuple):
         places = (self.sequence, self.rows - self.of_queries[0], self.keys - self.of_keys[0])
         by_head = matrices.transpose(0, 1)
         inside = (x.clamp(0, size - 1) for x, size in zip(places, by_head.shape[1:], strict=True))
-        return by_head[(slice(None), *inside)][None]
+        sequence, row, key = inside
+        return by_head[:, sequence, row, key][None]

@@ -5,13 +5,15 @@ multiply-shift hash. So a score costs one multiplication, and no mask is saved. 
 be proxies.
 """
 
+import functools
+import operator
 from typing import Any
 
 import torch
 
 _DRAW_BITS = 24  # of a uniform float
-_SEED_WORDS = 4  # two for the rows and two for the keys
-_MULTIPLIERS = (0x61C88647, -0x7A143595, -0x3D4D51CB)  # odd: the golden ratio's, and MurmurHash3's
+_SEED_WORDS = 2
+_MULTIPLIERS = (0x61C88647, -0x7A143595)  # odd: the golden ratio's, and MurmurHash3's
 
 
 def draw_seed(device: torch.device, tracer: Any = None) -> Any:
@@ -26,20 +28,15 @@ def draw_seed(device: torch.device, tracer: Any = None) -> Any:
 
 def words_of(seed: Any, rows: list[Any], keys: Any, device: torch.device) -> tuple[Any, Any]:
     """For the rows, in a shape of these sizes and a last one of 1, and for the keys."""
-    count = rows[0]
-    for size in rows[1:]:
-        count = count * size
-    row_words = _words(count, seed[0], seed[1], device).view([*rows, 1])
-    return row_words, _words(keys, seed[2], seed[3], device)
 
-
-def _words(count: Any, first: Any, second: Any, device: torch.device) -> Any:
     def folded(x: Any) -> Any:
         return x ^ ((x >> 16) & 0xFFFF)
 
-    x = torch.arange(count, dtype=torch.int32, device=device)
-    x = folded((x + first) * _MULTIPLIERS[0]) + second
-    return folded(folded(x * _MULTIPLIERS[1]) * _MULTIPLIERS[2]) | 1
+    count = functools.reduce(operator.mul, rows)
+    x = torch.arange(keys + count, dtype=torch.int32, device=device)
+    x = folded((x + seed[0]) * _MULTIPLIERS[0]) + seed[1]
+    words = folded(x * _MULTIPLIERS[1]) | 1
+    return words.narrow(0, keys, count).view([*rows, 1]), words.narrow(0, 0, keys)
 
 
 def factors(row_words: Any, key_words: Any, rate: float) -> Any:

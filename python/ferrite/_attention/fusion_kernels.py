@@ -44,7 +44,7 @@ def are_chosen(request: Request, through_library: Callable[[], object]) -> bool:
     if torch.are_deterministic_algorithms_enabled():
         return True
     if request.keep_prob < 1:
-        return generated.wins_with_dropout(query.device, True)
+        return generated.is_measured(query.device)  # a seed must always give the same mask
     form, masks = _form_of(request), (request.pse, request.mask)
     is_round = queries % _ROUND_LENGTH == keys % _ROUND_LENGTH == 0
     is_plain = form.before is None and (form.after is None or (form.after == 0 and queries == keys))
@@ -107,7 +107,7 @@ def _packed_pse_gradient(
 
 
 def _seed_in(device_state: Tensor) -> Tensor:
-    return device_state.view(-1)[:2].view(torch.int32)
+    return device_state.view(-1)[:1].view(torch.int32)
 
 
 def _form_of(request: Request) -> calls.Form:

@@ -17,8 +17,9 @@ SHORTEST_IN_TRAINING = 64  # queries, and keys
 FEWEST_MULTIPLICATIONS = 2**31
 
 _PLATFORMS = ("cuda",)  # whose libraries are slow under a mask
-_SHORTEST = 512  # queries and keys, from which skipping tiles surely pays
-_MOST_REHEARSED_BIAS = 2**26  # bytes. The core would compute a larger one for each score.
+_SHORTEST = 512  # queries and keys, from which the kernels are faster under any cheap mask
+_FEWEST_PLAIN = 2**36  # multiplications with no mask, where cuDNN is nearly as fast
+_MOST_STORED = 2**26  # bytes of a bias, as in src/fuse/score_expansion.cpp
 _BACKWARD = ("attention_gradient", "recomputed_scores")
 
 
@@ -75,32 +76,44 @@ def takes(site: Site, options: Options) -> bool:
         return False
     if "attention_kernel" in options.enable or (options.deterministic and may_train):
         return True
-    if _skips_tiles_or_stores_no_mask(site):
-        return True
+    return _is_faster(site, options)
+
+
+def is_measured(device: torch.device) -> bool:
+    """Whether the rules that need no timing were measured on such a GPU: Hopper."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _is_faster(site: Site, options: Options) -> bool:
+    """Timing takes kernels of its own, so it is kept for large problems that may go either way."""
+    is_long = all(x >= _SHORTEST for x in site.sizes[2:4] if isinstance(x, int))
+    is_sure = is_long and _has_cheap_masks(site)
+    if is_sure and any(_is_square(site, x) for x in site.mask_examples):
+        return True  # a library would read all of it from memory, and skip no tile
     if not all(isinstance(size, int) for size in site.sizes):
         return False
-    batch, heads, queries, keys, depth, _ = site.sizes
-    if batch * heads * queries * keys * depth < FEWEST_MULTIPLICATIONS:
+    multiplications = math.prod(site.sizes[:5])
+    if multiplications < FEWEST_MULTIPLICATIONS:
         return False
-    if found.dropout:
-        return wins_with_dropout(device, bool(site.masks))
-    may_win = options.search == "wide" or (options.search == "quick" and bool(site.masks))
-    return may_win and not options.deterministic and _wins_a_rehearsal(site)
-
-
-def wins_with_dropout(device: torch.device, has_bias: bool) -> bool:
-    """Never timed, as each kernel draws a mask of its own and a seed must always give the same."""
-    return has_bias and (device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9)
+    # Each kernel draws a mask of its own, and a seed must always give the same.
+    if site.found.dropout:
+        return is_measured(site.device) and (is_sure or (is_long and _has_small_bias(site)))
+    if site.masks and is_sure and is_measured(site.device):
+        return True
+    may_repay = bool(site.masks) or multiplications >= _FEWEST_PLAIN or options.search == "wide"
+    may_time = options.search != "none" and not options.deterministic
+    return may_time and may_repay and _has_small_bias(site) and _wins_a_rehearsal(site)
 
 
 def _has_kernels(site: Site, options: Options) -> bool:
+    """With dropout no answer here may depend on a gradient: see `has_dropout`."""
     sizes = tuple(site.sizes[2:])
     if site.found.dropout and not has_dropout(site.device, site.dtype, sizes, options):
         return False
     return (
         min(map(hint_of, sizes[:2])) >= SHORTEST_IN_TRAINING
         and len(site.masks) == len(site.tensor_steps)
-        and (not site.needs_gradient or _has_gradients(site, options))
+        and (site.found.dropout > 0 or not site.needs_gradient or _has_gradients(site, options))
         and has_tiled_kernels(site.device, site.dtype, sizes, options)
     )
 
@@ -115,30 +128,37 @@ def _has_gradients(site: Site, options: Options) -> bool:
     )
 
 
-def _skips_tiles_or_stores_no_mask(site: Site) -> bool:
-    """A library needs a mask that varies between queries in memory, and reads all of it."""
-    lengths = site.sizes[2:4]
-    square = math.prod(map(hint_of, lengths))
+def _is_square(site: Site, mask: torch.Tensor) -> bool:
+    return hint_of(mask.numel()) >= math.prod(map(hint_of, site.sizes[2:4]))
+
+
+def _has_cheap_masks(site: Site) -> bool:
+    """Whether a kernel need load no number for each score, nor store one."""
+    square = math.prod(map(hint_of, site.sizes[2:4]))
     operands: list[Any] = [mask.operand for mask in site.masks]
-    large = [x for x in operands if hint_of(site.example(x).numel()) >= square]
-    return (
-        bool(large)
-        and all(x >= _SHORTEST for x in lengths if isinstance(x, int))
-        and not site.bias_needs_gradient
-        and all(regions.is_computed_cheaply(site.names[x.value].node, square) for x in large)
+    is_learned = site.bias_needs_gradient and not site.found.dropout
+    return not is_learned and all(
+        regions.is_computed_cheaply(site.names[x.value].node, square) for x in operands
     )
+
+
+def _shape_of_bias(site: Site) -> torch.Size | None:
+    return torch.broadcast_shapes(*map(site.shape_of, site.masks)) if site.masks else None
+
+
+def _has_small_bias(site: Site) -> bool:
+    """One that is shared, and that the core would store and not compute for each score."""
+    elements = math.prod(_shape_of_bias(site) or ())
+    return elements < math.prod(site.sizes[:4]) and elements * site.dtype.itemsize <= _MOST_STORED
 
 
 def _wins_a_rehearsal(site: Site) -> bool:
     batch, heads, queries, keys, depth, width = site.sizes
-    bias = torch.broadcast_shapes(*map(site.shape_of, site.masks)) if site.masks else None
-    if bias is not None and bias.numel() * site.dtype.itemsize > _MOST_REHEARSED_BIAS:
-        return False
     key_heads = site.shape_of(site.found.key)[1]
     shapes = (heads, queries, depth), (key_heads, keys, depth), (key_heads, keys, width)
     return rehearsal.generated_wins(
         rehearsal.StandIn(
-            *(site.device, site.dtype, tuple((batch, *x) for x in shapes), bias),
+            *(site.device, site.dtype, tuple((batch, *x) for x in shapes), _shape_of_bias(site)),
             is_causal=site.causal_mask is not None,
             trains=site.needs_gradient,
             has_bias_gradient=site.bias_needs_gradient,

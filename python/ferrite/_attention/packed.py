@@ -120,9 +120,8 @@ class Packed:
     def checked_ends(self) -> tuple[Tensor, Tensor]:
         """On the device. `pse` and the mask must cover every sequence."""
         request = self._request
-        given = [
-            x for x in (("pse", request.pse), ("atten_mask", request.mask)) if x[1] is not None
-        ]
+        named = ("pse", request.pse), ("atten_mask", request.mask)
+        given = [(name, x) for name, x in named if x is not None]
         if given and (sequences := list(self.sequences())):
             rows, keys = (
                 max(x.stop - x.start for x in side) for side in [*zip(*sequences, strict=True)][1:]

@@ -85,6 +85,8 @@ class _Rehearsal:
     def generated(self) -> None:
         form, operands = calls.Form(self._scale, after=self._high), calls.Operands(*self._operands)
         _torch_private.give_the_host_a_head_start(self._stand_in.device)
-        saved = calls.forward(form, operands)
+        saved = calls.forward(form, operands, is_rehearsal=True)
         if self._stand_in.trains:
-            calls.backward(form, operands, saved, saved[0], self._stand_in.has_bias_gradient)
+            calls.backward(
+                form, operands, saved, saved[0], self._stand_in.has_bias_gradient, is_rehearsal=True
+            )

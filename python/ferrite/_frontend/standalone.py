@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ferrite import _torch_private
+from ferrite import _report, _torch_private
 
 Function = Callable[..., Sequence[Tensor]]
 _FIXED = "."
@@ -31,15 +31,22 @@ class _Layout(NamedTuple):
 
 
 def run(
-    function: Function, settings: Hashable, tensors: Sequence[Tensor | None], letters: Sequence[str]
+    function: Function,
+    settings: Hashable,
+    tensors: Sequence[Tensor | None],
+    letters: Sequence[str],
+    is_for_once: bool,
 ) -> Sequence[Tensor]:
     """Gives `function(settings, *tensors)`, with no gradients.
 
     `letters` has one for each dimension of each tensor. Those with the same letter have one size,
-    or 1, and one compilation serves all such sizes. A dot fixes the size.
+    or 1, and one compilation serves all such sizes. A dot fixes the size. `is_for_once` fixes
+    them all, which is quicker to compile.
     """
     given = [x.detach() for x in tensors if x is not None]
     examples = tuple(None if x is None else _Example(x.dtype, x.shape, x.stride()) for x in tensors)
+    if is_for_once:
+        letters = [_FIXED * len(x) for x in letters]
     return _compiled(function, settings, given[0].device, examples, tuple(letters))(*given)
 
 
@@ -111,7 +118,7 @@ class _Trace:
         for node, tensor in zip(inputs, tensors, strict=True):
             node.meta["example_value"] = tensor
         graph.output(graph.call_function(call, inputs))
-        with trace.compiling():
+        with trace.compiling(), _report.muted():
             self.compiled: Function = _backend.compile_own(
                 fx.GraphModule(torch.nn.Module(), graph), tensors
             )

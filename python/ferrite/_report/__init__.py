@@ -4,6 +4,7 @@ from ferrite._report.findings import Finding
 from ferrite._report.recording import (
     Decisions,
     explain,
+    muted,
     record,
     record_decisions,
     record_traced,
@@ -22,6 +23,7 @@ __all__ = [
     "SegmentReport",
     "Slowdown",
     "explain",
+    "muted",
     "record",
     "record_decisions",
     "record_traced",

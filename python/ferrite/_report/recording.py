@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -23,13 +24,28 @@ _logger = logging.getLogger("ferrite")
 
 # Not per thread: autograd compiles a GPU backward on a thread of its own.
 _open_reports: list[Report] = []
+_is_muted = ContextVar("is_muted", default=False)
+
+
+def _listening() -> list[Report]:
+    return [] if _is_muted.get() else _open_reports.copy()
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Reports hear nothing of what this thread compiles inside."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 def record(
     program: _core.Program, operator_count: int, search: str, watching: list[Watching]
 ) -> None:
     """A timer joins `watching` for as long as a report measures."""
-    reports = _open_reports.copy()
+    reports = _listening()
     if not reports and not _logger.isEnabledFor(logging.INFO):
         return
     graph = CompiledGraph(program, operator_count, search)
@@ -58,14 +74,14 @@ class Decisions:
 
 
 def record_decisions(decisions: Decisions) -> None:
-    for report in _open_reports.copy():
+    for report in _listening():
         report._count(decisions.applied)
         report._declined += decisions.declined
 
 
 def record_traced(graph: fx.Graph) -> None:
     if frame := _torch_private.current_frame():
-        for report in _open_reports.copy():
+        for report in _listening():
             report._sites.add_graph(frame, graph)
 
 
@@ -76,13 +92,13 @@ def recording_frame(frame: _torch_private.Frame) -> Iterator[None]:
         with _progress.working(f"tracing {_torch_private.function_name(frame.code)}"):
             yield
     finally:
-        for report in _open_reports.copy():
+        for report in _listening():
             report._sites.add_frame(frame, time.perf_counter() - start)
             report._gaps.note_compiling()
 
 
 def record_uncompiled(reason: str, is_once: bool = False) -> None:
-    for report in _open_reports.copy():
+    for report in _listening():
         report._sites.add_uncompiled(_torch_private.current_frame(), reason, is_once)
         report.fallbacks.append(WHOLE_GRAPH)
         report._declined["compilation", reason] += 1
@@ -104,7 +120,7 @@ def stage(name: str | None) -> Iterator[None]:
     finally:
         own = time.perf_counter() - start - (_nested.seconds - before)
         _nested.seconds += own
-        for report in _open_reports.copy() if name else ():
+        for report in _listening() if name else ():
             report._seconds[str(name)] += own
 
 

@@ -76,6 +76,17 @@ def _is_elementwise(node: fx.Node) -> bool:
     return is_map and isinstance(node.meta.get("val"), Tensor)
 
 
+def _is_drawn(node: fx.Node) -> bool:
+    """Whether it is a map of random numbers, as dropout's words are."""
+    waiting = [node]
+    for each in waiting:
+        if each.target is aten.rand.default:
+            return True
+        if _is_elementwise(each):
+            waiting += [x for x in each.all_input_nodes if x not in waiting]
+    return False
+
+
 def _elements(node: fx.Node) -> int:
     example = node.meta.get("val")
     return _torch_private.hint_of(example.numel()) if isinstance(example, Tensor) else 0
@@ -336,7 +347,8 @@ class _Recomputation:
         example = _example(node)
         is_square = _sizes(node)[-2:] == _sizes(self._found.softmax)[-2:]
         is_factor = node in self._found.product.args
-        is_cheap = _is_elementwise(node) and (is_square or not example.is_floating_point())
+        is_positional = not example.is_floating_point() and not _is_drawn(node)
+        is_cheap = _is_elementwise(node) and (is_square or is_positional)
         if node in self._found.forward or _is_rearranged(node) or (is_cheap and not is_factor):
             given: Any = fx.node.map_arg((node.args, node.kwargs), self._repeated)
             return self._call(node.target, *given[0], **given[1])  # type: ignore[arg-type]

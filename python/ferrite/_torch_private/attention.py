@@ -62,7 +62,7 @@ def masks_through_cudnn(device: torch.device, dtype: torch.dtype, *sizes: int) -
 
 def outside_any_trace() -> AbstractContextManager[object]:
     """New tensors are real."""
-    return _disable_current_modes()  # type: ignore[no-any-return]
+    return _disable_current_modes()
 
 
 def give_the_host_a_head_start(device: torch.device) -> None:

@@ -19,11 +19,9 @@ class AttentionConsumer : AttentionText {
       : AttentionText(text),
         sums_(static_cast<int>(tiled.sums.size())),
         scores_(plan.tile_keys / 2),
-        takes_turns_(
-            plan.has_wgmma &&
-            (getenv("FA_TURNS")
-                 ? getenv("FA_TURNS")[tiled.contracts.size() + tiled.sums.size() - 2] == '1'
-                 : !(tiled.has_softmax() && kernel.tiling.unroll > 1))),
+        takes_turns_(plan.has_wgmma && !(tiled.has_softmax() && kernel.tiling.unroll > 1)),
+        loads_early_(plan.has_wgmma && !getenv("FA_LATE") &&
+                     !plan.score_loads(plan.masked_terms).empty()),
         places_{kernel.assumptions.divides(2, tiled.keys) ? 2 : 1} {}
 
   void write() {
@@ -81,8 +79,7 @@ class AttentionConsumer : AttentionText {
     start_step();
     issue_contracts(*this);
     pass_turn();
-    finish_contracts(0);
-    write_terms();
+    write_terms(0);
     finish_weights();
     take_turn();
     issue_sums(*this, "step");
@@ -102,11 +99,9 @@ class AttentionConsumer : AttentionText {
       issue_contracts(*this);
       if (!is_first) issue_sums(*this, "step - 1");
       pass_turn();
-      finish_contracts(is_first ? 0 : 1);
-      write_terms();
+      write_terms(is_first ? 0 : 1);
       if (!is_first) {
-        // This wait is over at once. Its loop keeps the assembler from moving the next one up.
-        out.line("c", plan.operands.values[0], ".await_full(step - 1);");
+        write_scheduling_barrier(cat("c", plan.operands.values[0]), "step - 1");
         finish_sums("step - 1");
       }
       finish_weights();
@@ -119,16 +114,24 @@ class AttentionConsumer : AttentionText {
     finish_sums("step - 1");
   }
 
+  // This wait is over at once. Its loop keeps the assembler from moving a wait for wgmma up.
+  void write_scheduling_barrier(const std::string& channel, const std::string& step) const {
+    out.line(channel, ".await_full(", step, ");");
+  }
+
   void start_step() const {
     for (size_t n = 0; n < tiled.contracts.size(); ++n)
       out.line("f32 products", n, "[", scores_, "];");
     out.line("char* const note = notes.at(step);");
   }
 
-  void finish_contracts(int pending) const {
+  void read_note() const {
     out.line("notes.await_full(step);");
     out.line("code = __shfl_sync(~0u, reinterpret_cast<u32*>(note)[1], 0, 32);");
     out.line("const idx i", tiled.key_tile, " = code / kTileUnit;");
+  }
+
+  void finish_contracts(int pending) const {
     await_contracts(*this, pending);
     for (size_t n = 0; n < plan.operands.all.size(); ++n) {
       const AttentionOperand& operand = plan.operands.all[n];
@@ -144,17 +147,20 @@ class AttentionConsumer : AttentionText {
     }
   }
 
-  void write_terms() const {
+  // What a tile loads for each score is on its way while the products are still being made.
+  void write_terms(int pending) const {
+    read_note();
+    if (!loads_early_) finish_contracts(pending);
     for (int n = 0; n < sums_; ++n) out.line("f32 terms", n, "[", scores_, "];");
     const bool has_masked_tiles = plan.masked_terms != plan.clear_terms;
     if (has_masked_tiles) {
       plan.has_clear_tiles() ? out.open("if (code & kIsMasked)") : out.open();
-      write_terms_of_tile(true);
+      write_terms_of_tile(true, pending);
       out.close();
     }
     if (plan.has_clear_tiles() || !has_masked_tiles) {
       has_masked_tiles ? out.open("else") : out.open();
-      write_terms_of_tile(false);
+      write_terms_of_tile(false, pending);
       out.close();
     }
     if (plan.kept == kNoOp) out.line("notes.release(step);");
@@ -215,7 +221,7 @@ class AttentionConsumer : AttentionText {
     out.line("notes.release(step);");
   }
 
-  void write_terms_of_tile(bool is_masked) const {
+  void write_terms_of_tile(bool is_masked, int pending) const {
     const std::vector<OpId>& terms = is_masked ? plan.masked_terms : plan.clear_terms;
     const int lanes = places_.lanes;
     Strip points = tile_points("_s");
@@ -225,6 +231,11 @@ class AttentionConsumer : AttentionText {
     // Eager rounds the product to bf16, which is four times the error of the hardware's tanh.
     if (plan.type == DType::BF16 && kernel.body.has(OpKind::Tanh))
       out.line("const auto f_tanh_relaxed = [](f32 x) { return ptx_tanh(x); };");
+    if (loads_early_) {
+      points.fetch(plan.score_loads(terms));
+      write_scheduling_barrier("notes", "step");
+      finish_contracts(pending);
+    }
     points.run(terms);
     out.open("UNROLL for (int u = 0; u < ", scores_ / lanes, "; ++u)");
     for (int n = 0; n < sums_; ++n) {
@@ -252,7 +263,7 @@ class AttentionConsumer : AttentionText {
   }
 
   int sums_, scores_;  // how many there are, the latter in a thread
-  bool takes_turns_;
+  bool takes_turns_, loads_early_;
   FragmentPlaces places_;
 };
 

@@ -52,6 +52,19 @@ bool AttentionPlan::needs_verdicts() const {
   return std::isfinite(tiled.masks.fill) && skips_tiles();
 }
 
+std::vector<OpId> AttentionPlan::score_loads(const std::vector<OpId>& terms) const {
+  const Body& body = tiled.nest.body;
+  const std::vector<Placement> placements = place(tiled.nest);
+  const std::vector<bool> follows = following_products(body);
+  const std::vector<bool> needed =
+      needed_by(body, terms, [&](OpId id) { return body[id].kind == OpKind::Contract; });
+  const uint64_t plane = TiledAttention::bit(tiled.row) | TiledAttention::bit(tiled.key);
+  return ops_where(body, [&](OpId id) {
+    return needed[id] && !follows[id] && body[id].kind == OpKind::Load &&
+           (placements[id].axes & plane) == plane;
+  });
+}
+
 // Only where every mask is a fill of -inf, and the scale cannot make a finite score infinite.
 void AttentionPlan::take_scale_out() {
   Body& body = tiled.nest.body;

@@ -35,6 +35,8 @@ struct AttentionPlan {
   bool skips_tiles() const { return tiled.nest.body[tiled.may_show].kind != OpKind::Constant; }
   // Whether a skipped tile may turn out to have weight.
   bool needs_verdicts() const;
+  // The loads that these terms make for each score, whatever its products are.
+  std::vector<OpId> score_loads(const std::vector<OpId>& terms) const;
   int lines_of(const AttentionOperand& operand) const {
     return operand.is_streamed ? tile_keys : kAttentionRows;
   }

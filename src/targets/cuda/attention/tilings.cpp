@@ -41,17 +41,10 @@ Tiling attention_tiling(int keys, bool overlaps, const Hardware& hardware) {
 // What a thread loads for each of its scores in a usual tile, in registers.
 double loaded_for_each_score(const AttentionPlan& plan) {
   const TiledAttention& tiled = plan.tiled;
-  const Body& body = tiled.nest.body;
-  const std::vector<Placement> placements = place(tiled.nest);
-  const std::vector<bool> needed = needed_by(
-      body, plan.has_clear_tiles() || tiled.wants_survey ? plan.clear_terms : plan.masked_terms,
-      [&](OpId id) { return body[id].kind == OpKind::Contract; });
-  const uint64_t plane = TiledAttention::bit(tiled.row) | TiledAttention::bit(tiled.key);
+  const bool is_clear = plan.has_clear_tiles() || tiled.wants_survey;
   double registers = 0;
-  for (OpId id = 0; id < body.size(); ++id) {
-    if (needed[id] && body[id].kind == OpKind::Load && (placements[id].axes & plane) == plane)
-      registers += std::max(byte_size(body[id].stored) / 4.0, 0.5);
-  }
+  for (const OpId id : plan.score_loads(is_clear ? plan.clear_terms : plan.masked_terms))
+    registers += std::max(byte_size(tiled.nest.body[id].stored) / 4.0, 0.5);
   return registers;
 }
 
@@ -106,10 +99,6 @@ std::optional<std::string> reason_to_decline_attention(const LoopNest& nest,
 std::vector<Tiling> attention_tilings(const LoopNest& nest, const Workload& workload,
                                       const Hardware& hardware) {
   std::vector<Tiling> tilings;
-  if (const char* keys = getenv("FA_KEYS")) {
-    const auto n = std::ranges::count_if(nest.body, &Op::multiplies_matrices) - 2;
-    return {attention_tiling(32 * (keys[n] - '0'), getenv("FA_OVER")[n] == '1', hardware)};
-  }
   for (int keys = 128; keys >= kFewestTileKeys; keys /= 2) {
     if (keys > kFewestTileKeys && is_at_most(nest.inner()[0], keys / 2)) continue;
     const AttentionPlan plan(nest, attention_tiling(keys, false, hardware), workload.assumptions);
