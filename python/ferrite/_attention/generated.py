@@ -19,6 +19,8 @@ FEWEST_MULTIPLICATIONS = 2**31
 _PLATFORMS = ("cuda",)  # whose libraries are slow under a mask
 _SHORTEST = 512  # queries and keys, from which the kernels are faster under any cheap mask
 _FEWEST_PLAIN = 2**36  # multiplications with no mask, where cuDNN is nearly as fast
+_FEWEST_IN_INFERENCE = 2**24  # multiplications, from which a model is likely to be served
+_MOST_UNSPLIT_KEYS = 2048  # a block takes them all, where a library may deal them out
 _MOST_STORED = 2**26  # bytes of a bias, as in src/fuse/score_expansion.cpp
 _BACKWARD = ("attention_gradient", "recomputed_scores")
 
@@ -94,7 +96,7 @@ def _is_faster(site: Site, options: Options) -> bool:
         return False
     multiplications = math.prod(site.sizes[:5])
     if multiplications < FEWEST_MULTIPLICATIONS:
-        return False
+        return multiplications >= _FEWEST_IN_INFERENCE and _is_bound_by_launches(site)
     # Each kernel draws a mask of its own, and a seed must always give the same.
     if site.found.dropout:
         return is_measured(site.device) and (is_sure or (is_long and _has_small_bias(site)))
@@ -103,6 +105,16 @@ def _is_faster(site: Site, options: Options) -> bool:
     may_repay = bool(site.masks) or multiplications >= _FEWEST_PLAIN or options.search == "wide"
     may_time = options.search != "none" and not options.deterministic
     return may_time and may_repay and _has_small_bias(site) and _wins_a_rehearsal(site)
+
+
+def _is_bound_by_launches(site: Site) -> bool:
+    """One launch then beats a library's three, and the host's work for them."""
+    return (
+        not (site.needs_gradient or site.found.dropout)
+        and site.sizes[3] <= _MOST_UNSPLIT_KEYS
+        and is_measured(site.device)
+        and _has_cheap_masks(site)
+    )
 
 
 def _has_kernels(site: Site, options: Options) -> bool:
