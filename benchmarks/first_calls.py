@@ -19,9 +19,8 @@ from pathlib import Path
 
 import torch
 
-from measure import require_vectorised_inductor
 from suites import SUITES, chosen_models, import_models, model_parser
-from timing import ON_GPU, wall_seconds
+from timing import ON_GPU, require_vectorised_inductor, wall_seconds
 
 CACHES = ("FERRITE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 FORKING = multiprocessing.get_context("fork")

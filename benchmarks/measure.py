@@ -21,18 +21,10 @@ from itertools import product
 import torch
 
 from suites import SUITES
-from timing import ON_GPU, wall_seconds
+from timing import ON_GPU, require_vectorised_inductor, wall_seconds
 from turns import Row, in_turns
 
 ROUNDS = 5
-
-
-def require_vectorised_inductor() -> None:
-    """Inductor silently emits scalar code when its probe fails, which would flatter any rival."""
-    from torch._inductor.cpu_vec_isa import pick_vec_isa
-
-    if not pick_vec_isa():
-        raise SystemExit("Inductor found no vector instructions here: it is not a fair baseline")
 
 
 def alone(suite: str, name: str, backend: str, part: str) -> Iterator[Row]:

@@ -52,6 +52,14 @@ def compiled(
     )
 
 
+def require_vectorised_inductor() -> None:
+    """Inductor silently emits scalar code when its probe fails, which would flatter any rival."""
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    if not pick_vec_isa():
+        raise SystemExit("Inductor found no vector instructions here: it is not a fair baseline")
+
+
 def step_of(
     program: Callable[..., object], arguments: tuple[Tensor, ...], leaves: list[Tensor]
 ) -> Step:
