@@ -22,10 +22,18 @@ from torch import Tensor
 
 from ferrite import _core
 from kernels import SWEEPS, Inputs, Sweep
-from measure import require_vectorised_inductor
 from score import case_of, speedups
 from suites import DTYPE, import_models, relative_error
-from timing import DEVICE, ON_GPU, Step, compiled, kernel_microseconds, step_of, wall_seconds
+from timing import (
+    DEVICE,
+    ON_GPU,
+    Step,
+    compiled,
+    kernel_microseconds,
+    require_vectorised_inductor,
+    step_of,
+    wall_seconds,
+)
 from turns import Row, compilations, in_turns
 
 # The largest batch and length.
