@@ -18,6 +18,7 @@ from torch.nn.attention.flex_attention import (
 
 import ferrite
 from against_eager import assert_values_match, check, check_calls, compile_whole, leaf, peak_bytes
+from ferrite._attention import dropout
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -303,6 +304,24 @@ def test_a_sink_takes_its_share_of_each_row(dtype):
 
     call = [torch.randn(2, 3, 40, 16, dtype=dtype) for _ in range(3)]
     assert fused(program, *call, torch.randn(3, 1, 1, dtype=dtype)).library_calls == []
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropouts_hash_keeps_weights_independently(rate):
+    def mask():
+        words = dropout.words_of(dropout.draw_seed(device), [2, 256], 1024, device)
+        return (dropout.factors(*words, rate) != 0).flatten(0, 1).double()
+
+    device = torch.device("cpu")
+    kept = mask()
+    noise = (kept - (1 - rate)) / math.sqrt(rate * (1 - rate))
+    neighbours = noise[1:] * noise[:-1], noise[:, 1:] * noise[:, :-1]
+    squares = neighbours[0][:, 1:] * neighbours[0][:, :-1]
+    for terms in (noise, *neighbours, squares, noise * (mask() - (1 - rate))):
+        assert terms.mean().abs() < 5 / math.sqrt(terms.numel())
+    for lines in (noise, noise.T):
+        correlations = (lines @ lines.T / lines.size(1)).fill_diagonal_(0)
+        assert abs(correlations.std() * math.sqrt(lines.size(1)) - 1) < 0.05
 
 
 def masked_capped(q, k, v):

@@ -281,7 +281,7 @@ def test_random_scores_and_masks_train(device, seed):
     if not program(*call).isfinite().all():  # a row with no key, under a fill of -inf
         case.form = "least"
         program = case.program()
-    compiled = compile_whole(program, dynamic=case.dynamic, options=OPTIONS)
+    compiled = compile_whole(program, dynamic=case.dynamic, options=ENABLED)
     try:
         assert_gradients_as_accurate_as_eagers(compiled, program, call, device)
     except AssertionError as error:

@@ -30,11 +30,12 @@ def are_chosen(request: Request, through_library: Callable[[], object]) -> bool:
     """`through_library` runs both passes."""
     query, key, value = request.operands()
     (batch, heads, queries, depth), keys = query.shape, key.size(2)
-    count = 1 if request.actual_seq_qlen is None else max(len(request.actual_seq_qlen), 1)
-    sequences = count if request.layout == PACKED else 1
+    ends = request.actual_seq_qlen if request.layout == PACKED else None
+    sequences = 1 if ends is None else len(ends)
     if (
         not generated.is_on_a_gpu(query.device)
         or batch * heads * queries * keys * depth < generated.FEWEST_MULTIPLICATIONS * sequences
+        or sequences == 0
         or min(queries, keys) < generated.SHORTEST_IN_TRAINING
     ):
         return False
