@@ -420,6 +420,17 @@ def test_the_autotuner_chooses_for_both_passes(device, choice, monkeypatch):
 
 
 @long
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_boolean_mask_with_no_pattern(device, dynamic):
+    def program(q, k, v, is_hidden):
+        torch._check(q.size(-1) == 32)
+        return capped(q, k).masked_fill(is_hidden, -math.inf).softmax(-1) @ v
+
+    is_hidden = torch.rand(2, 131, 203) < 0.6
+    fused(program, *operands(131, 203, heads=2), is_hidden, device=device, dynamic=dynamic)
+
+
+@long
 def test_a_mask_over_a_picture(device):
     def program(q, k, v):
         i, j = positions(q, k)

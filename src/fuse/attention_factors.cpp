@@ -31,20 +31,21 @@ std::map<OpId, StreamedFactor> streamed_factors(const LoopNest& nest) {
   return factors;
 }
 
-// A mask or a bias that is read far faster once it has been copied along the keys: one whose heads
-// lie innermost, or one of bytes in a kernel whose rows are keys.
-bool is_scattered_matrix(const Program& program, const LoopNest& nest, const Op& op) {
-  const int rows = nest.outer_rank - 2, keys = nest.outer_rank;
-  if (op.kind != OpKind::Load || !op.inputs().empty() || !op.index[0].uses_axis(rows) ||
-      !nest.extents[keys].is_constant())
-    return false;
-  const auto is_strided = [&](int axis) {
-    const std::optional<Expr> stride = stride_of(op.index[0], axis);
+// Whether it loads an element of its own for each pair of a row and a key.
+bool loads_a_matrix(const Program& program, const LoopNest& nest, const Op& op) {
+  if (op.kind != OpKind::Load || !op.inputs().empty()) return false;
+  const Expr& offset = op.index[0];
+  return offset.uses_axis(nest.outer_rank - 2) && offset.uses_axis(nest.outer_rank) &&
+         nominal(points_of(nest, offset.mentions().axes)) <=
+             nominal(program.type_of(op.ref).elements());
+}
+
+// As a bias whose heads lie innermost is.
+bool is_scattered(const LoopNest& nest, const Op& load) {
+  return std::ranges::all_of(std::array{nest.outer_rank - 2, nest.outer_rank}, [&](int axis) {
+    const std::optional<Expr> stride = stride_of(load.index[0], axis);
     return stride && nominal(*stride) > 1;
-  };
-  const double points = nominal(points_of(nest, op.index[0].mentions().axes));
-  return is_strided(keys) && (is_strided(rows) || byte_size(op.stored) == 1) &&
-         points <= nominal(program.type_of(op.ref).elements());
+  });
 }
 
 bool is_streamable(const Op& op, const StreamedFactor& factor) {
@@ -55,40 +56,90 @@ bool is_streamable(const Op& op, const StreamedFactor& factor) {
          exact_quotient(line, kAlignedLineElements);
 }
 
-// The map that stores a factor in a new buffer, and the load from that.
-std::pair<LoopNest, Op> copy_of_factor(Program& program, const Step& step, OpId id,
-                                       const StreamedFactor& factor) {
-  const LoopNest& nest = step.nest();
-  const uint64_t varying = place(nest)[id].axes;
-  LoopNest map;
-  Shape in_map(nest.rank() + 1), in_nest;
-  const auto keep = [&](int axis, const Expr& extent) {
-    in_map[axis] = Expr::axis(map.outer_rank++, extent);
-    map.extents.push_back(extent);
-    in_nest.push_back(min(nest.axes()[axis], extent - 1));
-  };
-  for (int axis = 0; axis < nest.rank(); ++axis) {
-    if (axis != factor.element_axis && ((varying >> axis) & 1) != 0) keep(axis, nest.extents[axis]);
+// A nest over the axes that an operation varies with, and the buffer that it is to fill.
+struct LinesCopy {
+  LoopNest nest;
+  Shape places;   // of the attention's axes, in the copy's
+  Shape element;  // of the buffer, in the attention's axes, but for the last dimension
+  TensorType type;
+  BufferId buffer = kNoBuffer;
+
+  // `line_axis` comes last, with `length` points, and in the buffer with room for `room`.
+  LinesCopy(Program& program, const Step& step, OpId id, int line_axis, const Expr& length,
+            const Expr& room, DType dtype)
+      : places(step.nest().rank() + 1) {
+    const LoopNest& from = step.nest();
+    const uint64_t varying = place(from)[id].axes;
+    for (int axis = 0; axis < from.rank(); ++axis) {
+      if (axis == line_axis || ((varying >> axis) & 1) == 0) continue;
+      places[axis] = Expr::axis(nest.outer_rank++, from.extents[axis]);
+      nest.extents.push_back(from.extents[axis]);
+      element.push_back(from.axes()[axis]);
+    }
+    Shape sizes = nest.extents;
+    sizes.push_back(room);
+    places[line_axis] = Expr::axis(nest.outer_rank++, length);
+    nest.extents.push_back(length);
+    type = {dtype, step.device, sizes, contiguous_strides(sizes)};
+    buffer = static_cast<BufferId>(program.buffers.size());
+    program.buffers.push_back({.type = type, .storage = buffer, .computed = true});
   }
-  keep(factor.element_axis, factor.length);
-  Shape sizes = map.extents;
-  sizes.back() = ceil_div(factor.length, kAlignedLineElements) * kAlignedLineElements;
-  const TensorType type{factor.type, step.device, sizes, contiguous_strides(sizes)};
-  const auto buffer = static_cast<BufferId>(program.buffers.size());
-  program.buffers.push_back({.type = type, .storage = buffer, .computed = true});
-  Op access{.kind = OpKind::Store,
-            .dtype = nest.body[id].dtype,
-            .args = {Copier(nest.body, in_map).copy(id, map.body), kNoOp, kNoOp},
-            .index = {offset_of(type, make_axes(map.extents))},
-            .ref = buffer,
-            .stored = factor.type};
-  map.body.add(access);
-  Op load{.kind = OpKind::Load,
-          .dtype = nest.body[id].dtype,
-          .index = {offset_of(type, in_nest)},
-          .ref = buffer,
-          .stored = factor.type};
-  return {std::move(map), std::move(load)};
+
+  void store(OpId value) {
+    Shape axes = make_axes(nest.extents);
+    axes.resize(nest.outer_rank);
+    nest.body.add({.kind = OpKind::Store,
+                   .dtype = computed(type.dtype),
+                   .args = {value, kNoOp, kNoOp},
+                   .index = {offset_of(type, axes)},
+                   .ref = buffer,
+                   .stored = type.dtype});
+  }
+
+  OpId load(Body& body, const Expr& place_in_line) const {
+    Shape index = element;
+    index.push_back(place_in_line);
+    return body.add({.kind = OpKind::Load,
+                     .dtype = computed(type.dtype),
+                     .index = {offset_of(type, index)},
+                     .ref = buffer,
+                     .stored = type.dtype});
+  }
+};
+
+// Gives the nest that stores the operation in aligned lines, and adds the load from those to `to`.
+std::pair<LoopNest, OpId> copy_in_lines(Program& program, const Step& step, OpId id, int line_axis,
+                                        const Expr& length, DType type, Body& to) {
+  const Expr room = ceil_div(length, kAlignedLineElements) * kAlignedLineElements;
+  LinesCopy copy(program, step, id, line_axis, length, room, type);
+  copy.store(Copier(step.nest().body, copy.places).copy(id, copy.nest.body));
+  return {copy.nest, copy.load(to, min(step.nest().axes()[line_axis], length - 1))};
+}
+
+// Likewise with a bit for each key of a boolean mask, so that a thread loads a few words for a
+// tile.
+std::pair<LoopNest, OpId> copy_in_bits(Program& program, const Step& step, OpId id, Body& to) {
+  constexpr int kBits = 32;
+  const LoopNest& nest = step.nest();
+  const int key_axis = nest.outer_rank;
+  const Expr keys = nest.extents[key_axis], words = ceil_div(keys, kBits);
+  LinesCopy copy(program, step, id, key_axis, words, words, DType::I32);
+  const auto shifted = [](Body& body, OpKind kind, OpId word, const Expr& count) {
+    const OpId index = body.add({.kind = OpKind::Index, .dtype = DType::I64, .index = {count}});
+    return body.apply(kind, word, body.cast(index, DType::I32));
+  };
+  const Expr bit = Expr::axis(copy.nest.rank(), kBits), key = nest.axes()[key_axis];
+  copy.nest.extents.emplace_back(kBits);
+  copy.places[key_axis] = min(copy.places[key_axis] * kBits + bit, keys - 1);
+  Body& body = copy.nest.body;
+  const OpId flag = body.cast(Copier(nest.body, copy.places).copy(id, body), DType::I32);
+  copy.store(body.add({.kind = OpKind::Reduce,
+                       .dtype = DType::I32,
+                       .args = {shifted(body, OpKind::ShiftLeft, flag, bit), kNoOp, kNoOp},
+                       .ref = static_cast<int>(Reducer::Sum)}));
+  const OpId rest =
+      shifted(to, OpKind::ShiftRight, copy.load(to, floor_div(key, kBits)), mod(key, kBits));
+  return {copy.nest, to.cast(to.apply(OpKind::And, rest, to.integer(DType::I32, 1)), DType::Bool)};
 }
 
 // Whether the access walks lines of a matrix, each of which lies together in memory.
@@ -146,19 +197,22 @@ std::vector<Step> copy_irregular_factors(Program& program, Step& step) {
   Copier copier(nest.body, nest.axes());
   for (OpId id = 0; id < nest.body.size(); ++id) {
     Op op = copier.translate(id);
-    std::optional<StreamedFactor> copied;
-    if (factors.contains(id)) {
-      if (!is_streamable(op, factors.at(id))) copied = factors.at(id);
-    } else if (is_scattered_matrix(program, nest, op)) {
-      const int keys = nest.outer_rank;
-      copied = {op.stored, keys - 2, keys, nest.extents[keys].constant()};
+    std::optional<std::pair<LoopNest, OpId>> copy;
+    const int keys = nest.outer_rank;
+    if (const auto found = factors.find(id); found != factors.end()) {
+      const StreamedFactor& factor = found->second;
+      if (!is_streamable(op, factor))
+        copy = copy_in_lines(program, step, id, factor.element_axis, factor.length, factor.type,
+                             result.body);
+    } else if (loads_a_matrix(program, nest, op)) {
+      if (op.stored == DType::Bool && !getenv("FA_BYTES")) {
+        copy = copy_in_bits(program, step, id, result.body);
+      } else if (is_scattered(nest, op)) {
+        copy = copy_in_lines(program, step, id, keys, nest.extents[keys], op.stored, result.body);
+      }
     }
-    if (copied) {
-      auto [map, load] = copy_of_factor(program, step, id, *copied);
-      copies.push_back({std::move(map), step.device, step.origins});
-      op = std::move(load);
-    }
-    copier.bind(id, result.body.add(std::move(op)));
+    if (copy) copies.push_back({std::move(copy->first), step.device, step.origins});
+    copier.bind(id, copy ? copy->second : result.body.add(std::move(op)));
   }
   step.nest() = pruned(std::move(result));
   return copies;

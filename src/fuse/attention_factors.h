@@ -10,8 +10,8 @@ namespace ferrite {
 LoopNest with_stored_factors(const DataFlow& flow, int position, const LoopNest& nest);
 
 // After inlining, gives each factor that is still no such load, or whose lines do not lie together
-// and aligned, a buffer of its own; likewise a mask or a bias that does not lie along the nor keys.
-// Returns the maps that fill those, which must precede the step.
+// and aligned, a buffer of its own. Likewise a boolean mask, as bits, and a bias that lies along
+// neither rows nor keys. Returns the nests that fill those, which must precede the step.
 std::vector<Step> copy_irregular_factors(Program& program, Step& step);
 
 }  // namespace ferrite
