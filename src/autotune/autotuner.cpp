@@ -23,8 +23,9 @@ constexpr double kClearWinRatio = 0.98;
 struct Timing {
   int candidate;
   double seconds;  // of its best launch: noise only ever adds time
+  double weight = 1;
 
-  double score() const { return candidate == 0 ? seconds * kClearWinRatio : seconds; }
+  double score() const { return seconds * weight; }
 };
 
 void rank(std::vector<Timing>& timings) {
@@ -70,7 +71,8 @@ int fastest(const Target& target, void* stream, std::span<const Candidate> candi
   for (int i = 0; i < candidates.size(); ++i) {
     check_interrupt();
     try {
-      timings.push_back({i, target.time(stream, {&candidates[i].launch, 1}).at(0)});
+      timings.push_back({i, target.time(stream, {&candidates[i].launch, 1}).at(0),
+                         i == 0 && rules.favours_first ? kClearWinRatio : 1});
       count(&Counters::timed_launches);
     } catch (const std::exception&) {
       on_failure(i);
@@ -85,7 +87,7 @@ int fastest(const Target& target, void* stream, std::span<const Candidate> candi
     check_interrupt();
     run_round(target, stream, candidates, rules.launches, timings);
     rank(timings);
-    for (const auto& [candidate, seconds] : timings)
+    for (const auto& [candidate, seconds, weight] : timings)
       host.log(Host::Level::Debug,
                cat("`", candidates[candidate].name, "` takes ", seconds * 1e6, " us"));
     if (rules.screens) timings.resize((timings.size() + 1) / 2);

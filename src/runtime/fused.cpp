@@ -24,15 +24,16 @@ class FusedRunner final : public Runner {
     for (const Instruction& part : call.unfused) parts_.push_back(make_runner(part, context));
   }
 
-  // The library comes first, so it runs until the kernel has been timed and is clearly faster.
+  // The library comes first, so it runs until the kernel has been timed and is faster. A near tie
+  // does not go to the library, whose further launches also take the host's time.
   void run(Frame& frame) const override {
     if (!is_eligible(frame)) return run_parts(frame);
     if (!call_.eligibility.is_timed) return run_generated(frame);
     const std::array candidates{Candidate{"unfused", [&] { run_parts(frame); }},
                                 Candidate{"generated", [&] { run_generated(frame); }}};
     const std::optional<int> chosen =
-        choices_.choose(runtime_, key_in(frame), candidates, {}, frame.stream(runtime_.device),
-                        frame.host(runtime_.device));
+        choices_.choose(runtime_, key_in(frame), candidates, {.favours_first = false},
+                        frame.stream(runtime_.device), frame.host(runtime_.device));
     candidates[chosen.value_or(0)].launch();
   }
 

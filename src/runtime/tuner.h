@@ -18,6 +18,7 @@ struct TuningRules {
   int rounds = 1;
   int launches = 7;      // of each candidate in a round
   bool screens = false;  // whether the first launch, and then each round, rules the slow ones out
+  bool favours_first = true;  // so that another must be clearly faster
 };
 
 // A launch that is about to happen.

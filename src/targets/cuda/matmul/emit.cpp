@@ -54,6 +54,8 @@ class GemmWriter {
       out_.line("ptx_barrier_init(turns + ", consumer, ", ", kWarpgroupWarps, ");");
   }
 
+  void prepare_walk() { sort_groups(text_); }
+
   void produce() {
     out_.open();
     open_tile_loop(text_, 1);
@@ -283,6 +285,7 @@ class LaunchWriter {
     out_.line("__syncthreads();");
     if (shape_.cluster > 1) kernel_.write({"ptx_cluster_arrive();", "ptx_cluster_wait();"});
     kernel_.await_earlier_kernels(std::getenv("GEMM_EARLY") != nullptr);
+    for_each_part([](GemmWriter& writer, int /*part*/) { writer.prepare_walk(); });
   }
 
   void write_producer() {

@@ -60,6 +60,7 @@ std::optional<SharedLayout> SharedLayout::of(const Body& body, const GemmNest& g
   layout.warp_bytes = spare / kConsumerWarps / kSwizzlePeriod * kSwizzlePeriod;
   layout.barriers = layout.staging + kConsumerWarps * layout.warp_bytes;
   layout.bytes = layout.barriers + kBarrierBytes;
+  layout.group_tables = layout.bytes - 2 * kMostSortedGroups * byte_size(DType::I32);
   const auto fits = [&](int load_slots, int store_slots) {
     int end = 0;
     bool has_boxes = true;

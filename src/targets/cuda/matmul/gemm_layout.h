@@ -11,6 +11,7 @@ inline constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
 inline constexpr int kWgmmaRows = 64, kWarpRows = kWgmmaRows / kWarpgroupWarps;
 inline constexpr int kLineBytes = 128;  // of an operand's lines in shared memory: a step along K
 
+inline constexpr int kMostSortedGroups = 256;
 inline constexpr int kMostLoadSlots = 8;  // of a warp's staging
 
 inline constexpr int kMostHeldRegisters = 192;  // through the main loop, of a consumer's 232
@@ -46,6 +47,7 @@ struct SharedLayout {
   std::vector<int> loads, stores;  // each ring's offset in its warp's staging
   int staging = 0, warp_bytes = 0;
   int barriers = 0, bytes = 0;
+  int group_tables = 0;  // for sort_groups, where further matmuls' barriers would be
 
   // With the longest rings that fit. Empty if none do.
   static std::optional<SharedLayout> of(const Body& body, const GemmNest& gemm,

@@ -38,6 +38,12 @@ void advance_to_group(GemmText& text) {
   out.line("if (tile >= group_end) break;");
 }
 
+bool sorts_groups(const GemmText& text) {
+  const Expr& groups = text.kernel.nest.extents[kBatchAxis];
+  return text.gemm.is_grouped_along(kDepthAxis) && groups.is_constant() &&
+         groups.constant() <= kMostSortedGroups && !std::getenv("GEMM_NOSORT");
+}
+
 // An empty group takes a step too, of zeros.
 void declare_group_steps(GemmText& text) {
   text.out.open();
@@ -55,6 +61,20 @@ Expr tile_count(const GemmText& text) {
 
 Expr block_count(const GemmShape& shape, const Expr& tiles) {
   return min(tiles, shape.blocks / shape.cluster) * shape.cluster;
+}
+
+void sort_groups(GemmText& text) {
+  if (!sorts_groups(text)) return;
+  SourceWriter& out = text.out;
+  const Expr& groups = text.kernel.nest.extents[kBatchAxis];
+  out.line("u32* const lengths = reinterpret_cast<u32*>(shared + ", text.shared.group_tables, ");");
+  out.line("u32* const group_order = lengths + ", kMostSortedGroups, ";");
+  out.open("if (threadIdx.x < ", groups, ")");
+  out.line("u32 group_start = 0, group_length = 0;");
+  load_group_bounds(text, "threadIdx.x");
+  out.line("lengths[threadIdx.x] = group_length;");
+  out.close();
+  out.line("order_longest_first(group_order, lengths, ", groups, ");");
 }
 
 void start_tile_walk(SourceWriter& out, const GemmShape& shape, const std::string& phase) {
@@ -80,10 +100,16 @@ void open_tile_loop(GemmText& text, int period) {
   out.open("for (; ", counts_tiles ? "" : cat("tile < ", kernel.count(tile_count(text))),
            "; tile += ", period * clusters, ")");
   if (counts_tiles) advance_to_group(text);
+  std::string number = counts_tiles ? "tile + down * across - group_end" : "tile";
+  std::string batch = counts_tiles ? "next_group - 1" : "place.batch";
+  if (sorts_groups(text)) {
+    number = cat("back_and_forth(tile, ", clusters, ", ", kernel.count(tile_count(text)), ")");
+    batch = "group_order[place.batch]";
+  }
   out.line("const TilePlace place = place_tile<",
-           (std::getenv("GEMM_BAND") ? 1024 : kBandRows) / cluster_rows(text), ">(",
-           counts_tiles ? "tile + down * across - group_end" : "tile", ", down, across);");
-  out.line("const u32 batch = ", counts_tiles ? "next_group - 1" : "place.batch", ";");
+           (std::getenv("GEMM_BAND") ? 1024 : kBandRows) / cluster_rows(text), ">(", number,
+           ", down, across);");
+  out.line("const u32 batch = ", batch, ";");
   out.line("const u32 first_row = (place.row * ", cluster, " + rank) * ", text.shape.rows,
            ", first_column = place.column * ", text.width(), ";");
   if (text.gemm.is_grouped_along(kDepthAxis)) declare_group_steps(text);

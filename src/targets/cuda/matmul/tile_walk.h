@@ -11,6 +11,10 @@ Expr tile_count(const GemmText& text);
 
 Expr block_count(const GemmShape& shape, const Expr& tiles);
 
+// Where groups divide K, their tiles differ in length. The whole block sorts the groups, longest
+// first, and the clusters take them back and forth, so that all get about as much work.
+void sort_groups(GemmText& text);
+
 // Declares `tile`, the number of the cluster's tile number `phase`, which may be empty for 0.
 void start_tile_walk(SourceWriter& out, const GemmShape& shape, const std::string& phase);
 

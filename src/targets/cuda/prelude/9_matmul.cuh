@@ -15,6 +15,26 @@ __device__ inline TilePlace place_tile(u32 tile, u32 down, u32 across) {
   return {batch, top + in_band % height, in_band / height};
 }
 
+//: back_and_forth
+// Reverses every second whole wave of tiles.
+__device__ inline u32 back_and_forth(u32 tile, u32 wave, u32 tiles) {
+  const u32 start = tile / wave * wave;
+  return tile / wave % 2 == 1 && start + wave <= tiles ? start + wave - 1 - tile % wave : tile;
+}
+
+//: order_longest_first
+// Each of the block's first `count` threads has stored a length, and finds the place of its own.
+__device__ inline void order_longest_first(u32* order, const u32* lengths, u32 count) {
+  __syncthreads();
+  if (const u32 own = threadIdx.x; own < count) {
+    u32 place = 0;
+    for (u32 i = 0; i < count; ++i)
+      place += lengths[i] > lengths[own] || (lengths[i] == lengths[own] && i < own);
+    order[place] = own;
+  }
+  __syncthreads();
+}
+
 //: Ring
 // A position in slots that are used round and round, and the parity of the round.
 template <u32 kSlots>
