@@ -144,11 +144,13 @@ int generate_attention_gradients(Program& program, const Graph& graph,
     if (chain && target_info.takes(step.device, chain->nest.nest()))
       chains.emplace(position, std::move(*chain));
   }
-  // The scores' gradient is worth a product of its own where a learned bias takes its sum.
+  // Where a learned bias sums the scores' gradient, tensor cores can afford products for it alone.
   const auto is_of_a_backward = [&](const std::set<int>& needers) {
     return std::ranges::any_of(needers, [&](int other) {
-      return chains.contains(other) &&
-             std::ranges::count(chains.at(other).nest.nest().body, OpKind::Contract, &Op::kind) > 1;
+      if (!chains.contains(other)) return false;
+      const Step& step = chains.at(other).nest;
+      return std::ranges::count(step.nest().body, OpKind::Contract, &Op::kind) > 1 &&
+             target_info.streams_factors(step.device, step.nest());
     });
   };
   const auto leaves_scores_stored = [&](const auto& entry) {

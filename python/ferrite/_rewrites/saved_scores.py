@@ -160,7 +160,8 @@ def _attention_around(of_scores: Any) -> _Attention | None:
     readers -= {
         x for x in readers if x.target is _LOGSUMEXP and x.args[:2] == (softmax.args[0], [-1])
     }
-    readers -= {x for x in backward if x.target is aten.sum.dim_IntList}  # for a learned bias
+    if generated.is_on_a_gpu(_example(product).device):  # which can afford this for a learned bias
+        readers -= {x for x in backward if x.target is aten.sum.dim_IntList}
     if len(readers - backward) != 1 or any(x.target is not _BMM for x in readers):
         return None
     (result,) = readers - backward
