@@ -20,11 +20,6 @@ constexpr double kFewestScores = 2048;  // of a head. Fewer would leave most of 
 // Of a consumer's 232, or 168 without wgmma. The rest are for addresses and the score function.
 int fragment_registers(const Hardware& hardware) { return hardware.has_wgmma ? 192 : 128; }
 
-int most_shared_bytes(const Hardware& hardware) {
-  if (hardware.architecture == 80 || hardware.architecture == 87) return 163 << 10;
-  return hardware.architecture >= 90 && hardware.architecture < 120 ? 227 << 10 : 99 << 10;
-}
-
 Tiling attention_tiling(int keys, bool overlaps, const Hardware& hardware) {
   Tiling tiling{.skeleton = Skeleton::Row, .tile_queue = true};
   tiling.unroll = overlaps ? 2 : 1;
@@ -34,7 +29,7 @@ Tiling attention_tiling(int keys, bool overlaps, const Hardware& hardware) {
   tiling.tile = {kAttentionRows, keys};
   tiling.programs = {hardware.chip.cores};
   tiling.stages = kMostAttentionSlots;
-  tiling.shared_bytes = most_shared_bytes(hardware);
+  tiling.shared_bytes = hardware.most_shared_bytes();
   return tiling;
 }
 
@@ -60,7 +55,7 @@ bool fits_registers(const AttentionPlan& plan, bool overlaps, const Hardware& ha
 bool fits_shared_memory(int64_t length, const Hardware& hardware) {
   const int64_t lines = 2 * kAttentionRows + 4 * kFewestTileKeys;
   const int64_t line_bytes = 2 * ceil_quotient(length, kHalvesInALine) * kHalvesInALine;
-  return lines * line_bytes + 1024 <= most_shared_bytes(hardware);
+  return lines * line_bytes + 1024 <= hardware.most_shared_bytes();
 }
 
 }  // namespace
