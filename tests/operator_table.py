@@ -26,25 +26,47 @@ is listed as a fallback.
 
 ## Windows
 
-A depthwise `convolution` with a stride of 1 is generated, forward and backward: for a sequence with
-at most 8 taps, and for an image that is not channels-last. Linear and cubic `interpolate` of fixed
-sizes goes one dimension at a time, and its gradient is a gather. `grid_sampler_2d` is generated
-unless it is bicubic or reflects; its gradient runs through PyTorch.
+A depthwise `convolution` is generated, forward and backward, for a sequence with at most 32 taps and
+for an image that is not channels-last. On CUDA it also is with strides, and for a channels-last
+image with at most 25 taps. `interpolate` of fixed sizes goes one dimension at a time, and its
+gradient is a gather. `grid_sampler_2d` is generated unless it is bicubic or reflects; its gradient
+runs through PyTorch.
+
+## Small matmuls
+
+A large `mm` or `bmm` is a map if each result has at most 4 terms, or 8 where the result has at most
+8 rows or columns. With at most 4 rows and 4 columns it is a reduction. So batches of small
+transforms fuse like elementwise work, and never round to TF32.
 
 ## Sorting
 
-`sort` and `argsort` are generated for rows of a fixed length of up to 128. `topk` is on CUDA, for
-up to 32 of 4,096 elements that have at most 32 bits; it joins the kernel that computes its rows.
-Ties come out as they do from PyTorch's kernels for CUDA, and NaN is greatest whatever its sign. The
-CPU's kernels order them otherwise, so there a sort is generated only if it is stable. Naming `topk`
-or `sort` in the option `enable` lifts that.
+| operator | is generated for |
+|---|---|
+| `sort`, `argsort` | rows of a fixed length: up to 128, or on CUDA up to 8,192 of a type with at most 32 bits |
+| `topk`, on CUDA | such a type: up to 32 of 4,096 elements, or more than 32, sorted, of a fixed length up to 8,192 |
+| `median` along a dimension and `kthvalue`, on CUDA | such a type, and a fixed length up to 8,192 |
+
+On CUDA they join the kernel that computes their rows. Ties come out as they do from PyTorch's kernels
+for CUDA, whose longer or stable sorts put a NaN with a sign below all numbers. Among ties for a
+median, where PyTorch's choice varies, the position is a stable sort's. The CPU's kernels order ties
+otherwise, so there a sort is generated only if it is stable. Naming `topk` or `sort` in the option
+`enable` lifts that.
+
+## Scans
+
+`associative_scan` is one scan, which fuses like `cumsum`, where each result of its function is a sum,
+a product, a maximum, a minimum, a `logaddexp` or a linear recurrence, `(a1 * a2, a2 * b1 + b2)`. Any
+other function of a fixed length is applied in a tree of maps. The gradient of `cumprod` is such a
+recurrence too, and divides by nothing.
 
 ## Segments
 
 `embedding_bag` with `sum` or `mean` is generated, forward and backward, except for a sparse or
 scaled gradient, and on the CPU with offsets, where PyTorch's forward is faster. A bag's members are
 gathered, up to twice the mean length. Only the rest of a longer bag [takes
-atomics](numerics.md#order-of-sums).
+atomics](numerics.md#order-of-sums). `segment_reduce` along the first dimension is done likewise,
+except for `prod` and the gradient of an extreme. Lengths that do not cover the data are then an
+error like an index out of range.
 
 `scatter_reduce` is generated except for `prod`, and `index_reduce` for `amax` and `amin`. A
 `scatter` or `scatter_add` with at most 4 indices for each row is a map, and fuses like one. Large

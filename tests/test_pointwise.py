@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import inf, nan, randn, tensor
 
-from against_eager import leaf
+from against_eager import compile_whole, leaf
 
 SPECIAL = tensor([nan, inf, -inf, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 30.0, -30.0, 200.0, -200.0])
 
@@ -111,3 +111,21 @@ def test_logical_and_bitwise_operators(check):
 
     integers = torch.randint(-99, 99, (45,)), torch.randint(8, (45,))
     check(program, *integers, randn(45) > 0, randn(45) > 0)
+
+
+def test_vectorised_functions_keep_special_and_exact_values(device):
+    special = [0.0, -0.0, 1, -1, 2, -2, 0.5, 3, 10, 1e-30, 1e-42, 3e38, inf, -inf, nan]
+    values = torch.cat((torch.tensor(special), torch.randn(49).mul(4).exp())).to(device)
+    x, y = values.repeat(64), values.repeat_interleave(64)
+    whole = torch.arange(16.0, device=device) % 11
+
+    def program(x, y, whole):
+        near = x.hypot(y), x.atan2(y), x**y, x.log2(), x.log10(), x**1.5, x**-1.5
+        return near, ((2**whole).log2(), (10**whole).log10(), whole ** (whole * 0 + 2))
+
+    near, exact = compile_whole(program)(x, y, whole)
+    for got, want in zip(near, program(x.double(), y.double(), whole)[0], strict=True):
+        torch.testing.assert_close(got, want.float(), rtol=5e-7, atol=1e-38, equal_nan=True)
+        assert torch.equal(got.signbit()[got == 0], want.signbit()[got == 0])
+    if device == "cpu":
+        assert [x.tolist() for x in exact] == [x.tolist() for x in (whole, whole, whole * whole)]

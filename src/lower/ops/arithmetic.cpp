@@ -114,6 +114,11 @@ Scalar power(const Operands& x) {
     if (n == -1 || n == -2) return 1 / whole_power(base, static_cast<int64_t>(-n));
     if (n == 0.5) return sqrt(base);
     if (n == -0.5) return rsqrt(base);
+    // As in inverse-square laws. This is within three roundings, and far quicker.
+    if (std::abs(n) == 1.5) {
+      const Scalar size = abs(base), product = size * sqrt(where(is_infinite(base), size, base));
+      return n > 0 ? abs(product) : 1 / abs(product);
+    }
   }
   return apply(OpKind::Pow, base, exponent);
 }

@@ -15,6 +15,7 @@ constexpr size_t kMostPiecesInOneNest = 8;
 // Past this many, building a kernel for each would take longer than it could ever save.
 constexpr size_t kMostPiecesWithOwnKernels = 32;
 constexpr double kSmallCat = 1 << 16;  // elements; likewise
+constexpr size_t kColumnsAtOnce = 16;
 
 constexpr double kMostRoundedToE4m3 = 464;  // halfway from 448 to the step that it lacks
 
@@ -76,6 +77,31 @@ void hide_layout(Builder& b, Tensor& piece, int dim) {
   }
 }
 
+void copy_pieces(Builder& b, std::vector<Tensor> pieces, const std::vector<Expr>& starts, int dim) {
+  const TensorType& type = b.result_type();
+  const Tensor result = b.allocate_for_pieces(type);
+  const bool shares_kernels =
+      pieces.size() > kMostPiecesWithOwnKernels || nominal(type.elements()) <= kSmallCat;
+  // Single columns are copied several at a time, as they share the result's cache lines.
+  const auto is_column = [&](const Tensor& piece) {
+    return type.strides[dim] == 1 && piece.sizes[dim] == 1 && piece.elements() != 1;
+  };
+  for (size_t first = 0, end = 0; first < pieces.size(); first = end) {
+    end = first + 1;
+    while (end < std::min(pieces.size(), first + kColumnsAtOnce) && is_column(pieces[first]) && is_column(pieces[end]))
+      ++end;
+    for (size_t i = first; shares_kernels && i < end; ++i) hide_layout(b, pieces[i], dim);
+    const Expr start = shares_kernels ? b.hidden(starts[first]) : starts[first];
+    const auto part = [&](size_t i) {
+      return narrowed(result, dim, start + starts[i] - starts[first], pieces[i].sizes[dim]);
+    };
+    b.scatter(part(first).sizes, [&](Point& p) {
+      for (size_t i = first; i < end; ++i) p.store(part(i), p.index(), p(pieces[i]));
+    });
+  }
+  b.set_result(0, result);
+}
+
 void concatenate(Builder& b) {
   const TensorType& type = b.result_type();
   const int dim = b.dim("dim", type.rank());
@@ -91,17 +117,7 @@ void concatenate(Builder& b) {
     starts.push_back(starts.back() + piece.sizes[dim]);
   }
   if (pieces.empty() || pieces.size() > kMostPiecesInOneNest) {
-    const Tensor result = b.allocate_for_pieces(type);
-    for (size_t i = 0; i < pieces.size(); ++i) {
-      if (pieces.size() > kMostPiecesWithOwnKernels || nominal(type.elements()) <= kSmallCat) {
-        starts[i] = b.hidden(starts[i]);
-        hide_layout(b, pieces[i], dim);
-      }
-      const Tensor part = narrowed(result, dim, starts[i], pieces[i].sizes[dim]);
-      b.scatter(part.sizes, [&](Point& p) { p.store(part, p.index(), p(pieces[i])); });
-    }
-    b.set_result(0, result);
-    return;
+    return copy_pieces(b, std::move(pieces), starts, dim);
   }
   b.define([&](Point& p) {
     Scalar value;

@@ -100,8 +100,10 @@ class Pooling {
         const Scalar value = p.at(source, index, exists);
         return where(exists, value, reducer == Reducer::Sum ? value.like(0) : lowest_like(value));
       };
+      // Unrolled taps along a row share their loads.
+      const int unrolled = i + 1 == dims_.size() ? 2 * kUnrolledTaps : kUnrolledTaps;
       source =
-          squeezed(reduce(b_, reducer, x_.dtype, sizes, {rank}, element, kUnrolledTaps), {rank});
+          squeezed(reduce(b_, reducer, x_.dtype, sizes, {rank}, element, unrolled), {rank});
     }
     return source;
   }

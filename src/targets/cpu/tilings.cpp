@@ -4,6 +4,8 @@
 #include <ranges>
 
 #include "codegen/access.h"
+#include "codegen/neighbours.h"
+#include "support/tried.h"
 #include "codegen/operand_packing.h"
 #include "codegen/scan_chunks.h"
 #include "codegen/split.h"
@@ -32,6 +34,8 @@ constexpr int64_t kRowsPerSlice = 64;
 // With this many steps for each core, an uneven share costs little.
 constexpr int kStepsPerCore = 4;
 
+constexpr double kFewestJammedPoints = 1 << 15;  // that repay a longer build
+
 // Room for a row of unknown length comes in few sizes, so that many buckets share a source.
 int64_t room_for(int64_t longest_row) {
   int64_t room = 512;
@@ -49,7 +53,7 @@ class Chooser {
       offer_maps();
     } else if (nest_.body.has(OpKind::Scan)
                    ? lies_across_rows(nest_)
-                   : skeleton_of(nest_) == Skeleton::Column && !is_over_all_pairs()) {
+                   : (skeleton_of(nest_) == Skeleton::Column && !is_over_all_pairs()) || is_short_and_packs_across()) {
       offer_columns();
     } else {
       offer_rows();
@@ -139,6 +143,19 @@ class Chooser {
   bool is_over_all_pairs() const {
     constexpr int64_t kLongRow = 64;
     return !reads_across_rows() && typical(nest_.extents.back()) >= kLongRow;
+  }
+
+  // Such a row would take longer to merge its lanes than to fill them, and need not be in lanes.
+  bool is_short_and_packs_across() const {
+    constexpr int64_t kShortRow = 32, kFewestRows = 8;
+    if (nest_.outer_rank == 0 || nest_.body.has(OpKind::ColumnSum) || Contraction::of(nest_) ||
+        typical(product(nest_.inner())) > kShortRow || typical(nest_.outer().back()) < kFewestRows) {
+      return false;
+    }
+    const std::vector<Placement> placements = place(nest_);
+    return std::ranges::none_of(nest_.body, [&](const Op& op) {
+      return op.accesses_memory() && walk_of(op, nest_.outer_rank - 1, placements) == Walk::Scattered;
+    });
   }
 
   // A scatter keeps the order of its points.
@@ -247,7 +264,15 @@ class Chooser {
 }  // namespace
 
 std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload, const Chip& chip) {
-  return Chooser(nest, workload, chip).choose();
+  const std::vector<int> factors = neighbour_factors(nest, pack_axis(nest, skeleton_of(nest)), kFewestJammedPoints);
+  // A map's short last axis is better stepped through, as its stores would be strided.
+  if (factors.empty() || (!nest.has_inner() && factors.back() > 1) || tried("nojam"))
+    return Chooser(nest, workload, chip).choose();
+  std::vector<Tiling> all = Chooser(with_neighbours_jammed(nest, factors), workload, chip).choose();
+  for (Tiling& tiling : all) tiling.neighbours = factors;
+  if (workload.search == Search::Wide)
+    std::ranges::copy(Chooser(nest, workload, chip).choose(), std::back_inserter(all));
+  return all;
 }
 
 }  // namespace ferrite::cpu

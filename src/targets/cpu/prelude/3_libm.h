@@ -15,12 +15,6 @@
 
 //: f_fmod
 LIBM(f_fmod, fmod)
-//: f_pow
-LIBM(f_pow, pow)
-//: f_atan2
-LIBM(f_atan2, atan2)
-//: f_hypot
-LIBM(f_hypot, hypot)
 //: f_tan
 LIBM(f_tan, tan)
 //: f_asin
@@ -43,10 +37,6 @@ LIBM(f_atanh, atanh)
 LIBM(f_erfc, erfc)
 //: f_lgamma
 LIBM(f_lgamma, lgamma)
-//: f_log2
-LIBM(f_log2, log2)
-//: f_log10
-LIBM(f_log10, log10)
 
 //:
 // These have quicker forms for some types and processors.
@@ -80,3 +70,13 @@ LIBM(libm_cos, cos)
 LIBM(libm_tanh, tanh)
 //: libm_erf
 LIBM(libm_erf, erf)
+//: libm_pow
+LIBM(libm_pow, pow)
+//: libm_atan2
+LIBM(libm_atan2, atan2)
+//: libm_hypot
+LIBM(libm_hypot, hypot)
+//: libm_log2
+LIBM(libm_log2, log2)
+//: libm_log10
+LIBM(libm_log10, log10)

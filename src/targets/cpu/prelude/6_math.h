@@ -112,22 +112,120 @@ INLINE V f_expm1(V x) {
   }
 }
 
+//: logarithm
+// With x = 2^e (1 + f) and 1 + f in [sqrt(1/2), sqrt 2), finish(e, f, rest) has ln(1 + f) as
+// f + f^2 rest.
+template <class V, class Finish>
+INLINE V logarithm(V x, Finish finish) {
+  constexpr i32 kSqrtHalf = 0x3f3504f3;
+  const auto bits = reinterpret<i32>(x < 0x1p-126f ? x * 0x1p23f : x) - kSqrtHalf;
+  const V e = convert<f32>(bits >> 23) - (x < 0x1p-126f ? fill<V>(23) : V{});
+  const V f = reinterpret<f32>((bits & 0x7fffff) + kSqrtHalf) - 1;
+  const V rest = polynomial(f, -0.5f, 0.3333333f, -0.2500082f, 0.20001243f, -0.1662341f,
+                            0.1420154f, -0.1315955f, 0.12762485f, -0.076369405f);
+  const V result = finish(e, f, rest);
+  const V not_positive = x == 0 ? fill<V>(-infinity<f32>()) : fill<V>(not_a_number<f32>());
+  return x > 0 ? (x == infinity<f32>() ? x : result) : not_positive;
+}
+
 //: f_log
 template <class V>
 INLINE V f_log(V x) {
   if constexpr (Same<Lane<V>, f64>) {
     return libm_log(x);
   } else {
-    // x = 2^e (1 + f), with 1 + f in [sqrt(1/2), sqrt 2).
+    return logarithm(x, [](V e, V f, V rest) {
+      return mul_add(e, fill<V>(kLn2High), mul_add(f * f, rest, e * kLn2Low) + f);
+    });
+  }
+}
+
+//: f_log2
+// Exact for a power of two.
+template <class V>
+INLINE V f_log2(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return libm_log2(x);
+  } else {
+    return logarithm(x, [](V e, V f, V rest) {
+      return mul_add(mul_add(f * f, rest, f), fill<V>(1.442695f), e);
+    });
+  }
+}
+
+//: f_log10
+// Exact for a whole power of ten.
+template <class V>
+INLINE V f_log10(V x) {
+  if constexpr (Same<Lane<V>, f64>) {
+    return libm_log10(x);
+  } else {
+    return logarithm(x, [](V e, V f, V rest) {
+      constexpr f32 kHigh = 0x1.344p-2f, kLow = f32(0.30102999566398120 - 0x1.344p-2);
+      return e * kHigh + mul_add(mul_add(f * f, rest, f), fill<V>(0.43429448f), e * kLow);
+    });
+  }
+}
+
+//: f_pow
+// In f64, so that a result which f32 can hold is exact. The C library takes the special cases.
+template <class V>
+INLINE V f_pow(V x, V y) {
+  if constexpr (Same<Lane<V>, f64> || !Packed<V>) {
+    return libm_pow(x, y);
+  } else {
     constexpr i32 kSqrtHalf = 0x3f3504f3;
-    const auto bits = reinterpret<i32>(x < 0x1p-126f ? x * 0x1p23f : x) - kSqrtHalf;
-    const V e = convert<f32>(bits >> 23) - (x < 0x1p-126f ? fill<V>(23) : V{});
-    const V f = reinterpret<f32>((bits & 0x7fffff) + kSqrtHalf) - 1;
-    const V tail = polynomial(f, -0.5f, 0.3333333f, -0.2500082f, 0.20001243f, -0.1662341f,
-                              0.1420154f, -0.1315955f, 0.12762485f, -0.076369405f);
-    const V result = mul_add(e, fill<V>(kLn2High), mul_add(f * f, tail, e * kLn2Low) + f);
-    const V not_positive = x == 0 ? fill<V>(-infinity<f32>()) : fill<V>(not_a_number<f32>());
-    return x > 0 ? (x == infinity<f32>() ? x : result) : not_positive;
+    const auto bits = reinterpret<i32>(x) - kSqrtHalf;
+    const auto m = convert<f64>(reinterpret<f32>((bits & 0x7fffff) + kSqrtHalf));
+    const auto s = (m - 1) / (m + 1), q = s * s;
+    const auto half_log =
+        s * (1 + q * (1. / 3 + q * (1. / 5 + q * (1. / 7 + q * (1. / 9 + q * (1. / 11 + q / 13))))));
+    const auto t = convert<f64>(y) * (convert<f64>(bits >> 23) + half_log * 2.8853900817779268);
+    const V rough = convert<f32>(t), n = rough + kRounder - kRounder;
+    const auto r = (t - convert<f64>(n)) * 0.6931471805599453;
+    const auto high = 1. / 120 + r * (1. / 720 + r * (1. / 5040 + r * (1. / 40320)));
+    const auto power = 1 + r * (1 + r * (0.5 + r * (1. / 6 + r * (1. / 24 + r * high))));
+    const auto vanishes = (reinterpret<i32>(x) == 0) & (y > 0);
+    const auto is_plain = (x >= 0x1p-126f) & (x < infinity<f32>()) & (absolute(rough) < 125);
+    const V result = is_plain ? times_power_of_two(convert<f32>(power), is_plain ? n : V{}) : V{};
+    const auto is_special = (is_plain | vanishes) == 0;
+    if (__builtin_expect(lanes_where(as_bool(is_special)) == 0, 1)) return result;
+    return is_special ? libm_pow(x, y) : result;
+  }
+}
+
+//: f_hypot
+template <class V>
+INLINE V f_hypot(V a, V b) {
+  if constexpr (Same<Lane<V>, f64> || !Packed<V>) {
+    return libm_hypot(a, b);
+  } else {
+    const V size = greater(absolute(a), absolute(b));
+    // The squares must neither overflow nor vanish.
+    const V scale = size > 0x1p60f ? fill<V>(0x1p-70f) : size < 0x1p-60f ? fill<V>(0x1p100f) : fill<V>(1);
+    const V x = a * scale, y = b * scale, root = f_sqrt(mul_add(x, x, y * y));
+    const auto is_infinite = (absolute(a) == infinity<f32>()) | (absolute(b) == infinity<f32>());
+    return is_infinite ? fill<V>(infinity<f32>()) : root / scale;
+  }
+}
+
+//: f_atan2
+template <class V>
+INLINE V f_atan2(V y, V x) {
+  if constexpr (Same<Lane<V>, f64> || !Packed<V>) {
+    return libm_atan2(y, x);
+  } else {
+    constexpr f64 kPi = 3.141592653589793;
+    const V a = absolute(x), b = absolute(y);
+    // The tangent of the angle to the nearest axis. Two zeros or two infinities have no quotient.
+    const V tangent = a == b ? (a == 0 ? V{} : fill<V>(1)) : a < b ? a / b : b / a;
+    const auto is_steep = tangent > 0.41421357f;
+    const V t = is_steep ? (tangent - 1) / (tangent + 1) : tangent;
+    const V square = t * t;
+    const V tail = polynomial(square, -1.f / 3, 1.f / 5, -1.f / 7, 1.f / 9, -1.f / 11, 1.f / 13, -1.f / 15, 1.f / 17);
+    V angle = mul_add(t * square, tail, t) + (is_steep ? fill<V>(kPi / 4) : V{});
+    angle = a < b ? f32(kPi / 2) - angle : angle;
+    return with_sign_of(y, reinterpret<i32>(x) < 0 ? f32(kPi) - angle : angle);
   }
 }
 
