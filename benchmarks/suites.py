@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from fourth_programs import CASES as FOURTH_CASES
 from further_programs import CASES as FURTHER_CASES
 from kernels import KERNELS, Inputs
 from programs import CASES
@@ -100,7 +101,7 @@ def kernels(name: str, backend: str, _part: str) -> Iterator[Trial]:
 
 
 def programs(name: str, backend: str, _part: str) -> Iterator[Trial]:
-    program, arguments = (CASES | FURTHER_CASES | THIRD_CASES)[name]
+    program, arguments = (CASES | FURTHER_CASES | THIRD_CASES | FOURTH_CASES)[name]
     step = differentiated(compiled(program, backend, False), arguments())
     yield Trial({}, step, lambda step: {"us": kernel_microseconds(step)})
 
@@ -173,6 +174,7 @@ SUITES = {
     "programs": Suite(lambda: list(CASES), programs),
     "further": Suite(lambda: list(FURTHER_CASES), programs),
     "third": Suite(lambda: list(THIRD_CASES), programs),
+    "fourth": Suite(lambda: list(FOURTH_CASES), programs),
     "widths": Suite(lambda: list(ROW_PROGRAMS), widths),
     "models": Suite(
         model_names,

@@ -47,3 +47,20 @@ def test_rows_that_do_not_spill_are_skipped_quickly():
 
     report = check_on_cuda(lambda x, *rest: x.index_add(0, *rest), x, ids, source, **UNTIMED)
     assert "jam=" in sources_of(report)
+
+
+def test_work_on_boxes_is_one_kernel():
+    def program(boxes):
+        size = (boxes[:, 2:] - boxes[:, :2]).exp()
+        area = size.prod(1, keepdim=True)
+        return size, area, torch.cat((size / area, area.log(), boxes[:, :1]), 1)
+
+    assert len(check_on_cuda(program, randn(1 << 16, 4), **UNTIMED).kernels) == 1
+
+
+@pytest.mark.long
+def test_the_pieces_of_a_cat_share_their_work():
+    def program(x):
+        return torch.cat((x.exp().sin(), x.exp().sin() * 2, x.exp()), 1)
+
+    assert "jam=" in sources_of(check_on_cuda(program, randn(ROWS, 40, 128), **UNTIMED))

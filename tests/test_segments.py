@@ -9,6 +9,7 @@ from torch import randint, randn, tensor
 
 import ferrite
 from against_eager import check_calls, compile_whole, leaf
+from on_cuda import check_on_cuda
 
 long = pytest.mark.long
 
@@ -190,3 +191,13 @@ def test_lengths_that_do_not_cover_the_data_are_an_error(lengths):
     compiled = compile_whole(lambda x, lengths: torch.segment_reduce(x, "sum", lengths=lengths))
     with pytest.raises((RuntimeError, IndexError)):
         compiled(torch.ones(5, 3), torch.tensor(lengths))
+
+
+def test_only_sums_from_zero_skip_their_zeros():
+    def program(x, index, source):
+        onto_x = x.scatter_add(0, index, source)
+        return onto_x.signbit(), torch.zeros_like(x).index_add(0, index[:, 0], source)
+
+    index, source = torch.randint(3, (9, 8)), torch.randn(9, 8).relu()
+    source[:, 0] = source[2] = 0
+    check_on_cuda(program, torch.full((3, 8), -0.0), index, source, lowered=False)

@@ -1,7 +1,9 @@
 #include "codegen/neighbours.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "codegen/pieces.h"
 #include "ir/axes.h"
 #include "ir/unroll.h"
 #include "sym/polynomial.h"
@@ -80,25 +82,22 @@ std::vector<int> neighbour_factors(const LoopNest& nest, int packed_axis, double
     return {};
   }
   std::vector<int> factors(nest.rank(), 1);
-  double work = work_at_a_point(nest);
-  int size = body.size();
+  LoopNest latest = nest;
   bool jams_windows = false;  // a second axis of them would take too many registers
   for (int axis = nest.rank(); axis-- > 0;) {
     for (const int factor : factors_along(nest, axis, axis == packed_axis)) {
       const bool is_whole = nest.extents[axis] == factor;
-      if (factor < 2 || points < factor * least_points || size * factor > 2 * kMostJammedSize ||
-          (jams_windows && !is_whole)) {
+      if (factor < 2 || points < factor * least_points ||
+          latest.body.size() * factor > 2 * kMostJammedSize || (jams_windows && !is_whole)) {
         continue;
       }
       factors[axis] = factor;
-      const LoopNest jammed = with_neighbours_jammed(nest, factors);
-      const double jammed_work = work_at_a_point(jammed);
-      if (jammed.body.size() > kMostJammedSize || jammed_work > kWorthwhileShare * factor * work) {
+      LoopNest jammed = with_neighbours_jammed(nest, factors);
+      if (!saves_work(latest, jammed, factor)) {
         factors[axis] = 1;
         continue;
       }
-      work = jammed_work;
-      size = jammed.body.size();
+      latest = std::move(jammed);
       points /= factor;
       jams_windows |= !is_whole;
       break;
@@ -106,6 +105,27 @@ std::vector<int> neighbour_factors(const LoopNest& nest, int packed_axis, double
   }
   if (std::ranges::max(factors) == 1) factors.clear();
   return factors;
+}
+
+std::vector<int> component_factors(const LoopNest& nest) {
+  std::vector<int> factors(nest.rank(), 1);
+  for (int axis = 0; axis < nest.outer_rank; ++axis) {
+    if (!nest.extents[axis].is_constant()) continue;
+    const int64_t extent = nest.extents[axis].constant();
+    int64_t run = extent <= kMostComponents ? 1 : extent;
+    for (const Op& op : nest.body) {
+      if (const std::optional<Threshold> test = threshold_of(op, axis))
+        run = std::gcd(run, test->position);
+    }
+    if (extent > 0 && extent <= kMostComponents * run)
+      factors[axis] = static_cast<int>(extent / run);
+  }
+  return factors;
+}
+
+bool saves_work(const LoopNest& nest, const LoopNest& jammed, int copies) {
+  return jammed.body.size() <= kMostJammedSize &&
+         work_at_a_point(jammed) <= kWorthwhileShare * copies * work_at_a_point(nest);
 }
 
 LoopNest with_neighbours_jammed(const LoopNest& nest, const std::vector<int>& factors) {

@@ -13,6 +13,13 @@ bool has_windows(const LoopNest& nest);
 // if none are. Packs run along `packed_axis`, which is jammed whole or not at all.
 std::vector<int> neighbour_factors(const LoopNest& nest, int packed_axis, double least_points);
 
+// For `unrolled`: by outer axis, how many components it has, or else 1. An axis has them if it is
+// very short, or if a cat has made it of a few runs of one length.
+std::vector<int> component_factors(const LoopNest& nest);
+
+// Whether `jammed`, whose points each do `copies` of the nest's, has much less work in all.
+bool saves_work(const LoopNest& nest, const LoopNest& jammed, int copies);
+
 // The result is normalized, so its axes are not the nest's.
 LoopNest with_neighbours_jammed(const LoopNest& nest, const std::vector<int>& factors);
 

@@ -11,22 +11,6 @@ namespace {
 
 constexpr size_t kMostPieces = 8;  // each has code of its own
 
-// A test that holds on one side of a position.
-struct Threshold {
-  int64_t position = 0;
-  bool holds_below = false;
-};
-
-std::optional<Threshold> threshold_of(const Op& op, int axis) {
-  if (op.kind != OpKind::Inside) return std::nullopt;
-  const Expr offset = substitute_axis(op.index[0], axis, 0);
-  const std::optional<Expr> stride = stride_of(op.index[0], axis);
-  if (!stride || !offset.is_constant()) return std::nullopt;
-  if (*stride == 1) return Threshold{-offset.constant(), false};
-  if (*stride == -1) return Threshold{offset.constant() + 1, true};
-  return std::nullopt;
-}
-
 LoopNest restricted(const LoopNest& nest, int axis, int64_t begin, int64_t end) {
   LoopNest piece{nest.extents, nest.outer_rank, {}, nest.slicing, nest.slices};
   Body& body = piece.body;
@@ -48,6 +32,16 @@ LoopNest restricted(const LoopNest& nest, int axis, int64_t begin, int64_t end) 
 }
 
 }  // namespace
+
+std::optional<Threshold> threshold_of(const Op& op, int axis) {
+  if (op.kind != OpKind::Inside) return std::nullopt;
+  const Expr offset = substitute_axis(op.index[0], axis, 0);
+  const std::optional<Expr> stride = stride_of(op.index[0], axis);
+  if (!stride || !offset.is_constant()) return std::nullopt;
+  if (*stride == 1) return Threshold{-offset.constant(), false};
+  if (*stride == -1) return Threshold{offset.constant() + 1, true};
+  return std::nullopt;
+}
 
 std::vector<Piece> pieces_of_columns(const LoopNest& nest, const Contraction& contraction,
                                      int64_t grain) {

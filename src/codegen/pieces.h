@@ -4,6 +4,14 @@
 
 namespace ferrite {
 
+// A test that holds on one side of a position.
+struct Threshold {
+  int64_t position = 0;
+  bool holds_below = false;
+};
+
+std::optional<Threshold> threshold_of(const Op& op, int axis);
+
 // A stretch of an axis, and the nest without the tests of that axis that are decided there. Its
 // extents and indices are unchanged.
 struct Piece {

@@ -25,13 +25,16 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   double evaluations = 0;  // of each element
   double sweeps = 0;       // over its operands
   bool rereads = false;    // each of its loads, in windows or by gathers
+  bool in_reductions = false;
   for (const Demand& demand : demands) {
+    in_reductions |= demand.reduces;
     const double share = demand.points / points;
     evaluations += demand.reads * share;
     sweeps += std::min(share, 1.0);
     rereads |= demand.reads > 2 && demand.reads * share > 1.5;
     rereads |= demand.gathers && demand.reads * share > kManyTimes && demand.points > kManyPoints;
   }
+  if (is_filter(definition) && (evaluations > 1 || in_reductions)) return false;
   if (evaluations <= 1) return true;
 
   const auto count = [&](const auto& test) {
@@ -49,6 +52,21 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
     if (buffer != own) read += bytes;
   }
   return sweeps <= 1 || read < kBreakEvenTraffic * points * byte_size(program.type_of(own).dtype);
+}
+
+bool is_filter(const LoopNest& nest) {
+  constexpr int kFewestTaps = 4;
+  std::map<BufferId, int> taps;
+  int most = 0, sums = 0;
+  for (const Op& op : nest.body) {
+    if (op.kind == OpKind::Load && op.mask != kNoOp && !op.index[0].mentions().loaded)
+      most = std::max(most, ++taps[op.ref]);
+    sums += op.kind == OpKind::Fma ||
+                    (op.kind == OpKind::Reduce && nest.body[op.args[0]].kind == OpKind::Mul)
+                ? 1
+                : 0;
+  }
+  return most >= kFewestTaps && 2 * sums >= most;
 }
 
 Traffic traffic_by_buffer(const Program& program, const LoopNest& nest) {

@@ -21,13 +21,18 @@ inline constexpr size_t kLeastBatched = 12;
 
 // How one nest reads a map.
 struct Demand {
-  double points = 0;     // of the reader
-  int reads = 0;         // at each point
+  double points = 0;  // of the reader
+  int reads = 0;      // at each point
+  bool reduces = false;
   bool gathers = false;  // at computed places, so that neighbours share no load
 };
 
 bool is_worth_inlining(const Program& program, const LoopNest& definition,
                        const std::vector<Demand>& demands);
+
+// Whether the nest sums the taps of a padded window, as a convolution or its gradients do. That is
+// too much work to repeat, and needs a tiling of its own.
+bool is_filter(const LoopNest& nest);
 
 // Nominal bytes moved, by buffer.
 using Traffic = std::map<BufferId, double>;

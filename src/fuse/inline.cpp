@@ -102,6 +102,7 @@ class Inliner {
         Demand& demand = demands[op.ref];
         demand.points = nominal(product(step.nest().extents));
         ++demand.reads;
+        demand.reduces = step.nest().has_inner();
         demand.gathers |= op.index.back().mentions().loaded;
       }
       for (const auto& [buffer, demand] : demands) {

@@ -1,20 +1,27 @@
 #include "fuse/merge.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "codegen/access.h"
+#include "codegen/neighbours.h"
 #include "codegen/scan_chunks.h"
 #include "fuse/align.h"
 #include "fuse/heuristics.h"
 #include "fuse/kernel_size.h"
 #include "fuse/rounding.h"
 #include "ir/axes.h"
+#include "ir/unroll.h"
+#include "support/tried.h"
 #include "sym/bounds.h"
+#include "sym/polynomial.h"
 
 namespace ferrite {
 namespace {
 
 constexpr size_t kMostPairsTried = 6;
+constexpr double kFewestVectors = 1 << 16;
+constexpr int kMostComponents = 9;
 constexpr int kShortScan = 4096, kManyScans = 512;
 constexpr int kShortSerialScan = 64, kManySerialScans = 1 << 15;
 
@@ -161,6 +168,33 @@ bool keeps_scan_parallel(const LoopNest& nest) {
              : is_at_most(length, kShortScan) || is_at_most(kManyScans, rows);
 }
 
+// Whether a reduction would serve a filter badly: across columns, or by computing it in each sweep.
+bool hinders_filter(const LoopNest& merged) {
+  constexpr double kLongestHeldRow = 1 << 14;
+  if (skeleton_of(merged) == Skeleton::Column) return true;
+  return nominal(product(merged.inner())) > kLongestHeldRow &&
+         std::ranges::any_of(place(merged), [](const Placement& at) {
+           return at.level == Level::Element && at.pass > 0;
+         });
+}
+
+// Whether long rows would be stored across memory, an element to a sector. A map has tiles for
+// that.
+bool scatters_long_rows(const LoopNest& nest) {
+  constexpr double kLongRow = 256, kManyPoints = 1 << 21, kSectorElements = 16;
+  if (nest.outer_rank == 0 || skeleton_of(nest) != Skeleton::Row || nest.body.has(OpKind::Scan) ||
+      nominal(product(nest.inner())) < kLongRow || nominal(product(nest.extents)) < kManyPoints) {
+    return false;
+  }
+  const std::vector<Placement> placements = place(nest);
+  return std::ranges::any_of(nest.body, [&](const Op& op) {
+    if (!op.writes() || walk_of(op, nest.outer_rank - 1, placements) != Walk::Contiguous)
+      return false;
+    const std::optional<Expr> stride = stride_of(op.index[0], nest.rank() - 1);
+    return stride && nominal(*stride) >= kSectorElements;
+  });
+}
+
 Merged merge_aligned(const Program& program, const LoopNest& first, const LoopNest& second,
                      bool first_hosts, const Alignment& alignment) {
   const LoopNest& host = first_hosts ? first : second;
@@ -183,6 +217,13 @@ Merged merge_aligned(const Program& program, const LoopNest& first, const LoopNe
   if (is_too_large(merged, host)) return {.reason = "the kernel would be too large"};
   if (const char* reason = reason_to_decline_placement(merged)) return {.reason = reason};
   if (scans && !keeps_scan_parallel(merged)) return {.reason = "the scan would have few threads"};
+  if (host.has_inner() && !guest.has_inner() && scatters_long_rows(merged) &&
+      !scatters_long_rows(host) && !tried("novec"))
+    return {.reason = "the rows would be stored transposed"};
+  const bool reduces_filter =
+      (first.has_inner() && is_filter(second)) || (second.has_inner() && is_filter(first));
+  if (reduces_filter && hinders_filter(merged))
+    return {.reason = "a convolution is faster by itself"};
   return {std::move(merged)};
 }
 
@@ -204,12 +245,7 @@ bool coincide(const Expr& host_offset, const Expr& guest_offset, const Alignment
          })(guest_offset);
 }
 
-}  // namespace
-
-Merged merge(const Program& program, const LoopNest& first, const LoopNest& second) {
-  if (has_unmatchable_hazard(program, first, second)) {
-    return {.reason = "they write to memory that the other uses under another name"};
-  }
+Merged merge_as_they_are(const Program& program, const LoopNest& first, const LoopNest& second) {
   // A map joins a reduction; otherwise the finer space is tried first, as it needs no divisions.
   std::vector<bool> hosts{first.rank() >= second.rank(), first.rank() < second.rank()};
   if (first.has_inner() != second.has_inner()) hosts = {first.has_inner()};
@@ -234,6 +270,55 @@ Merged merge(const Program& program, const LoopNest& first, const LoopNest& seco
     if (both.nest && repeats_work(first, second, *both.nest)) return both;
   }
   return result;
+}
+
+bool stores_for(const LoopNest& first, const LoopNest& second) {
+  return std::ranges::any_of(writes_of(first.body), [&](OpId write) {
+    return std::ranges::any_of(second.body, [&](const Op& op) {
+      return op.kind == OpKind::Load && op.ref == first.body[write].ref;
+    });
+  });
+}
+
+// A large map with a point for each vector, where it had one for each component, if it is small
+// enough.
+std::optional<LoopNest> by_vectors(const LoopNest& nest) {
+  if (nominal(product(nest.extents)) < kFewestVectors || nest.body.has_atomics() ||
+      (nest.has_inner() && (nest.outer_rank > 0 || nest.body.has(OpKind::Scan)))) {
+    return std::nullopt;
+  }
+  const std::vector<int> factors = component_factors(nest);
+  const int copies = std::reduce(factors.begin(), factors.end(), 1, std::multiplies{});
+  if (copies == 1) return nest;
+  if (copies > kMostComponents || copies * nest.body.size() > 3 * kLargestKernel.operations)
+    return std::nullopt;
+  return normalized(unrolled(nest, factors));
+}
+
+// Work on boxes or on points goes between [N], [N, 2] and [N, 4], which meet only as [N].
+Merged merge_by_vectors(const Program& program, const LoopNest& first, const LoopNest& second) {
+  if (!stores_for(first, second)) return {};
+  const std::optional<LoopNest> a = by_vectors(first), b = a ? by_vectors(second) : std::nullopt;
+  if (!b || product(a->extents) != product(b->extents) ||
+      (a->extents == first.extents && b->extents == second.extents))
+    return {};
+  Merged merged = merge_as_they_are(program, *a, *b);
+  if (!merged.nest && a->extents == b->extents && !a->has_inner())
+    merged = merge_aligned(program, *a, *b, false, {b->axes()});
+  if (merged.nest && is_too_large(*merged.nest, first)) return {};
+  return merged;
+}
+
+}  // namespace
+
+Merged merge(const Program& program, const LoopNest& first, const LoopNest& second) {
+  if (has_unmatchable_hazard(program, first, second)) {
+    return {.reason = "they write to memory that the other uses under another name"};
+  }
+  Merged merged = merge_as_they_are(program, first, second);
+  if (merged.nest || tried("novec")) return merged;
+  Merged unrolled = merge_by_vectors(program, first, second);
+  return unrolled.nest ? unrolled : merged;
 }
 
 std::optional<LoopNest> fuse_horizontally(const LoopNest& first, const LoopNest& second) {

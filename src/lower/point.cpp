@@ -157,7 +157,7 @@ Scalar Point::checked_divisor(Scalar divisor) {
 }
 
 Scalar Point::write(OpKind kind, const Tensor& tensor, const Shape& index, Scalar value,
-                    Scalar mask) {
+                    Scalar mask, bool relaxed) {
   if (mask.id() == kNoOp) require_room(tensor, index);
   const Expr offset = offset_of(tensor, index);
   const OpId written = after_checks(formulas_.body, value.to(tensor.dtype).id(), index, offset);
@@ -167,7 +167,8 @@ Scalar Point::write(OpKind kind, const Tensor& tensor, const Shape& index, Scala
               .mask = mask.id(),
               .index = {offset},
               .ref = tensor.buffer,
-              .stored = tensor.dtype});
+              .stored = tensor.dtype,
+              .relaxed = relaxed});
 }
 
 void Point::store(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask) {
@@ -176,6 +177,10 @@ void Point::store(const Tensor& tensor, const Shape& index, Scalar value, Scalar
 
 Scalar Point::accumulate(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask) {
   return write(OpKind::AtomicAdd, tensor, index, value, mask);
+}
+
+void Point::accumulate_on_zeros(const Tensor& tensor, const Shape& index, Scalar value) {
+  write(OpKind::AtomicAdd, tensor, index, value, {}, is_float(tensor.dtype));
 }
 
 void Point::keep_greater(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask) {

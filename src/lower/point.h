@@ -54,12 +54,15 @@ class Point {
 
   void store(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
   Scalar accumulate(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
+  // For a tensor that starts as +0, so that adding a zero changes nothing and may be left out.
+  void accumulate_on_zeros(const Tensor& tensor, const Shape& index, Scalar value);
   void keep_greater(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
 
  private:
   Scalar read(const Tensor& tensor, const Shape& index, Scalar mask);
   void require_room(const Tensor& tensor, const Shape& index);
-  Scalar write(OpKind kind, const Tensor& tensor, const Shape& index, Scalar value, Scalar mask);
+  Scalar write(OpKind kind, const Tensor& tensor, const Shape& index, Scalar value, Scalar mask,
+               bool relaxed = false);
 
   Builder& builder_;
   Formulas& formulas_;

@@ -13,6 +13,8 @@ constexpr int kSlotsPerMean = 2, kFewestSlots = 4;
 // Below this many terms, the further launches cost more than the atomics.
 constexpr double kFewestGatheredTerms = 1 << 21;
 constexpr double kShortestGatheredRun = 16;
+// With fewer tokens for each id, atomics that need no wider result are as fast.
+constexpr double kCrowdedId = 32;
 
 class SlotLists {
  public:
@@ -112,7 +114,7 @@ bool SumsById::is_worth_gathering(const Builder& b) const {
     return false;
   }
   // Atomics need an fp32 result, which for a half type triples the traffic. The CPU has none.
-  return is_half(dtype) || (!b.device().is_host() && nominal(tokens) >= kFewestSlots * ids);
+  return is_half(dtype) || (!b.device().is_host() && nominal(tokens) >= kCrowdedId * ids);
 }
 
 Tensor SumsById::gather(Builder& b) const { return SlotLists(b, *this).sum(); }

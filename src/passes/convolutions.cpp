@@ -43,6 +43,47 @@ bool split_bias_gradient(Node& node, const Convolution& convolution, Editor& edi
   return true;
 }
 
+TensorType with_one_row(TensorType type) {
+  type.sizes.insert(type.sizes.begin() + 2, 1);
+  type.strides.insert(type.strides.begin() + 2, type.sizes[3] * type.strides[2]);
+  return type;
+}
+
+bool make_an_image(Node& node, const Convolution& convolution, Editor& editor) {
+  constexpr double kFewestElements = 1 << 20;  // that take longer to transpose than a launch does
+  const TensorType weight = editor.type(convolution.weight),
+                   output = editor.type(convolution.output);
+  if (weight.rank() != 3 || output.rank() != 3 || !is_half(weight.dtype) ||
+      convolution.is_transposed || convolution.is_depthwise(editor.graph()) ||
+      !is_static(weight.sizes) || nominal(output.elements()) < kFewestElements) {
+    return false;
+  }
+  for (Argument& argument : node.arguments) {
+    const auto* value = argument.as<Argument::Reference>();
+    if (value == nullptr || editor.type(value->id).rank() != 3) continue;
+    const TensorType image = with_one_row(editor.type(value->id));
+    argument = reference(editor.view(value->id, image.sizes, image.strides));
+  }
+  argument_named(node, "stride") = list_of({1, convolution.stride[0]});
+  argument_named(node, "padding") = list_of({0, convolution.padding[0]});
+  argument_named(node, "dilation") = list_of({1, convolution.dilation[0]});
+  argument_named(node, "output_padding") = list_of({0, 0});
+  std::vector<std::pair<ValueId, ValueId>> images;
+  for (ValueId& id : node.results) {
+    if (id == kNoValue || editor.type(id).rank() != 3) continue;
+    TensorType image = with_one_row(editor.type(id));
+    image.strides = contiguous_strides(image.sizes);
+    images.emplace_back(editor.new_value(image), id);
+    id = images.back().first;
+  }
+  editor.keep(std::move(node));
+  for (const auto& [image, sequence] : images) {
+    const Shape sizes = editor.type(sequence).sizes;
+    editor.copy(editor.view(image, sizes, contiguous_strides(sizes)), sequence);
+  }
+  return true;
+}
+
 class Windows {
  public:
   Windows(const Node& node, const Convolution& convolution, Editor& editor)
@@ -163,6 +204,12 @@ int split_convolution_biases(Graph& graph, const TargetInfo& target_info) {
                              return (convolution.is_backward ? split_bias_gradient : split_bias)(
                                  node, convolution, editor);
                            });
+}
+
+int sequences_to_images(Graph& graph, const TargetInfo& target_info) {
+  // Without that pass, PyTorch would choose the result's layout.
+  if (!target_info.options.allows("channels_last")) return 0;
+  return edit_convolutions(graph, target_info, make_an_image);
 }
 
 int convolutions_to_matmuls(Graph& graph, const TargetInfo& target_info) {

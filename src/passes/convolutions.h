@@ -26,6 +26,10 @@ ValueId take_gradient(Node& node, Gradient gradient);
 // fuse with their neighbours.
 int split_convolution_biases(Graph& graph, const TargetInfo& target_info);
 
+// PyTorch gives cuDNN a sequence with its channels apart, which cuDNN transposes and back. As an
+// image of one row, it can stay channels-last.
+int sequences_to_images(Graph& graph, const TargetInfo& target_info);
+
 // Where windows do not overlap, a convolution is a matmul: at once for one pixel of a
 // channels-last image, and after a copy for patches of the few channels that cuDNN is slow on.
 int convolutions_to_matmuls(Graph& graph, const TargetInfo& target_info);

@@ -43,6 +43,7 @@ constexpr std::array kRewrites{
     Rewrite{"batch_norm_folding", fold_batch_norms, !kNeedsCopies, kNeedsFolding},
     Rewrite{"merged_projection", merge_projections, kNeedsCopies, kNeedsFolding},
     Rewrite{"convolution_bias", split_convolution_biases, kNeedsCopies},
+    Rewrite{"sequence_as_image", sequences_to_images, kNeedsCopies},
     Rewrite{"depthwise_gradient", flip_depthwise_gradients, kNeedsCopies},
     Rewrite{"channels_last", lay_out_channels_last, kNeedsCopies},
     Rewrite{"convolution_as_matmul", convolutions_to_matmuls, kNeedsCopies},

@@ -60,10 +60,8 @@ class Depthwise {
         is_sequence_
             ? convolution->groups != 1 && (is_cuda || convolution->has_unit_strides()) &&
                   across_.size <= (is_cuda || b.device().is_host() ? kMostTaps : kMostInlinedTaps)
-            : has_planes || (is_cuda && is_channels_last_ && !tried("nodw") &&
-                             window() <= (tried("dw7")   ? 49
-                                          : tried("dw3") ? 9
-                                                         : kLargestChannelsLastWindow));
+            : has_planes || (is_cuda && is_channels_last_ &&
+                             window() <= (tried("dw7") ? 49 : kLargestChannelsLastWindow));
     if (!pays && !b.options().enabled.contains(b.node().short_name()))
       throw Unsupported("the library is faster for its window and layout");
   }

@@ -149,9 +149,16 @@ void scatter_into_self(Builder& b, const Shape& sizes, const Locator& locate, co
   const bool is_in_place = !b.node().mutated.empty();
   if (is_in_place && type.dtype != x.dtype) throw Unsupported("it accumulates in a half type");
   const Tensor target = is_in_place ? x : b.initial(type, [&](Point& p) { return p(x); });
+  const Node* const start = b.producer("self");
+  const bool starts_as_zeros =
+      start != nullptr && start->op.starts_with("aten.") &&
+      (start->short_name() == "zeros" || start->short_name() == "new_zeros" ||
+       start->short_name() == "zeros_like");
   Step* const step = b.scatter(sizes, [&](Point& p) {
     const Shape index = locate(p);
-    if (accumulates) {
+    if (accumulates && starts_as_zeros) {
+      p.accumulate_on_zeros(at_least_1d(target), index, value(p));
+    } else if (accumulates) {
       p.accumulate(at_least_1d(target), index, value(p));
     } else {
       p.store(at_least_1d(target), index, value(p));

@@ -88,7 +88,8 @@ void copy_pieces(Builder& b, std::vector<Tensor> pieces, const std::vector<Expr>
   };
   for (size_t first = 0, end = 0; first < pieces.size(); first = end) {
     end = first + 1;
-    while (end < std::min(pieces.size(), first + kColumnsAtOnce) && is_column(pieces[first]) && is_column(pieces[end]))
+    while (end < std::min(pieces.size(), first + kColumnsAtOnce) && is_column(pieces[first]) &&
+           is_column(pieces[end]))
       ++end;
     for (size_t i = first; shares_kernels && i < end; ++i) hide_layout(b, pieces[i], dim);
     const Expr start = shares_kernels ? b.hidden(starts[first]) : starts[first];

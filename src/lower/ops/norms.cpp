@@ -165,8 +165,12 @@ void group_norm_backward(Builder& b) {
 
 Statistics running_statistics(Builder& b, const Tensor& x, const Dims& dims) {
   const Tensor variance = unsqueezed(b.tensor("running_var"), dims);
-  return {unsqueezed(b.tensor("running_mean"), dims),
-          inverse_deviation_of(b, variance.sizes, x.dtype, [&](Point& p) { return p(variance); })};
+  const Tensor inverse =
+      inverse_deviation_of(b, variance.sizes, x.dtype, [&](Point& p) { return p(variance); });
+  // Channels-last, each element would take a root of its own, which soon costs more than a launch.
+  constexpr double kManyElements = 1 << 22;
+  if (x.strides[1] == 1 && nominal(x.elements()) >= kManyElements) b.keep_stored(inverse);
+  return {unsqueezed(b.tensor("running_mean"), dims), inverse};
 }
 
 void define_running(Builder& b, int result, std::string_view name, const Formula& batch) {

@@ -102,8 +102,7 @@ class Pooling {
       };
       // Unrolled taps along a row share their loads.
       const int unrolled = i + 1 == dims_.size() ? 2 * kUnrolledTaps : kUnrolledTaps;
-      source =
-          squeezed(reduce(b_, reducer, x_.dtype, sizes, {rank}, element, unrolled), {rank});
+      source = squeezed(reduce(b_, reducer, x_.dtype, sizes, {rank}, element, unrolled), {rank});
     }
     return source;
   }

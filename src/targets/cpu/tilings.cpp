@@ -5,7 +5,6 @@
 
 #include "codegen/access.h"
 #include "codegen/neighbours.h"
-#include "support/tried.h"
 #include "codegen/operand_packing.h"
 #include "codegen/scan_chunks.h"
 #include "codegen/split.h"
@@ -53,7 +52,8 @@ class Chooser {
       offer_maps();
     } else if (nest_.body.has(OpKind::Scan)
                    ? lies_across_rows(nest_)
-                   : (skeleton_of(nest_) == Skeleton::Column && !is_over_all_pairs()) || is_short_and_packs_across()) {
+                   : (skeleton_of(nest_) == Skeleton::Column && !is_over_all_pairs()) ||
+                         is_short_and_packs_across()) {
       offer_columns();
     } else {
       offer_rows();
@@ -149,12 +149,14 @@ class Chooser {
   bool is_short_and_packs_across() const {
     constexpr int64_t kShortRow = 32, kFewestRows = 8;
     if (nest_.outer_rank == 0 || nest_.body.has(OpKind::ColumnSum) || Contraction::of(nest_) ||
-        typical(product(nest_.inner())) > kShortRow || typical(nest_.outer().back()) < kFewestRows) {
+        typical(product(nest_.inner())) > kShortRow ||
+        typical(nest_.outer().back()) < kFewestRows) {
       return false;
     }
     const std::vector<Placement> placements = place(nest_);
     return std::ranges::none_of(nest_.body, [&](const Op& op) {
-      return op.accesses_memory() && walk_of(op, nest_.outer_rank - 1, placements) == Walk::Scattered;
+      return op.accesses_memory() &&
+             walk_of(op, nest_.outer_rank - 1, placements) == Walk::Scattered;
     });
   }
 
@@ -264,9 +266,10 @@ class Chooser {
 }  // namespace
 
 std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload, const Chip& chip) {
-  const std::vector<int> factors = neighbour_factors(nest, pack_axis(nest, skeleton_of(nest)), kFewestJammedPoints);
+  const std::vector<int> factors =
+      neighbour_factors(nest, pack_axis(nest, skeleton_of(nest)), kFewestJammedPoints);
   // A map's short last axis is better stepped through, as its stores would be strided.
-  if (factors.empty() || (!nest.has_inner() && factors.back() > 1) || tried("nojam"))
+  if (factors.empty() || (!nest.has_inner() && factors.back() > 1))
     return Chooser(nest, workload, chip).choose();
   std::vector<Tiling> all = Chooser(with_neighbours_jammed(nest, factors), workload, chip).choose();
   for (Tiling& tiling : all) tiling.neighbours = factors;

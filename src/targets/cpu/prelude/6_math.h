@@ -121,8 +121,8 @@ INLINE V logarithm(V x, Finish finish) {
   const auto bits = reinterpret<i32>(x < 0x1p-126f ? x * 0x1p23f : x) - kSqrtHalf;
   const V e = convert<f32>(bits >> 23) - (x < 0x1p-126f ? fill<V>(23) : V{});
   const V f = reinterpret<f32>((bits & 0x7fffff) + kSqrtHalf) - 1;
-  const V rest = polynomial(f, -0.5f, 0.3333333f, -0.2500082f, 0.20001243f, -0.1662341f,
-                            0.1420154f, -0.1315955f, 0.12762485f, -0.076369405f);
+  const V rest = polynomial(f, -0.5f, 0.3333333f, -0.2500082f, 0.20001243f, -0.1662341f, 0.1420154f,
+                            -0.1315955f, 0.12762485f, -0.076369405f);
   const V result = finish(e, f, rest);
   const V not_positive = x == 0 ? fill<V>(-infinity<f32>()) : fill<V>(not_a_number<f32>());
   return x > 0 ? (x == infinity<f32>() ? x : result) : not_positive;
@@ -179,7 +179,8 @@ INLINE V f_pow(V x, V y) {
     const auto m = convert<f64>(reinterpret<f32>((bits & 0x7fffff) + kSqrtHalf));
     const auto s = (m - 1) / (m + 1), q = s * s;
     const auto half_log =
-        s * (1 + q * (1. / 3 + q * (1. / 5 + q * (1. / 7 + q * (1. / 9 + q * (1. / 11 + q / 13))))));
+        s *
+        (1 + q * (1. / 3 + q * (1. / 5 + q * (1. / 7 + q * (1. / 9 + q * (1. / 11 + q / 13))))));
     const auto t = convert<f64>(y) * (convert<f64>(bits >> 23) + half_log * 2.8853900817779268);
     const V rough = convert<f32>(t), n = rough + kRounder - kRounder;
     const auto r = (t - convert<f64>(n)) * 0.6931471805599453;
@@ -202,7 +203,9 @@ INLINE V f_hypot(V a, V b) {
   } else {
     const V size = greater(absolute(a), absolute(b));
     // The squares must neither overflow nor vanish.
-    const V scale = size > 0x1p60f ? fill<V>(0x1p-70f) : size < 0x1p-60f ? fill<V>(0x1p100f) : fill<V>(1);
+    const V scale = size > 0x1p60f    ? fill<V>(0x1p-70f)
+                    : size < 0x1p-60f ? fill<V>(0x1p100f)
+                                      : fill<V>(1);
     const V x = a * scale, y = b * scale, root = f_sqrt(mul_add(x, x, y * y));
     const auto is_infinite = (absolute(a) == infinity<f32>()) | (absolute(b) == infinity<f32>());
     return is_infinite ? fill<V>(infinity<f32>()) : root / scale;
@@ -222,7 +225,8 @@ INLINE V f_atan2(V y, V x) {
     const auto is_steep = tangent > 0.41421357f;
     const V t = is_steep ? (tangent - 1) / (tangent + 1) : tangent;
     const V square = t * t;
-    const V tail = polynomial(square, -1.f / 3, 1.f / 5, -1.f / 7, 1.f / 9, -1.f / 11, 1.f / 13, -1.f / 15, 1.f / 17);
+    const V tail = polynomial(square, -1.f / 3, 1.f / 5, -1.f / 7, 1.f / 9, -1.f / 11, 1.f / 13,
+                              -1.f / 15, 1.f / 17);
     V angle = mul_add(t * square, tail, t) + (is_steep ? fill<V>(kPi / 4) : V{});
     angle = a < b ? f32(kPi / 2) - angle : angle;
     return with_sign_of(y, reinterpret<i32>(x) < 0 ? f32(kPi) - angle : angle);

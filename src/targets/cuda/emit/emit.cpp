@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "codegen/word_arithmetic.h"
+#include "sym/polynomial.h"
 #include "targets/cuda/attention/emit.h"
 #include "targets/cuda/emit/argument_table.h"
 #include "targets/cuda/emit/skeletons.h"
@@ -46,12 +48,33 @@ std::map<int, BufferUse> buffers_of(const Phase& phase) {
   return buffers;
 }
 
+// Tells the compiler of the alignment of buffers whose points are vectors, as [N, 4] is to a nest
+// over N. It can then move the components together.
+void declare_vectors(KernelText& kernel) {
+  const LoopNest& nest = kernel.nest;
+  if (nest.rank() == 0 || !kernel.assumptions.aligned_pointers || kernel.assumptions.batch > 1)
+    return;
+  std::set<int> buffers;
+  for (const Op& op : nest.body) {
+    if (!op.accesses_memory() || op.mask != kNoOp || op.index[0].mentions().loaded) continue;
+    const std::optional<Expr> stride = stride_of(op.index[0], nest.rank() - 1);
+    if (!stride || *stride == 0 || *stride == 1) continue;
+    const Expr next = op.index[0] + 1;
+    const auto is_next = [&](const Op& other) {
+      return other.kind == op.kind && other.ref == op.ref && other.index[0] == next;
+    };
+    if (std::ranges::any_of(nest.body, is_next)) buffers.insert(op.ref);
+  }
+  for (const int id : buffers) kernel.out.line("b", id, " = aligned_buffer(b", id, ");");
+}
+
 Expr write_skeleton(KernelText& kernel, const Phase& phase,
                     const std::optional<Visibility>& visibility) {
   if (visibility) return write_few_queries(kernel, *visibility);
   if (is_pipelined(kernel.tiling)) return write_gemm(kernel);
   if (uses_tensor_cores(kernel.tiling)) return write_few_rows(kernel, phase.prologue);
   kernel.await_earlier_kernels();
+  declare_vectors(kernel);
   switch (kernel.tiling.skeleton) {
     case Skeleton::Map: return write_map(kernel);
     case Skeleton::Row: return write_rows(kernel);

@@ -166,7 +166,8 @@ std::string PackLoop::computation(OpId id) {
     case OpKind::AtomicAdd:
     case OpKind::AtomicMax:
       return or_zero(
-          writer_, cat(name_of(op.kind), "(&", address(id, by_lane), ", ", value(op.args[0]), ")"));
+          all_of({writer_, op.relaxed ? cat(value(op.args[0]), " != 0") : ""}),
+          cat(name_of(op.kind), "(&", address(id, by_lane), ", ", value(op.args[0]), ")"));
     case OpKind::Cast:
       if (const auto small = small_integer_in(body_, op); small && points_.is_streamed) {
         return cat("small_to_float(", value(small->bits), ", ", small->mask, ", ", small->sign,
@@ -310,9 +311,11 @@ void PackLoop::store(OpId id) {
   before_lanes_.push_back(
       cat(name_of(computed(op.stored)), " ", lanes, "[", packing_.lanes(), "];"));
   each_lane_.push_back(cat(lanes, "[l] = ", value(op.args[0]), ";"));
-  after_lanes_.push_back(cat(guard(id, writer_),
-                             op.kind == OpKind::Store ? "store_pack(&" : "atomic_add_pack(&",
-                             address(id, false), ", ", packed(op.stored, lanes), ");"));
+  const bool skips_zeros = op.kind == OpKind::AtomicAdd && op.relaxed;
+  after_lanes_.push_back(
+      cat(guard(id, all_of({writer_, skips_zeros ? cat("any_nonzero(", lanes, ")") : ""})),
+          op.kind == OpKind::Store ? "store_pack(&" : "atomic_add_pack(&", address(id, false), ", ",
+          packed(op.stored, lanes), ");"));
 }
 
 // The values wait until the loop is over, for one wide access for each lane.

@@ -21,6 +21,12 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack<T, N, true> {
   }
 };
 
+//: aligned_buffer
+template <class T>
+__device__ inline T* aligned_buffer(T* buffer) {
+  return static_cast<T*>(__builtin_assume_aligned(buffer, 16));
+}
+
 //: load_pack
 template <int N, class T>
 __device__ inline Pack<T, N> load_pack(const T* __restrict__ from) {
@@ -133,6 +139,14 @@ __device__ inline f32 round_f16(f32 x) { return ptx_widen_f16(u16(ptx_narrow_f16
 
 //: round_bf16
 __device__ inline f32 round_bf16(f32 x) { return bit_cast<f32>(ptx_narrow_bf16x2(0.0f, x)); }
+
+//: any_nonzero
+template <int N>
+__device__ inline bool any_nonzero(const f32 (&x)[N]) {
+  bool any = false;
+  UNROLL for (int l = 0; l < N; ++l) any |= x[l] != 0;
+  return any;
+}
 
 //: atomic_add_pack
 template <int N>

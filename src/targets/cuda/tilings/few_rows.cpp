@@ -285,6 +285,12 @@ int64_t most_generated_rows(const LoopNest& one_row, const Hardware& hardware) {
       (axis < one_row.outer_rank && nominal(one_row.extents[axis] * weights) < kFewestStreamed)) {
     return 0;
   }
+  // An image's pixels, of a few channels each, are too short for warps to share out.
+  constexpr double kShortColumn = 256, kManyColumns = 1 << 16;
+  if (nominal(product(one_row.inner()) * weights) < kShortColumn &&
+      nominal(points_of(one_row, contraction->column_axes)) > kManyColumns) {
+    return 0;
+  }
   const bool is_widened = byte_size(body[contraction->streamed].stored) <
                           byte_size(body[contraction->dots[0]].stored) * weights;
   if (suits_tensor_cores(one_row, *contraction, axis, hardware))

@@ -78,6 +78,8 @@ Tilings few_query_tilings(const Problem& problem);
 Tilings shared_row_tilings(const Problem& problem, const Hardware& hardware);
 // See codegen/neighbours.h.
 Tilings neighbour_tilings(const Problem& problem, const Hardware& hardware);
+// A point of each piece of a cat for each thread, which then tests for none.
+Tilings cat_tilings(const Problem& problem, const Hardware& hardware);
 // More of a row for each thread, in a map that may have nothing to do for most of its rows.
 Tilings skipping_tilings(const Problem& problem, const Hardware& hardware);
 // For a transposition whose stores cannot be wide: threads side by side then store side by side.

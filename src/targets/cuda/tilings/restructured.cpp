@@ -79,6 +79,23 @@ Tilings neighbour_tilings(const Problem& problem, const Hardware& hardware) {
   return tilings;
 }
 
+Tilings cat_tilings(const Problem& problem, const Hardware& hardware) {
+  const LoopNest& nest = problem.nest;
+  if (nest.has_inner() || nest.body.has_atomics() || problem.rows < 8 * problem.busy_threads())
+    return {};
+  const std::vector<int> components = component_factors(nest);
+  for (int axis = 0; axis < nest.rank(); ++axis) {
+    const int runs = components[axis];
+    if (runs == 1 || nest.extents[axis] == runs) continue;
+    std::vector<int> factors(nest.rank(), 1);
+    factors[axis] = runs;
+    const LoopNest jammed = unrolled(nest, factors);
+    if (saves_work(nest, jammed, runs))
+      return tilings_after(jammed, &Tiling::jam, factors, problem, hardware);
+  }
+  return {};
+}
+
 Tilings skipping_tilings(const Problem& problem, const Hardware& hardware) {
   const LoopNest& nest = problem.nest;
   if (nest.has_inner() || nest.rank() < 2 || problem.rows < 16 * problem.busy_threads()) return {};

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "support/tried.h"
 #include "targets/cuda/matmul/tilings.h"
 #include "targets/cuda/tilings/problem.h"
 
@@ -34,15 +33,14 @@ Tilings candidates(const Problem& problem, const Hardware& hardware) {
   if (contraction) return few_row_tilings(problem, *contraction, hardware);
   // Made-up data would not show how many rows are skipped, so no other tiling is timed against
   // these.
-  if (Tilings skipping = skipping_tilings(problem, hardware); !skipping.empty() && !tried("noskip"))
-    return skipping;
+  if (Tilings skipping = skipping_tilings(problem, hardware); !skipping.empty()) return skipping;
   Tilings plain = alternating(exchanged_tilings(problem, hardware), loop_tilings(problem));
-  if (const Tilings jammed = neighbour_tilings(problem, hardware);
-      !jammed.empty() && !tried("nojam")) {
+  if (const Tilings jammed = neighbour_tilings(problem, hardware); !jammed.empty()) {
     // Without its last axis, a map's accesses are strided.
     const bool strides = !problem.nest.has_inner() && jammed[0].neighbours.back() > 1;
     plain = strides ? alternating(plain, jammed) : alternating(jammed, plain);
   }
+  plain = alternating(cat_tilings(problem, hardware), plain);
   // No rule is known for when these win, so only a wide search tries them.
   if (problem.workload.search == Search::Wide)
     std::ranges::copy(shared_row_tilings(problem, hardware), std::back_inserter(plain));
