@@ -26,8 +26,8 @@ is listed as a fallback.
 
 ## Windows
 
-A depthwise `convolution` is generated, forward and backward, for a sequence with at most 32 taps and
-for an image that is not channels-last. On CUDA it also is with strides, and for a channels-last
+A depthwise `convolution` is generated, forward and backward, for a sequence with at most 32 taps
+and for an image that is not channels-last. On CUDA it also is with strides, and for a channels-last
 image with at most 25 taps. `interpolate` of fixed sizes goes one dimension at a time, and its
 gradient is a gather. `grid_sampler_2d` is generated unless it is bicubic or reflects; its gradient
 runs through PyTorch.
@@ -40,13 +40,13 @@ transforms fuse like elementwise work, and never round to TF32.
 
 ## Sorting
 
-| operator | is generated for |
-|---|---|
-| `sort`, `argsort` | rows of a fixed length: up to 128, or on CUDA up to 8,192 of a type with at most 32 bits |
-| `topk`, on CUDA | such a type: up to 32 of 4,096 elements, or more than 32, sorted, of a fixed length up to 8,192 |
-| `median` along a dimension and `kthvalue`, on CUDA | such a type, and a fixed length up to 8,192 |
+`sort` and `argsort` are generated for rows of a fixed length of up to 128. On CUDA, for types of at
+most 32 bits, so are:
 
-On CUDA they join the kernel that computes their rows. Ties come out as they do from PyTorch's kernels
+- `sort`, `argsort`, `kthvalue` and `median` along a dimension, for a fixed length of up to 8,192;
+- `topk` of up to 32 of 4,096 elements, and of more than 32, sorted, from such a fixed length.
+
+There they join the kernel that computes their rows. Ties come out as they do from PyTorch's kernels
 for CUDA, whose longer or stable sorts put a NaN with a sign below all numbers. Among ties for a
 median, where PyTorch's choice varies, the position is a stable sort's. The CPU's kernels order ties
 otherwise, so there a sort is generated only if it is stable. Naming `topk` or `sort` in the option
@@ -54,10 +54,10 @@ otherwise, so there a sort is generated only if it is stable. Naming `topk` or `
 
 ## Scans
 
-`associative_scan` is one scan, which fuses like `cumsum`, where each result of its function is a sum,
-a product, a maximum, a minimum, a `logaddexp` or a linear recurrence, `(a1 * a2, a2 * b1 + b2)`. Any
-other function of a fixed length is applied in a tree of maps. The gradient of `cumprod` is such a
-recurrence too, and divides by nothing.
+`associative_scan` is one scan, which fuses like `cumsum`, where each result of its function is a
+sum, a product, a maximum, a minimum, a `logaddexp` or a linear recurrence, `(a1 * a2, a2 * b1 +
+b2)`. Any other function of a fixed length is applied in a tree of maps. The gradient of `cumprod`
+is such a recurrence too, and divides by nothing.
 
 ## Segments
 

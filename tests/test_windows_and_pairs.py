@@ -178,8 +178,8 @@ def test_the_gradient_of_a_small_transform_is_generated(check):
 @long
 def test_a_long_sequence_is_convolved_channels_last():
     def program(x, w, bias, v):
-        return F.conv1d(F.conv1d(x, w, bias, 2, 1).tanh(), v, dilation=2)
+        return F.conv1d(F.conv1d(x, w, bias, 2, 1).relu(), v, dilation=2)
 
     shapes = (2, 8, 66_000), (16, 8, 3), (16,), (16, 16, 2)
-    operands = [(randn(shape) / 4).bfloat16().requires_grad_() for shape in shapes]
+    operands = [torch.randint(-1, 2, shape).bfloat16().requires_grad_() for shape in shapes]
     assert check_on_cuda(program, *operands).rewrites["sequence_as_image"] == 4
