@@ -22,7 +22,9 @@ void small_matmul(Builder& b) {
   };
   const bool has_few_terms =
       fits(terms, fits(rows, kSmallSide) || fits(columns, kSmallSide) ? kSmallSide : kTinySide);
-  const bool has_few_results = fits(rows, kTinySide) && fits(columns, kTinySide);
+  // One long sum in a half type is better left to the kernel for few rows, on tensor cores.
+  const bool has_few_results =
+      fits(rows, kTinySide) && fits(columns, kTinySide) && (rank == 3 || !is_half(left.dtype));
   Shape sizes = b.result_type().sizes;
   sizes.push_back(terms);
   if (!is_float(left.dtype) || (!has_few_terms && !has_few_results) ||
