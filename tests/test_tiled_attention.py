@@ -397,6 +397,30 @@ def test_both_passes_drop_the_same_weights(device, form):
 
 
 @long
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_a_checkpoint_drops_the_same_weights_at_any_length(device, where):
+    def layer(*call):
+        torch._check(call[0].size(-1) == 32)
+        rows = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in call), None, 0.5, True)
+        return rows.transpose(1, 2).flatten(2) * 2
+
+    settings = {"dynamic": True, "options": ENABLED}
+    if where == "inside":
+        program = compile_whole(partial(checkpoint, layer, use_reentrant=False), **settings)
+    else:
+        program = partial(checkpoint, compile_whole(layer, **settings), use_reentrant=True)
+    with ferrite.explain() as report:
+        for length in (70, 131):
+            q, k, v = (torch.randn(2, length, 3, 32, dtype=BF16, device=device) for _ in range(3))
+            result = program(*(x.requires_grad_() for x in (q, k, v)))
+            result.backward(result.detach())
+            # The result is linear in the values, so the two agree only under one mask.
+            want = result.double().square().sum()
+            assert abs((v.grad.double() * v).sum() / want - 1) < 0.01
+    assert "aten.bmm.default" not in report.library_calls
+
+
+@long
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_deterministic_training_takes_no_library(device, is_causal):
     program = partial(F.scaled_dot_product_attention, is_causal=is_causal)

@@ -14,6 +14,7 @@
 #include "ir/coverage.h"
 #include "ir/layout.h"
 #include "lower/index_checks.h"
+#include "support/error.h"
 #include "support/interrupt.h"
 #include "sym/interval.h"
 
@@ -76,8 +77,8 @@ class AttentionMatcher {
                                              : results.logsumexp);
     }
     LoopNest nest = untagged(b.finish());
-    return size_of(nest).operations <= kLargestKernel.operations ? std::optional(nest)
-                                                                 : std::nullopt;
+    const bool fits = size_of(nest).operations <= kLargestKernel.operations;
+    return fits && may_precede_its_readers(nest) ? std::optional(nest) : std::nullopt;
   }
 
   // The positions of the steps whose work the nest does. No others need their results.
@@ -186,14 +187,32 @@ class AttentionMatcher {
            weights.elements() == product(sizes);
   }
 
-  // Whether the rows' statistic can come from the nest, which then must precede its readers.
+  // Whether the rows' statistic can come from the nest.
   bool is_row_statistic(const Node& node) const {
     const auto* const dims = node["dim"].as<Argument::List>();
-    const BufferId buffer = program_.values[node.results[0]].buffer;
     const auto rank = static_cast<int64_t>(place_.size());
     return visits_every_row_ && dims != nullptr && dims->size() == 1 &&
-           flow_.writers[buffer] > position_ &&
            ((*dims)[0] == Argument{Expr(dim_)} || (*dims)[0] == Argument{Expr(dim_ - rank)});
+  }
+
+  // A checkpoint may compute the statistics again before the result. Their readers must then be
+  // able to wait for the nest.
+  bool may_precede_its_readers(const LoopNest& nest) const {
+    const Footprint own = footprint_of(program_, {nest});
+    std::set<BufferId> waiting(own.writes.begin(), own.writes.end()), met;
+    while (!waiting.empty()) {
+      const BufferId buffer = waiting.extract(waiting.begin()).value();
+      if (std::ranges::count(own.reads, buffer) > 0) return false;
+      if (!met.insert(buffer).second) continue;
+      for (const int reader : flow_.readers[buffer]) {
+        if (reader > position_) continue;
+        const Step& step = program_.steps[reader];
+        if (step.scatters || (!step.is_nest() && plain_matmul_of(step) == nullptr)) return false;
+        const Footprint footprint = footprint_of(program_, step);
+        waiting.insert(footprint.writes.begin(), footprint.writes.end());
+      }
+    }
+    return true;
   }
 
   // Follows the first product to the second. Nothing on the way may be needed elsewhere.
@@ -251,6 +270,31 @@ bool is_wanted(const Device& device, const LoopNest& nest, const TargetInfo& tar
          target_info.takes(device, nest);
 }
 
+// In their order, except that one which needs an `awaited` buffer follows the step that writes it.
+std::vector<Step> in_order_of_need(const Program& program, std::vector<Step> given,
+                                   std::set<BufferId> awaited) {
+  std::vector<Step> steps, waiting;
+  const auto offer = [&](Step step) {
+    const Footprint footprint = footprint_of(program, step);
+    const bool waits =
+        std::ranges::any_of(footprint.reads, [&](BufferId id) { return awaited.contains(id); });
+    bool releases = false;
+    for (const BufferId id : footprint.writes) {
+      if (waits) awaited.insert(id);
+      if (!waits) releases |= awaited.erase(id) > 0;
+    }
+    (waits ? waiting : steps).push_back(std::move(step));
+    return releases;
+  };
+  for (Step& step : given) {
+    for (bool releases = offer(std::move(step)); std::exchange(releases, false);) {
+      for (Step& earlier : std::exchange(waiting, {})) releases |= offer(std::move(earlier));
+    }
+  }
+  FERRITE_ASSERT(waiting.empty());
+  return steps;
+}
+
 }  // namespace
 
 int generate_attention(Program& program, const Graph& graph, const TargetInfo& target_info) {
@@ -280,18 +324,21 @@ int generate_attention(Program& program, const Graph& graph, const TargetInfo& t
     }
   }
   if (made.empty()) return 0;
+  std::set<BufferId> results;
   for (auto& [position, step] : made) {
     if (target_info.streams_factors(step.device, step.nest()))
       step.nest() = with_stored_factors(flow, position, step.nest());
-    for (const BufferId id : footprint_of(program, step).writes)
+    for (const BufferId id : footprint_of(program, step).writes) {
       program.buffers[id].computed = true;
+      results.insert(id);
+    }
   }
   std::vector<Step> steps;
   for (int position = 0; position < program.steps.size(); ++position) {
     if (replaced.contains(position)) continue;
     steps.push_back(std::move(made.contains(position) ? made[position] : program.steps[position]));
   }
-  program.steps = std::move(steps);
+  program.steps = in_order_of_need(program, std::move(steps), std::move(results));
   remove_dead_work(program);
   return static_cast<int>(made.size());
 }
