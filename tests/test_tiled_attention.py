@@ -354,6 +354,13 @@ def test_a_sink_takes_its_share_of_each_row(device, fill, trains):
 
 
 @long
+def test_a_checkpointed_sink_stores_no_scores(device):
+    program = partial(checkpoint, partial(with_sinks, fill=LEAST), use_reentrant=False)
+    sinks = torch.tensor([2.0, -1.0], dtype=BF16, requires_grad=True)
+    fused(program, *operands(70, 70, heads=2), sinks, device=device, launches=ANY)
+
+
+@long
 def test_a_logsumexp_of_the_scores_has_its_gradient(device):
     def program(q, k, v):
         i, j = positions(q, k)

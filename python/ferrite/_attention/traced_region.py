@@ -63,7 +63,7 @@ class TracedRegion:
                     self._note_number(node)
                 elif node in chosen and regions.values_of_max(node):
                     self._trace_maximum(node, node.next)
-                elif node.prev in chosen and regions.values_of_max(node.prev):
+                elif any(x in chosen and regions.values_of_max(x) for x in node.all_input_nodes):
                     continue
                 elif node not in chosen or not self._trace(node, node):
                     self._pass_over(node)
