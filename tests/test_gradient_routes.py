@@ -410,3 +410,25 @@ def test_leaves_accumulate_gradients_in_memory_of_their_own(device, name, dynami
             (result * torch.rand_like(result)).sum().backward()
         outcomes.append([x.grad for x in leaves])
     assert_close(*outcomes)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, y: (inner := y.cos(), (x + inner).sin()),
+        lambda x, y: (inner := y.cos(), (total := x + inner).sin(), total),
+        lambda x, y: (inner := x + y.cos(), inner.sin()),
+    ],
+    ids=["beside a leaf", "under another output", "above a leaf"],
+)
+def test_a_gradient_that_a_hook_keeps_is_no_leafs_own(device, program):
+    outcomes = []
+    for run in (compile_whole(program), program):
+        torch.manual_seed(0)
+        leaves, kept = [torch.randn(5, device=device, requires_grad=True) for _ in range(2)], []
+        inner, result, *_ = run(*leaves)
+        inner.register_hook(kept.append)
+        for _ in range(2):
+            result.sum().backward(retain_graph=True)
+        outcomes.append([*kept, *(x.grad for x in leaves)])
+    assert_close(*outcomes)

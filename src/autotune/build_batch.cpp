@@ -84,6 +84,9 @@ void BuildBatch::run(const std::function<void(int)>& progress) {
   };
   if (builds() == 0) return;
   host_.log(Host::Level::Debug, cat("building ", builds(), " binaries"));
+  // A long source, such as a matmul's, would otherwise keep one core busy after all the others.
+  std::ranges::stable_sort(missing_, std::greater(),
+                           [](const auto* entry) { return entry->first.second.size(); });
   std::stop_source stop;
   std::vector<std::future<void>> workers;  // each is waited for when it is dropped
   try {

@@ -39,7 +39,9 @@ class BackwardSlicer {
       needed_[id] = true;
     }
     rebuild(runs, blanks);
-    separate_gradients(graph_, static_cast<int>(gradients.size()));
+    const auto count = static_cast<int>(gradients.size());
+    if (!is_last_ || !before_.has_run.empty()) separate_from_other_slices(graph_, count + 1);
+    separate_gradients(graph_, count);
     std::vector<int> inputs_read = take_inputs();
     return {std::move(graph_), std::move(inputs_read), {std::move(has_run_), std::move(carried)}};
   }

@@ -1,6 +1,7 @@
 #include "passes/separate_gradients.h"
 
 #include <algorithm>
+#include <set>
 
 #include "ir/layout.h"
 #include "passes/editor.h"
@@ -76,6 +77,19 @@ void separate_gradients(Graph& backward, int count) {
     } else {
       output = reference(coincide(*met, span) ? met->id : append_copy(backward, span.id));
     }
+  }
+}
+
+void separate_from_other_slices(Graph& slice, int count) {
+  std::set<ValueId> own;
+  for (const Node& node : slice.nodes) own.insert(node.results.begin(), node.results.end());
+  for (const ValueId id : references_in({slice.outputs.begin() + count, slice.outputs.end()}))
+    own.erase(slice.root_of(id));
+  for (Argument& output : std::span(slice.outputs).first(count)) {
+    const auto* value = output.as<Argument::Reference>();
+    if (value == nullptr || !slice.values[value->id].type) continue;
+    if (may_be_dense(slice.type_of(value->id)) && !own.contains(slice.root_of(value->id)))
+      output = reference(append_copy(slice, value->id));
   }
 }
 
