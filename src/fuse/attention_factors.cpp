@@ -205,7 +205,7 @@ std::vector<Step> copy_irregular_factors(Program& program, Step& step) {
         copy = copy_in_lines(program, step, id, factor.element_axis, factor.length, factor.type,
                              result.body);
     } else if (loads_a_matrix(program, nest, op)) {
-      if (op.stored == DType::Bool && !getenv("FA_BYTES")) {
+      if (op.stored == DType::Bool) {
         copy = copy_in_bits(program, step, id, result.body);
       } else if (is_scattered(nest, op)) {
         copy = copy_in_lines(program, step, id, keys, nest.extents[keys], op.stored, result.body);

@@ -20,8 +20,7 @@ class AttentionConsumer : AttentionText {
         sums_(static_cast<int>(tiled.sums.size())),
         scores_(plan.tile_keys / 2),
         takes_turns_(plan.has_wgmma && !(tiled.has_softmax() && kernel.tiling.unroll > 1)),
-        loads_early_(plan.has_wgmma && !getenv("FA_LATE") &&
-                     !plan.score_loads(plan.masked_terms).empty()),
+        loads_early_(plan.has_wgmma && plan.loads_only_packed_masks()),
         places_{kernel.assumptions.divides(2, tiled.keys) ? 2 : 1} {}
 
   void write() {
@@ -147,7 +146,7 @@ class AttentionConsumer : AttentionText {
     }
   }
 
-  // What a tile loads for each score is on its way while the products are still being made.
+  // A packed mask is on its way while the products are being made. A bias takes too many registers.
   void write_terms(int pending) const {
     read_note();
     if (!loads_early_) finish_contracts(pending);

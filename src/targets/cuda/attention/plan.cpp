@@ -5,6 +5,7 @@
 #include "codegen/tile_queue.h"
 #include "ir/attention_nest.h"
 #include "support/integer.h"
+#include "sym/polynomial.h"
 
 namespace ferrite::cuda {
 namespace {
@@ -62,6 +63,15 @@ std::vector<OpId> AttentionPlan::score_loads(const std::vector<OpId>& terms) con
   return ops_where(body, [&](OpId id) {
     return needed[id] && !follows[id] && body[id].kind == OpKind::Load &&
            (placements[id].axes & plane) == plane;
+  });
+}
+
+bool AttentionPlan::loads_only_packed_masks() const {
+  const std::vector<OpId> loads = score_loads(masked_terms);
+  return !loads.empty() && std::ranges::all_of(loads, [&](OpId id) {
+    const Op& load = tiled.nest.body[id];
+    return load.stored == DType::I32 && load.inputs().empty() &&
+           !stride_of(load.index[0], tiled.key);
   });
 }
 

@@ -37,6 +37,8 @@ struct AttentionPlan {
   bool needs_verdicts() const;
   // The loads that these terms make for each score, whatever its products are.
   std::vector<OpId> score_loads(const std::vector<OpId>& terms) const;
+  // Whether a masked tile has such loads, and each is of a word with a bit for each key.
+  bool loads_only_packed_masks() const;
   int lines_of(const AttentionOperand& operand) const {
     return operand.is_streamed ? tile_keys : kAttentionRows;
   }
