@@ -263,6 +263,7 @@ class _Recomputation:
                 return way[0]
             way += users
         made = way.pop()
+        _torch_private.forbid_recomputing(made)  # the next product saves it anyway
         for source, node in reversed([*pairwise(way)]):
             if node.target is aten.permute.default:
                 order: Any = [dim % example_of(node).dim() for dim in node.args[1]]  # type: ignore[union-attr,operator]

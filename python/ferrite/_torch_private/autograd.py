@@ -28,6 +28,7 @@ from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ferrite._core import BuildError, InternalError
 from ferrite._torch_private.aliased_outputs import (
@@ -320,6 +321,11 @@ def _tag_custom_backwards(graph: fx.Graph) -> None:
 def name_modules_of_backward(joint: fx.Graph) -> None:
     """PyTorch does so later, but not for a node that has been kept in the backward by then."""
     copy_fwd_metadata_to_bw_nodes(joint.owning_module)
+
+
+def forbid_recomputing(node: fx.Node) -> None:
+    """The backward does not compute it again, unless a checkpoint says so."""
+    node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def keep_in_backward(node: fx.Node) -> None:
