@@ -245,6 +245,18 @@ def test_the_library_can_run_in_place_of_a_kernel_with_a_bias(device):
     assert chosen == ["unfused"]
 
 
+@pytest.mark.long
+def test_pytorchs_operator_can_run_in_place_of_a_kernel_that_stores_its_product(device):
+    def program(a, b):
+        y = torch._int_mm(a, b.t())
+        return y, y - 1
+
+    a, b = (torch.randint(-128, 128, (n, 272), dtype=torch.int8) for n in (80, 144))
+    with emulated_gpu(), choosing(["unfused"]) as chosen:
+        check_calls(program, [[a, b]] * 2, device=device, options=FORCED | {"search": "quick"})
+    assert chosen == ["unfused"]
+
+
 def test_eager_roundings_are_kept_on_request(device):
     a, b, r = (x.to(device) for x in (halves(72, 64).round(), halves(64, 72).round(), halves(72)))
     options = FORCED | {"upcast_to_fp32": False}

@@ -179,7 +179,7 @@ class TiledMatmulGenerator {
     const std::vector<int> positions{std::min(a.position, b.position),
                                      std::max(a.position, b.position), reader};
     if (try_reader({*both}, guest, positions)) return true;
-    if (target_info_.is_tiled(steps_[reader].device) || std::getenv("GEMM_NOSUM")) return false;
+    if (target_info_.is_tiled(steps_[reader].device)) return false;
     const std::optional<PeeledReader> parts = peel_sum_of_products(program_, *both, guest);
     return parts && try_epilogue({*both}, with_reader(program_, *both, parts->map), positions,
                                  {parts->rest});

@@ -81,6 +81,8 @@ class FusedRunner final : public Runner {
     for (size_t i = 0; i < parts_.size(); ++i) {
       const Instruction& part = call_.unfused[i];
       for (const Allocation& allocation : part.allocations) frame.allocate(allocation.buffer);
+      // A library makes its own results, so the room that the kernel would have needed goes first.
+      for (const BufferId buffer : part.received) frame.release(buffer);
       parts_[i]->run(frame);
       for (const BufferId buffer : part.received)
         frame.conform(buffer, [] { return "a result of a library"; });

@@ -284,7 +284,7 @@ class LaunchWriter {
     out_.close();
     out_.line("__syncthreads();");
     if (shape_.cluster > 1) kernel_.write({"ptx_cluster_arrive();", "ptx_cluster_wait();"});
-    kernel_.await_earlier_kernels(std::getenv("GEMM_EARLY") != nullptr);
+    kernel_.await_earlier_kernels();
     for_each_part([](GemmWriter& writer, int /*part*/) { writer.prepare_walk(); });
   }
 

@@ -82,13 +82,14 @@ void GemmEpilogue::load_piece(const std::string& slot) {
   for (const TiledAccess& load : gemm_.loads) bytes += box_bytes(kernel_.body[load.id], shape_);
   out_.line("ptx_barrier_expect(arrived + ", slot, ", ", bytes, ");");
   for (size_t i = 0; i < gemm_.loads.size(); ++i) {
-    out_.line(std::getenv("GEMM_LONCE") ? "ptx_load_box_once(" : "ptx_load_box(",
+    out_.line(kernel_.tiling.streaming ? "ptx_load_box_once(" : "ptx_load_box(",
               ring_box(gemm_.loads[i], shared_.loads[i], slot), ", ",
               text_.box(gemm_.loads[i], "piece_column", "piece_row"), ", arrived + ", slot, ");");
   }
 }
 
-// The first pieces fill the ring, and the rest come as far as the second-level cache.
+// The first pieces fill the ring, and unless they are streamed the rest come as far as the
+// second-level cache.
 void GemmEpilogue::start_loads() {
   out_.line("const idx i", int{kBatchAxis}, " = batch;");
   hoist_loads();
@@ -102,9 +103,10 @@ void GemmEpilogue::start_loads() {
   load_piece("slot");
   out_.line("continue;");
   out_.close();
-  if (!std::getenv("GEMM_NOPF"))
+  if (!kernel_.tiling.streaming) {
     for (const TiledAccess& load : gemm_.loads)
       out_.line("ptx_prefetch_box(", text_.box(load, "piece_column", "piece_row"), ");");
+  }
   out_.close();
   out_.close();
   out_.line("__syncwarp();");
@@ -328,7 +330,7 @@ void GemmEpilogue::store_piece(const Strip& strip) {
   out_.line("__syncwarp();");
   out_.open("if (ptx_elect())");
   for (size_t i = 0; i < gemm_.stores.size(); ++i) {
-    out_.line(std::getenv("GEMM_SONCE") ? "ptx_store_box_once(" : "ptx_store_box(",
+    out_.line(kernel_.tiling.streaming ? "ptx_store_box_once(" : "ptx_store_box(",
               ring_box(gemm_.stores[i], shared_.stores[i], "stored.slot"), ", ",
               text_.box(gemm_.stores[i], "piece_column", "piece_row"), ");");
   }

@@ -41,7 +41,7 @@ void advance_to_group(GemmText& text) {
 bool sorts_groups(const GemmText& text) {
   const Expr& groups = text.kernel.nest.extents[kBatchAxis];
   return text.gemm.is_grouped_along(kDepthAxis) && groups.is_constant() &&
-         groups.constant() <= kMostSortedGroups && !std::getenv("GEMM_NOSORT");
+         groups.constant() <= kMostSortedGroups;
 }
 
 // An empty group takes a step too, of zeros.
@@ -106,8 +106,7 @@ void open_tile_loop(GemmText& text, int period) {
     number = cat("back_and_forth(tile, ", clusters, ", ", kernel.count(tile_count(text)), ")");
     batch = "group_order[place.batch]";
   }
-  out.line("const TilePlace place = place_tile<",
-           (std::getenv("GEMM_BAND") ? 1024 : kBandRows) / cluster_rows(text), ">(", number,
+  out.line("const TilePlace place = place_tile<", kBandRows / cluster_rows(text), ">(", number,
            ", down, across);");
   out.line("const u32 batch = ", batch, ";");
   out.line("const u32 first_row = (place.row * ", cluster, " + rank) * ", text.shape.rows,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "codegen/split_k.h"
 #include "ir/contraction.h"
@@ -15,8 +14,6 @@
 namespace ferrite::cuda {
 namespace {
 
-constexpr size_t kQuickGemms = 2;           // each takes up to a second to build
-constexpr double kMostQuickSlowness = 1.1;  // of an estimate, beside the best
 constexpr int kMostStages = 8, kMostMmaStages = 4, kFewestStages = 3;
 
 struct TileForm {
@@ -28,7 +25,7 @@ struct TileForm {
 constexpr std::array kTileForms{
     TileForm{128, 256, 64, 1.0},         TileForm{128, 192, 64, 1.025},
     TileForm{128, 128, 128, 1.045},      TileForm{256, 128, 128, 1.02},
-    TileForm{128, 128, 64, 1.1},         TileForm{64, 256, 64, 1.17},
+    TileForm{128, 128, 64, 1.1},         TileForm{64, 256, 64, 1.065},
     TileForm{64, 128, 64, 1.4},          TileForm{256, 128, 128, 2.0, false},
     TileForm{128, 128, 128, 2.4, false}, TileForm{128, 128, 64, 2.5, false},
 };
@@ -124,6 +121,18 @@ std::optional<GemmShape> filled_out(GemmShape shape, std::span<const GemmPart> p
   return std::nullopt;
 }
 
+// Whether what the epilogue loads and stores would keep driving the operands out of the cache.
+bool outgrows_cache(const GemmPart& part, const Workload& workload) {
+  constexpr int64_t kFewestStreamedBytes = 256 << 20;
+  const auto& [nest, gemm] = part;
+  if (gemm.loads.empty() || gemm.groups) return false;
+  int bytes = 0;
+  for (const auto* accesses : {&gemm.loads, &gemm.stores}) {
+    for (const TiledAccess& access : *accesses) bytes += byte_size(nest.body[access.id].stored);
+  }
+  return evaluate(product(nest.outer()), workload.symbols) * bytes >= kFewestStreamedBytes;
+}
+
 struct RankedGemm {
   double cycles;
   GemmShape shape;
@@ -194,18 +203,14 @@ std::vector<Tiling> gemm_tilings(const LoopNest& nest, const Workload& workload,
           parts.size() == 1 ? best_split(parts[0], workload, hardware) : std::nullopt)
     ranked.push_back(*split);
   std::ranges::stable_sort(ranked, {}, &RankedGemm::cycles);
-  // A quick search learns more from another tile than from the same one with or without a cluster.
-  std::set<std::array<int, 4>> tried;
+  // Each takes a second to build, and timing the runner-up too has gained 1% at most.
+  if (workload.search != Search::Wide && !ranked.empty()) ranked.resize(1);
   std::vector<Tiling> tilings;
   for (const auto& [cycles, shape, slices] : ranked) {
-    const bool is_new =
-        tried.insert({shape.rows, shape.columns, shape.consumer_rows, slices}).second;
-    const bool is_promising =
-        is_new && tried.size() <= kQuickGemms && cycles <= ranked[0].cycles * kMostQuickSlowness;
-    if (workload.search != Search::Wide && !is_promising) continue;
     Tiling& tiling = tilings.emplace_back(shape.tiling());
     tiling.summed_rows = nest.body.has(OpKind::SumOverRows) ? kWarpRows : 0;
     tiling.depth_slices = slices;
+    tiling.streaming = shape.has_wgmma && slices == 1 && outgrows_cache(parts[0], workload);
   }
   return tilings;
 }
