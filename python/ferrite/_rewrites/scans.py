@@ -21,9 +21,7 @@ _Scan = Callable[[Sequence[Tensor]], Tensor]
 
 _PLAIN_SCANS: dict[str, Callable[[Tensor], Tensor]] = {
     "add": lambda x: x.cumsum(0, dtype=x.dtype),
-    "mul": lambda x: (
-        _RunningProduct.apply(x, 0) if x.requires_grad else x.cumprod(0, dtype=x.dtype)
-    ),
+    "mul": lambda x: _running_product(x, 0) if x.requires_grad else x.cumprod(0, dtype=x.dtype),
     "maximum": lambda x: x.cummax(0).values,
     "minimum": lambda x: x.cummin(0).values,
     "logaddexp": lambda x: x.logcumsumexp(0),
@@ -110,7 +108,8 @@ def differentiate_products(root: fx.GraphModule, _: Options) -> int:
 
 
 def _running_product(x: Tensor, dim: int) -> Tensor:
-    return _RunningProduct.apply(x, dim)
+    apply: Callable[..., Tensor] = _RunningProduct.apply
+    return apply(x, dim)
 
 
 def spell_out(root: fx.GraphModule, _: Options) -> int:
@@ -122,7 +121,7 @@ def spell_out(root: fx.GraphModule, _: Options) -> int:
             if captured or any(storage_of(x) is None for x in operands):
                 continue
             examples = [example_of(x) for x in operands]
-            scans = _scans_for(module.get_submodule(combine.target).graph, examples)
+            scans = _scans_for(getattr(module, combine.target).graph, examples)
             if scans is None and not isinstance(examples[0].size(0), int):
                 continue
             call.target = _scanner(scans)
@@ -195,4 +194,5 @@ def _scan_one(scan: Callable[[Tensor], Tensor], position: int, xs: Sequence[Tens
 def _recur(of_terms: int, of_factors: int, xs: Sequence[Tensor]) -> Tensor:
     terms, factors = xs[of_terms], xs[of_factors]
     spread = factors[(slice(None), *[None] * (terms.dim() - factors.dim()))].expand_as(terms)
-    return linear_recurrence(terms, spread, 0, False)
+    states: Tensor = linear_recurrence(terms, spread, 0, False)
+    return states
