@@ -123,6 +123,7 @@ PAIRS = {
     "nearest": lambda x, y: squares(x, y).argmin(1),
     "both_ways": lambda x, y: (squares(x, y).amin(0), squares(x, y).neg().logsumexp(1)),
     "widest": lambda x, y: (x[:, None] - y).abs().amax(-1).max(1),
+    "manhattan": lambda x, y: torch.cdist(x, y, 1) + torch.cdist(x[:1], x[:9]).sum(),
     "all": lambda x, y: (x[:, None] * y).mean(-1),
 }
 

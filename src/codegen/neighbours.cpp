@@ -57,6 +57,8 @@ std::vector<int> factors_along(const LoopNest& nest, int axis, bool is_packed) {
   const int64_t extent = nest.extents[axis].constant();
   const bool is_outer = axis < nest.outer_rank;
   if (is_outer && extent <= kMostComponents) return {static_cast<int>(extent)};
+  if (extent <= kMostComponents && nest.inner().size() > 1 && only_sums_once(nest))
+    return {static_cast<int>(extent)};
   if (is_packed || !has_overlapping_loads(nest.body, axis) || (!is_outer && !only_sums_once(nest)))
     return {};
   std::vector<int> factors{4, 3, 2, 5, 7};

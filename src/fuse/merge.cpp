@@ -12,7 +12,6 @@
 #include "fuse/rounding.h"
 #include "ir/axes.h"
 #include "ir/unroll.h"
-#include "support/tried.h"
 #include "sym/bounds.h"
 #include "sym/polynomial.h"
 
@@ -218,7 +217,7 @@ Merged merge_aligned(const Program& program, const LoopNest& first, const LoopNe
   if (const char* reason = reason_to_decline_placement(merged)) return {.reason = reason};
   if (scans && !keeps_scan_parallel(merged)) return {.reason = "the scan would have few threads"};
   if (host.has_inner() && !guest.has_inner() && scatters_long_rows(merged) &&
-      !scatters_long_rows(host) && !tried("novec"))
+      !scatters_long_rows(host))
     return {.reason = "the rows would be stored transposed"};
   const bool reduces_filter =
       (first.has_inner() && is_filter(second)) || (second.has_inner() && is_filter(first));
@@ -316,7 +315,7 @@ Merged merge(const Program& program, const LoopNest& first, const LoopNest& seco
     return {.reason = "they write to memory that the other uses under another name"};
   }
   Merged merged = merge_as_they_are(program, first, second);
-  if (merged.nest || tried("novec")) return merged;
+  if (merged.nest) return merged;
   Merged unrolled = merge_by_vectors(program, first, second);
   return unrolled.nest ? unrolled : merged;
 }

@@ -193,6 +193,24 @@ def _replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Te
     return summed.to(grad.dtype)
 
 
+def _cdist_forward(x: Tensor, y: Tensor, p: float, _mode: int | None) -> Any:
+    if p not in (1, 2):
+        return NotImplemented
+    gaps = x.unsqueeze(-2) - y.unsqueeze(-3)
+    return (gaps.abs().sum(-1) if p == 1 else (gaps * gaps).sum(-1).sqrt()).contiguous()
+
+
+def _cdist_backward(grad: Tensor, x: Tensor, y: Tensor, p: float, distances: Tensor) -> Any:
+    if p not in (1, 2):
+        return NotImplemented
+    gaps, distances = x.unsqueeze(-2) - y.unsqueeze(-3), distances.unsqueeze(-1)
+    if p == 1:
+        return (grad.unsqueeze(-1) * gaps.sign()).sum(-2).contiguous()
+    return (
+        torch.where(distances == 0, 0, gaps * (grad.unsqueeze(-1) / distances)).sum(-2).contiguous()
+    )
+
+
 def _norm_of_each(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
     return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
 
@@ -224,6 +242,8 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
         aten.soft_margin_loss_backward.default: _soft_margin_loss_backward,
         aten.take.default: _take,
+        aten._cdist_forward.default: _cdist_forward,
+        aten._cdist_backward.default: _cdist_backward,
         torch.ops.flex_lib.zeros_and_scatter.default: _zeros_and_scatter,
         aten.channel_shuffle.default: _channel_shuffle,
         torch.ops.prims.scalar_tensor.default: torch.scalar_tensor,  # from the stock `xlogy`

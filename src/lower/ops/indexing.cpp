@@ -125,7 +125,24 @@ Lowering gather_along_dim(bool per_point) {
   return [per_point](Builder& b) {
     const Tensor x = at_least_1d(b.tensor("self"));
     const Locator locate = along_dim(b, x, per_point);
-    b.define([&](Point& p) { return p.at(x, locate(p)); });
+    const int dim = b.dim("dim", x.rank());
+    const Expr& size = x.sizes[dim];
+    // Among a few, a selection loads whole packs, and computes each candidate in its own way.
+    constexpr int64_t kMostCandidates = 4;
+    const bool selects = per_point && size.is_constant() && size.constant() > 1 &&
+                         size.constant() <= kMostCandidates;
+    b.define([&](Point& p) {
+      Shape index = locate(p);
+      if (!selects) return p.at(x, index);
+      const Scalar place = p.value_of(index[dim]);
+      Scalar value;
+      for (int candidate = 0; candidate < size.constant(); ++candidate) {
+        index[dim] = candidate;
+        value =
+            candidate == 0 ? p.at(x, index) : where(equal(place, candidate), p.at(x, index), value);
+      }
+      return value;
+    });
   };
 }
 

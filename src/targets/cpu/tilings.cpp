@@ -50,10 +50,10 @@ class Chooser {
   std::vector<Tiling> choose() {
     if (!nest_.has_inner()) {
       offer_maps();
-    } else if (nest_.body.has(OpKind::Scan)
-                   ? lies_across_rows(nest_)
-                   : (skeleton_of(nest_) == Skeleton::Column && !is_over_all_pairs()) ||
-                         is_short_and_packs_across()) {
+    } else if (nest_.body.has(OpKind::Scan) ? lies_across_rows(nest_)
+                                            : (skeleton_of(nest_) == Skeleton::Column &&
+                                               !is_over_all_pairs() && !has_few_distant_rows()) ||
+                                                  is_short_and_packs_across()) {
       offer_columns();
     } else {
       offer_rows();
@@ -143,6 +143,18 @@ class Chooser {
   bool is_over_all_pairs() const {
     constexpr int64_t kLongRow = 64;
     return !reads_across_rows() && typical(nest_.extents.back()) >= kLongRow;
+  }
+
+  // Then only the results lie side by side, and they would fill little of a pack.
+  bool has_few_distant_rows() const {
+    if (typical(nest_.outer().back()) > kShortAxis ||
+        typical(nest_.extents.back()) <= 4 * kShortAxis)
+      return false;
+    const std::vector<Placement> placements = place(nest_);
+    return std::ranges::none_of(nest_.body, [&](const Op& op) {
+      return op.kind == OpKind::Load && (op.index[0].mentions().axes & nest_.inner_mask()) != 0 &&
+             walk_of(op, nest_.outer_rank - 1, placements) == Walk::Contiguous;
+    });
   }
 
   // Such a row would take longer to merge its lanes than to fill them, and need not be in lanes.
