@@ -28,7 +28,7 @@ is listed as a fallback.
 
 A depthwise `convolution` is generated, forward and backward, for a sequence with at most 32 taps
 and for an image that is not channels-last. On CUDA it also is with strides, and for a channels-last
-image with at most 25 taps. `interpolate` of fixed sizes goes one dimension at a time, and its
+image with at most 49 taps. `interpolate` of fixed sizes goes one dimension at a time, and its
 gradient is a gather. `grid_sampler_2d` is generated unless it is bicubic or reflects; its gradient
 runs through PyTorch.
 

@@ -120,7 +120,7 @@ def test_vectorised_functions_keep_special_and_exact_values(device):
     whole = torch.arange(16.0, device=device) % 11
 
     def program(x, y, whole):
-        near = x.hypot(y), x.atan2(y), x**y, x.log2(), x.log10(), x**1.5, x**-1.5
+        near = x.hypot(y), x.atan2(y), x**y, x.log2(), x.log10(), x**1.5, x**-1.5, x**4, x**-7
         return near, ((2**whole).log2(), (10**whole).log10(), whole ** (whole * 0 + 2))
 
     near, exact = compile_whole(program)(x, y, whole)

@@ -1,6 +1,7 @@
 """Wide windows, short depthwise convolutions, sums over all pairs, and searches."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from against_eager import check_calls, compile_whole, leaf, peak_bytes
+from against_eager import assert_as_accurate_as_eager, check_calls, compile_whole, leaf, peak_bytes
 from emulated_gpu import emulated_gpu
 from on_cuda import check_on_cuda
 
@@ -90,6 +91,19 @@ def test_a_depthwise_convolution_on_cuda(window, stride, padding, is_channels_la
     x = (x if is_channels_last else x.contiguous()).requires_grad_()
     w = (randn(16, 1, *window) / 9).requires_grad_()
     assert check_on_cuda(program, x, w, leaf(16), tolerance=1e-4, **DEPTHWISE).library_calls == []
+
+
+@long
+@pytest.mark.parametrize(("side", "stride"), [(3, 2), (5, 2), (7, 1)])
+def test_a_half_depthwise_convolution_is_accurate(side, stride):
+    def program(x, w):
+        return F.conv2d(x, w, None, stride, side // 2, 1, 32)
+
+    has_gpu = torch.cuda.is_available()
+    x = randn(64 if has_gpu else 2, 28, 28, 32).permute(0, 3, 1, 2).bfloat16().requires_grad_()
+    w = randn(32, 1, side, side).bfloat16().requires_grad_()
+    with nullcontext() if has_gpu else emulated_gpu():
+        assert_as_accurate_as_eager(program, x, w, device="cuda" if has_gpu else "cpu", **DEPTHWISE)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

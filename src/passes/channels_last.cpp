@@ -124,7 +124,13 @@ class Mover {
       if (value == nullptr || editor_.type(value->id).rank() != 4) continue;
       const ValueId source = latest(value->id);
       const TensorType wanted = in_order(editor_.type(source), kChannelsLast);
-      argument = reference(editor_.with_strides(source, wanted.strides));
+      ValueId image = editor_.with_strides(source, wanted.strides);
+      // PyTorch reads the stride of a single row too, to tell which layout an image has.
+      if (wanted.sizes[2] == 1 && wanted.sizes[3] != 1 &&
+          editor_.type(image).strides != wanted.strides) {
+        image = editor_.view(image, wanted.sizes, wanted.strides);
+      }
+      argument = reference(image);
     }
     keep_with_results(node, [&](ValueId id) {
       return editor_.type(id).rank() == 4 ? twin_of(id, kChannelsLast) : id;

@@ -6,7 +6,8 @@
 namespace ferrite {
 namespace {
 
-constexpr int64_t kLargestUnrolledPower = 64;
+constexpr int64_t kLargestUnrolledPower = 64;  // of an integer
+constexpr double kLargestMultipliedPower = 7;  // of a float
 
 Scalar scaled_sum(const Operands& x, std::string_view base, std::string_view scaled, bool negate) {
   const Argument& alpha = x.builder.node()["alpha"];
@@ -114,7 +115,11 @@ Scalar power(const Operands& x) {
     if (n == -1 || n == -2) return 1 / whole_power(base, static_cast<int64_t>(-n));
     if (n == 0.5) return sqrt(base);
     if (n == -0.5) return rsqrt(base);
-    // As in inverse-square laws. This is within three roundings, and far quicker.
+    // As in the laws of forces. These are within a few roundings, and far quicker.
+    if (x.dtype != DType::F64 && n == std::floor(n) && std::abs(n) <= kLargestMultipliedPower) {
+      const Scalar product = whole_power(base, static_cast<int64_t>(std::abs(n)));
+      return n > 0 ? product : 1 / product;
+    }
     if (std::abs(n) == 1.5) {
       const Scalar size = abs(base), product = size * sqrt(where(is_infinite(base), size, base));
       return n > 0 ? abs(product) : 1 / abs(product);

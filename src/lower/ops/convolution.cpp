@@ -5,14 +5,13 @@
 #include "ir/layout.h"
 #include "lower/reduce.h"
 #include "lower/registry.h"
-#include "support/tried.h"
 
 namespace ferrite {
 namespace {
 
 constexpr int kMostTaps = 32;        // of a sequence
 constexpr int kMostInlinedTaps = 8;  // each of which computes its element of a sequence anew
-constexpr int kLargestChannelsLastWindow = 25;
+constexpr int kLargestChannelsLastWindow = 49;
 // A larger window is summed a row at a time, in a loop.
 constexpr int kLargestUnrolledWindow = 9;
 
@@ -61,7 +60,7 @@ class Depthwise {
             ? convolution->groups != 1 && (is_cuda || convolution->has_unit_strides()) &&
                   across_.size <= (is_cuda || b.device().is_host() ? kMostTaps : kMostInlinedTaps)
             : has_planes || (is_cuda && is_channels_last_ &&
-                             window() <= (tried("dw7") ? 49 : kLargestChannelsLastWindow));
+                             window() <= kLargestChannelsLastWindow);
     if (!pays && !b.options().enabled.contains(b.node().short_name()))
       throw Unsupported("the library is faster for its window and layout");
   }
