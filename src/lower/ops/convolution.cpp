@@ -59,8 +59,8 @@ class Depthwise {
         is_sequence_
             ? convolution->groups != 1 && (is_cuda || convolution->has_unit_strides()) &&
                   across_.size <= (is_cuda || b.device().is_host() ? kMostTaps : kMostInlinedTaps)
-            : has_planes || (is_cuda && is_channels_last_ &&
-                             window() <= kLargestChannelsLastWindow);
+            : has_planes ||
+                  (is_cuda && is_channels_last_ && window() <= kLargestChannelsLastWindow);
     if (!pays && !b.options().enabled.contains(b.node().short_name()))
       throw Unsupported("the library is faster for its window and layout");
   }
