@@ -250,3 +250,19 @@ def test_an_index_whose_element_is_not_needed_on_cuda():
 )
 def test_indices_that_are_all_used_need_no_kernel_of_their_own(program, check):
     assert len(check(program, randn(6, 6), torch.randint(6, (3, 5))).kernels) == 1
+
+
+def test_a_large_slice_is_assigned_in_the_first_call_and_its_size_is_checked(device):
+    def program(x, y):
+        shifted = torch.zeros_like(x)
+        shifted[:, :-1, 8:16] = y
+        return x + shifted
+
+    x, y = torch.randn(4, 8, 64, 900, device=device), torch.randn(4, 7, 8, 900, device=device)
+    compiled = torch.compile(program, backend="ferrite", dynamic=False)
+    with ferrite.explain() as report:
+        assert torch.equal(compiled(x, y), program(x, y))
+    assert report.kernels
+    assert not report.fallbacks
+    with pytest.raises(RuntimeError, match="size"):
+        compiled(x, y[:, :, :5])

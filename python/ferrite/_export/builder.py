@@ -115,7 +115,7 @@ class PackageBuilder:
         first = len(self._program.inputs)
         weights.check_separate({i - first for i in traced.written if i >= first})
 
-        def parts_of(compiled: _core.Program) -> tuple[Any, ...]:
+        def parts_of(compiled: _core.Program) -> tuple[Any, Any, Any, Any]:
             sources = self._stored.sources_for(traced, compiled)
             return graph.example_sizes, conditions, sources, framework.has_operator
 

@@ -150,6 +150,9 @@ def _writes(node: fx.Node) -> bool:
 
 
 def _needs_true_sizes(node: fx.Node) -> bool:
+    if name_of(node) == "setitem":  # shrinking would not keep a slice's length
+        indices = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        return any(isinstance(x, slice) and x != slice(None) for x in indices)
     if _writes(node) or not node.args:
         return False
     is_view = storage_of(node.args[0]) in _torch_private.storages_in(example_of(node))
