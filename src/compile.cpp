@@ -201,7 +201,7 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
                  [&] { return generate_attention(program, graph, target_info); });
   rewrites.apply("attention_gradient",
                  [&] { return generate_attention_gradients(program, graph, target_info); });
-  MemoryBudget budget = budget_of(program, graph.inputs);
+  const MemoryBudget budget = budget_of(program, graph.inputs);
   inline_maps(program, budget);
   arrange_attention(program, target_info);
   rewrites.apply("few_row_matmul", [&] { return generate_few_row_matmuls(program, target_info); });
@@ -211,7 +211,6 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   rewrites.apply("attention_epilogue",
                  [&] { return attach_attention_epilogues(program, target_info); });
   rewrites.apply("matmul_kernel", [&] { return generate_matmuls(program, target_info, rewrites); });
-  budget.costs.resize(program.buffers.size());  // those that it adds last for one step
   rewrites.apply("matmul_epilogue", [&] { return attach_epilogues(program, options); });
   detach_unfusable(program);
   rewrites.apply("batched_launch", [&] { return batch_launches(program, target_info, budget); });
@@ -236,7 +235,7 @@ Compiled compile_as_calls(Graph graph, const std::vector<DeviceTarget>& targets)
   const Options options{.search = Search::None, .disabled = {names.begin(), names.end()}};
   Rewrites rewrites(options);
   Program program = lower(graph, options, {}, nullptr).program;
-  MemoryBudget budget = budget_of(program, graph.inputs);
+  const MemoryBudget budget = budget_of(program, graph.inputs);
   Plan plan = make_plan(std::move(program), {options}, budget, rewrites, {});
   for (BufferInfo& buffer : plan.executable.buffers) buffer.checks_layout = buffer.type.has_value();
   Compiled compiled;

@@ -66,8 +66,7 @@ std::vector<BufferId> LiveMemory::owners_of(const std::vector<BufferId>& buffers
   std::vector<BufferId> owners;
   for (const BufferId id : buffers) {
     const BufferId owner = program_.buffers[id].storage;
-    // A buffer that was made after lowering is not counted.
-    if (owner < budget_.costs.size() && budget_.costs[owner].bytes > 0) owners.push_back(owner);
+    if (budget_.cost_of(owner).bytes > 0) owners.push_back(owner);
   }
   return owners;
 }

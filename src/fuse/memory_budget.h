@@ -16,6 +16,9 @@ struct MemoryBudget {
     double bytes = 0;  // nominal
   };
 
+  // A buffer that was made after lowering is not counted.
+  Cost cost_of(BufferId id) const { return id < std::ssize(costs) ? costs[id] : Cost{}; }
+
   std::vector<Cost> costs;     // by buffer
   std::vector<double> limits;  // by group
 };

@@ -13,13 +13,14 @@ constexpr int kLongestHold = 24;  // steps
 class Usage {
  public:
   Usage(const Executable& executable, const MemoryBudget& budget)
-      : costs_(budget.costs), by_group_(budget.limits.size()), peaks_(budget.limits.size()) {
+      : budget_(budget), by_group_(budget.limits.size()), peaks_(budget.limits.size()) {
     std::vector<double> live(by_group_.size());
-    std::vector<bool> is_live(costs_.size());
+    std::vector<bool> is_live(executable.buffers.size());
     const auto set = [&](BufferId id, bool lives) {
-      if (id == kNoBuffer || is_live[id] == lives || costs_[id].bytes == 0) return;
+      if (id == kNoBuffer || is_live[id] == lives) return;
       is_live[id] = lives;
-      live[costs_[id].group] += lives ? costs_[id].bytes : -costs_[id].bytes;
+      if (const auto [group, bytes] = budget.cost_of(id); bytes > 0)
+        live[group] += lives ? bytes : -bytes;
     };
     for (const BufferId id : executable.inputs) set(id, true);
     for (const BufferId id : executable.entry.released) set(id, false);
@@ -39,7 +40,8 @@ class Usage {
 
   // Through the steps from `begin` up to `end`, if that does not raise the peak.
   bool try_holding(BufferId id, int begin, int end) {
-    const auto [group, bytes] = costs_[id];
+    const auto [group, bytes] = budget_.cost_of(id);
+    if (bytes == 0) return true;
     const std::span steps = std::span(by_group_[group]).subspan(begin, end - begin);
     if (std::ranges::any_of(steps, [&](double used) { return used + bytes > peaks_[group]; }))
       return false;
@@ -48,7 +50,7 @@ class Usage {
   }
 
  private:
-  const std::vector<MemoryBudget::Cost>& costs_;
+  const MemoryBudget& budget_;
   std::vector<std::vector<double>> by_group_;
   std::vector<double> peaks_;
 };
