@@ -36,7 +36,7 @@ def test_each_operator_is_listed_under_its_kind(check):
 
 
 def test_fallback_with_several_results(check):
-    report = check(lambda x: [part + 1 for part in (x * 2).sort(1)], randn(4, 900), lowered=False)
+    report = check(lambda x: [part + 1 for part in (x * 2).sort(1)], randn(2, 9000), lowered=False)
     assert [name.rpartition(".")[0] for name in report.fallbacks] == ["aten.sort"]
 
 

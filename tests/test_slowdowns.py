@@ -149,7 +149,7 @@ def test_time_in_python_goes_to_its_break_and_shares_add_up(device, tmp_path):
         return x.sin()
 
     def program(x, w):
-        x = inner(x @ w).kthvalue(2).values
+        x = inner(x @ w).mode().values
         pause(0.1)
         return x + 1
 

@@ -10,6 +10,7 @@
 #include "targets/cuda/emit/emit.h"
 #include "targets/cuda/matmul/eligibility.h"
 #include "targets/cuda/nvrtc.h"
+#include "targets/cuda/tilings/problem.h"
 #include "targets/cuda/tilings/tilings.h"
 
 namespace ferrite::cuda {
@@ -45,12 +46,11 @@ class CudaTarget final : public Target {
     return std::make_shared<CudaTarget>(hardware, gpu_, libraries_);
   }
 
-  // Only a timing can promise that a kernel beats the library. On Blackwell's data centre chips,
-  // mma.sync reaches too little of the tensor cores' peak to be worth timing.
+  // Only a timing can promise that a kernel beats the library. The loop without wgmma has run on
+  // none of the cards that it is for, so it must be asked for.
   bool generates_matmuls(const Options& options) const override {
-    const int major = hardware_.architecture / 10;
-    if (options.enabled.contains("matmul_kernel")) return major >= 8;
-    return options.may_time() && (hardware_.has_wgmma || major == 8 || major == 12);
+    if (options.enabled.contains("matmul_kernel")) return hardware_.architecture >= kAmpere;
+    return options.may_time() && hardware_.has_wgmma;
   }
   Eligibility eligibility_of(const LoopNest& nest, bool is_forced) const override {
     return gemm_eligibility(nest, hardware_, is_forced);
