@@ -4,11 +4,12 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 
 from durations import mostly_long
 from ferrite._triton import chips
 from ferrite._triton.toolchain import form_of
-from triton_plans import CASES, launches_of
+from triton_plans import CASES, launches_of, noting
 from triton_walk import covers_each_point_once
 
 # The other chips differ from one of these only in name.
@@ -69,3 +70,12 @@ def test_rows_seen_two_ways_need_no_division():
 def test_a_wrong_cover_is_noticed(spoil):
     (launch,) = launches_of("two_view_softmax", DESCRIPTIONS[0])
     assert not covers_each_point_once(spoil(launch))
+
+
+def test_no_tile_is_seen_to_start_before_its_buffer():
+    with noting(DESCRIPTIONS[0]) as launches:
+        torch.compile(lambda x: torch.cat([x, x + 1], 1), backend="ferrite")(torch.ones(12, 12))
+    (launch,) = launches
+    loads = re.findall(r"tl\.load\(.*", kernel_text(launch))
+    assert not any("+ -" in load for load in loads)
+    assert ("n0", 12) in launch.sizes

@@ -73,6 +73,14 @@ std::string KernelText::index(const Expr& expr) {
   return join(summands, " + ");
 }
 
+// A masked tile may start before its buffer, which Ascend's compiler refuses if it can tell.
+std::string KernelText::offset(const Expr& expr) {
+  const Expr start = decompose(expr).offset;
+  if (description.dialect != Family::Ascend || !start.is_constant() || start.constant() >= 0)
+    return index(expr);
+  return cat(index(expr - start), " - ", argument(-start, !narrow));
+}
+
 // Triton sees a range, which keeps accesses wide, only in an index compared by < or >= with a size.
 std::string KernelText::inside(const Expr& expr) {
   if (expr.is_size()) return cat(wide_size(expr), " >= 0");

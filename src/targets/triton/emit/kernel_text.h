@@ -39,6 +39,8 @@ class KernelText {
 
   std::string variable(OpId id) const { return cat("v", id, is_shared[id] ? "" : suffix); }
   std::string index(const Expr& expr);
+  // The index of a load or a store.
+  std::string offset(const Expr& expr);
   // Whether the index is not negative.
   std::string inside(const Expr& expr);
   // A 32-bit value in the index type.

@@ -75,7 +75,7 @@ class Operation {
       if (atom.kind == AtomKind::Loaded) axes |= kernel_.varying[atom.id];
     });
     const std::string address =
-        offset == 0 ? cat("b", op_.ref) : cat("b", op_.ref, " + (", kernel_.index(offset), ")");
+        offset == 0 ? cat("b", op_.ref) : cat("b", op_.ref, " + (", kernel_.offset(offset), ")");
     return kernel_.broadcast(address, axes, kernel_.varying[id_]);
   }
 
