@@ -50,8 +50,8 @@ def card(request, device, monkeypatch):
         major = torch.cuda.get_device_capability()[0]
         if major < 8 or (name == "hopper" and major != 9):
             pytest.skip("the GPU is of another kind")
-        libraries = "libcuda.so.1", targets.nvrtc_library(), 0, targets.loaded_cublas()
-        target = _core.cuda_target(*libraries, uses_wgmma=name == "hopper")
+        own = targets.cuda_target(torch.device(device))
+        target = own if name == "hopper" else own.portable()
     monkeypatch.setattr(generated, "_PLATFORMS", (device,))
     with targets.substituted(device, target), flex_training_anywhere():
         yield name

@@ -71,10 +71,10 @@ void bind_targets(nb::module_& module) {
       "`parallel_for` and `thread_count` are functions' addresses.");
   module.def(
       "cuda_target",
-      [](const Path& driver, const Path& nvrtc, int device, const Path& cublas, bool uses_wgmma) {
-        return make_cuda_target({driver, nvrtc, cublas}, device, uses_wgmma);
+      [](const Path& driver, const Path& nvrtc, int device, const Path& cublas) {
+        return make_cuda_target({driver, nvrtc, cublas}, device);
       },
-      "driver"_a, "nvrtc"_a, "device"_a, "cublas"_a = "", "uses_wgmma"_a = true);
+      "driver"_a, "nvrtc"_a, "device"_a, "cublas"_a = "");
   module.def(
       "offline_cuda_target",
       [](const Path& nvrtc, int architecture) {

@@ -18,14 +18,13 @@ namespace {
 
 constexpr int kRegisterBytes = 4;
 
-Hardware describe(const Gpu& gpu, bool uses_wgmma) {
+Hardware describe(const Gpu& gpu) {
   const int64_t registers = gpu.attribute(Driver::kRegistersPerMultiprocessor);
   const int architecture =
       10 * gpu.attribute(Driver::kMajorVersion) + gpu.attribute(Driver::kMinorVersion);
-  return {
-      .chip = {gpu.name(), gpu.attribute(Driver::kMultiprocessors), registers * kRegisterBytes},
-      .architecture = architecture,
-      .has_wgmma = uses_wgmma && architecture == 90 && gpu.driver().encode_tensor_map != nullptr};
+  return {.chip = {gpu.name(), gpu.attribute(Driver::kMultiprocessors), registers * kRegisterBytes},
+          .architecture = architecture,
+          .has_wgmma = architecture == 90 && gpu.driver().encode_tensor_map != nullptr};
 }
 
 class CudaTarget final : public Target {
@@ -163,10 +162,9 @@ class CudaTarget final : public Target {
 
 namespace ferrite {
 
-std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device,
-                                         bool uses_wgmma) {
+std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device) {
   const auto gpu = std::make_shared<const cuda::Gpu>(libraries.driver, device);
-  return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu, uses_wgmma), gpu, libraries);
+  return std::make_shared<cuda::CudaTarget>(cuda::describe(*gpu), gpu, libraries);
 }
 
 std::shared_ptr<Target> make_offline_cuda_target(const std::string& nvrtc, int architecture) {

@@ -12,9 +12,7 @@ struct CudaLibraries {
 };
 
 // Loads the driver and describes GPU number `device`. NVRTC is first loaded when a kernel needs it.
-// Without `uses_wgmma` Hopper gets the kernels of other cards, so that it can test them.
-std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device,
-                                         bool uses_wgmma = true);
+std::shared_ptr<Target> make_cuda_target(const CudaLibraries& libraries, int device);
 
 // A target for an H100, or a GPU as large of another architecture, that is not there: it emits and
 // builds, but cannot load or time.
