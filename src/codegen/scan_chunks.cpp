@@ -76,7 +76,7 @@ LoopNest scan_with_carries(const LoopNest& nest, LoopNest shape, const Spill& ca
   Copier copier(nest.body, axes);
   for (OpId id = 0; id < nest.body.size(); ++id) {
     Op op = copier.translate(id);
-    const bool checks = op.kind == OpKind::CheckIndex || op.kind == OpKind::CheckDivisor;
+    const bool checks = op.is_check();
     if (op.accesses_memory() || checks) op.mask = body.both(op.mask, within);
     if (op.kind != OpKind::Scan) {
       copier.bind(id, body.add(std::move(op)));

@@ -17,6 +17,12 @@ constexpr double kBreakEvenTraffic = 1.9;
 
 }  // namespace
 
+bool have_one_destination(const std::vector<Demand>& demands) {
+  return !demands.empty() && std::ranges::all_of(demands, [&](const Demand& demand) {
+    return demand.destination == demands[0].destination;
+  });
+}
+
 bool is_worth_inlining(const Program& program, const LoopNest& definition,
                        const std::vector<Demand>& demands) {
   const Body& body = definition.body;
@@ -31,7 +37,7 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
     const double share = demand.points / points;
     evaluations += demand.reads * share;
     sweeps += std::min(share, 1.0);
-    rereads |= demand.reads > 2 && demand.reads * share > 1.5;
+    rereads |= (demand.reads > 2 || demand.slides) && demand.reads * share > 1.5;
     rereads |= demand.gathers && demand.reads * share > kManyTimes && demand.points > kManyPoints;
   }
   if (is_filter(definition) && (evaluations > 1 || in_reductions)) return false;
@@ -45,6 +51,9 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   if (rereads && (expensive || loads > 1)) return false;
   if (evaluations > kManyTimes && (expensive || body.size() > kMostRepeatedOperations))
     return false;
+
+  // A few readers that end up in one kernel share a sweep, as assignments to slices do.
+  if (have_one_destination(demands) && evaluations <= kManyTimes && !expensive) return true;
 
   const BufferId own = body[writes_of(body).front()].ref;
   double read = 0;

@@ -25,7 +25,11 @@ struct Demand {
   int reads = 0;      // at each point
   bool reduces = false;
   bool gathers = false;  // at computed places, so that neighbours share no load
+  bool slides = false;   // in a loop over each window
+  int destination = 0;   // the step that the reader ends up in, if the maps on the way are inlined
 };
+
+bool have_one_destination(const std::vector<Demand>& demands);
 
 bool is_worth_inlining(const Program& program, const LoopNest& definition,
                        const std::vector<Demand>& demands);

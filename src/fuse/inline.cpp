@@ -9,6 +9,7 @@
 #include "fuse/one_hot.h"
 #include "fuse/proven_checks.h"
 #include "fuse/rounding.h"
+#include "fuse/shared_loads.h"
 #include "ir/layout.h"
 #include "lower/index_checks.h"
 #include "support/interrupt.h"
@@ -21,17 +22,21 @@ namespace {
 constexpr double kSmallShare = 1.0 / 8;
 
 LoopNest with_reads_as_loads(const LoopNest& nest) {
-  LoopNest result{nest.extents, nest.outer_rank, {}};
-  Copier copier(nest.body, nest.axes());
-  for (OpId id = 0; id < nest.body.size(); ++id) {
-    Op op = copier.translate(id);
+  return rewritten(nest, [](Op op, Body& body) {
     if (op.kind == OpKind::Read) {
       op.kind = OpKind::Load;
       op.index = {op.index.back()};
     }
-    copier.bind(id, result.body.add(std::move(op)));
-  }
-  return result;
+    return body.add(std::move(op));
+  });
+}
+
+// Whether a reduction reads a window that moves with its row.
+bool slides(const LoopNest& reader, const Op& read) {
+  return std::any_of(read.index.begin(), read.index.end() - 1, [&](const Expr& coordinate) {
+    const uint64_t axes = coordinate.mentions().axes;
+    return (axes & reader.inner_mask()) != 0 && (axes & reader.outer_mask()) != 0;
+  });
 }
 
 class Inliner {
@@ -104,6 +109,8 @@ class Inliner {
         ++demand.reads;
         demand.reduces = step.nest().has_inner();
         demand.gathers |= op.index.back().mentions().loaded;
+        demand.slides |= slides(step.nest(), op);
+        demand.destination = position;
       }
       for (const auto& [buffer, demand] : demands) {
         if (step.stands_by_for.empty())  // most are dropped, and must not sway the choice
@@ -111,6 +118,20 @@ class Inliner {
         readers_[buffer].push_back(position);
         if (position >= deadline[buffer]) must_exist_[buffer] = true;
       }
+    }
+    find_destinations();
+  }
+
+  // A map whose readers all lead to one nest leads there too.
+  void find_destinations() {
+    std::vector<int> destinations(program_.steps.size());
+    for (int position = static_cast<int>(destinations.size()); position-- > 0;) {
+      destinations[position] = position;
+      const BufferId buffer = program_.steps[position].defines;
+      if (buffer == kNoBuffer || must_exist_[buffer]) continue;
+      std::vector<Demand>& demands = demands_[buffer];
+      for (Demand& demand : demands) demand.destination = destinations[demand.destination];
+      if (have_one_destination(demands)) destinations[position] = demands[0].destination;
     }
   }
 
@@ -149,7 +170,7 @@ class Inliner {
           untagged_if_skipped(definition.nest(), reader.body[id], reader);
       copier.bind(id, paste(untagged ? *untagged : definition.nest(), op, result.body));
     }
-    return pruned(std::move(result));
+    return with_shared_loads(pruned(std::move(result)));
   }
 
   // The definition's value at the Read's coordinates, under its mask.

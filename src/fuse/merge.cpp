@@ -337,8 +337,7 @@ std::optional<LoopNest> fuse_horizontally(const LoopNest& first, const LoopNest&
     Copier copier(part->body, {axis});
     for (OpId id = 0; id < part->body.size(); ++id) {
       Op op = copier.translate(id);
-      const bool checks = op.kind == OpKind::CheckIndex || op.kind == OpKind::CheckDivisor;
-      if (op.accesses_memory() || checks) op.mask = both.body.both(op.mask, inside);
+      if (op.accesses_memory() || op.is_check()) op.mask = both.body.both(op.mask, inside);
       copier.bind(id, both.body.add(std::move(op)));
     }
   }

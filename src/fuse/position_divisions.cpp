@@ -35,14 +35,10 @@ OpId as_index(const Op& op, Body& body) {
 }  // namespace
 
 LoopNest with_position_divisions_as_indices(const LoopNest& nest) {
-  LoopNest result{nest.extents, nest.outer_rank, {}};
-  Copier copier(nest.body, nest.axes());
-  for (OpId id = 0; id < nest.body.size(); ++id) {
-    Op op = copier.translate(id);
-    const OpId known = as_index(op, result.body);
-    copier.bind(id, known != kNoOp ? known : result.body.add(std::move(op)));
-  }
-  return pruned(std::move(result));
+  return pruned(rewritten(nest, [](Op op, Body& body) {
+    const OpId known = as_index(op, body);
+    return known != kNoOp ? known : body.add(std::move(op));
+  }));
 }
 
 }  // namespace ferrite

@@ -49,6 +49,14 @@ LoopNest pruned(LoopNest nest) {
   return result;
 }
 
+LoopNest rewritten(const LoopNest& nest, const std::function<OpId(Op, Body&)>& replace) {
+  LoopNest result{nest.extents, nest.outer_rank, {}, nest.slicing, nest.slices};
+  Copier copier(nest.body, nest.axes());
+  for (OpId id = 0; id < nest.body.size(); ++id)
+    copier.bind(id, replace(copier.translate(id), result.body));
+  return result;
+}
+
 LoopNest reindexed(const LoopNest& nest, std::vector<Expr> extents, int outer_rank,
                    std::vector<Expr> old_axes) {
   LoopNest result{std::move(extents), outer_rank, {}, nest.slicing, nest.slices};

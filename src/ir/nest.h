@@ -56,6 +56,10 @@ std::vector<Placement> place(const LoopNest& nest);
 // Drops what no write needs.
 LoopNest pruned(LoopNest nest);
 
+// The nest with each operation replaced by what `replace` adds to the new body for it. The
+// operation's inputs are already those of the new body.
+LoopNest rewritten(const LoopNest& nest, const std::function<OpId(Op, Body&)>& replace);
+
 // The same body over other axes: axis i becomes old_axes[i], an expression in the new ones.
 LoopNest reindexed(const LoopNest& nest, std::vector<Expr> extents, int outer_rank,
                    std::vector<Expr> old_axes);

@@ -40,13 +40,31 @@ uint64_t hash_of(const Op& op) {
 
 std::string_view name_of(OpKind kind) {
 #define FERRITE_NAME(kind, name) name,
-  static constexpr std::array kNames{
-      "constant",       "index",       "inside",        "bits",
-      "cast",           "round",       "read",          "load",
-      "random",         "check_index", "check_divisor", "reduce",
-      "part",           "scan",        "column_sum",    "sum_over_rows",
-      "reduce_columns", "contract",    "attend",        "weigh",
-      "store",          "atomic_add",  "atomic_max",    FERRITE_ARITHMETIC(FERRITE_NAME)};
+  static constexpr std::array kNames{"constant",
+                                     "index",
+                                     "inside",
+                                     "bits",
+                                     "cast",
+                                     "round",
+                                     "read",
+                                     "load",
+                                     "random",
+                                     "check_index",
+                                     "check_divisor",
+                                     "check_probability",
+                                     "reduce",
+                                     "part",
+                                     "scan",
+                                     "column_sum",
+                                     "sum_over_rows",
+                                     "reduce_columns",
+                                     "contract",
+                                     "attend",
+                                     "weigh",
+                                     "store",
+                                     "atomic_add",
+                                     "atomic_max",
+                                     FERRITE_ARITHMETIC(FERRITE_NAME)};
 #undef FERRITE_NAME
   static_assert(kNames.size() == static_cast<size_t>(OpKind::NormalCdf) + 1);
   return kNames[static_cast<size_t>(kind)];

@@ -61,6 +61,7 @@ enum class OpKind : uint8_t {
   // Until inlining is done, a check's `integer` may hold a tag: see lower/index_checks.h.
   CheckIndex,    // the i64 args[0], which must lie in [0, index[0]); 0 after a fault or masked off
   CheckDivisor,  // the integer args[0], which must not be 0 where eager would raise
+  CheckProbability,  // the float args[0], which must lie in [0, 1]
 
   Reduce,     // component 0 of reducer `ref` over the inner axes; args hold one element's state
   Part,       // component `ref` of the Reduce or Attend args[0]
@@ -134,7 +135,9 @@ struct Op {
   bool is_atomic() const { return kind == OpKind::AtomicAdd || kind == OpKind::AtomicMax; }
   bool writes() const { return kind == OpKind::Store || is_atomic(); }
   bool accesses_memory() const { return kind == OpKind::Load || writes(); }
-  bool is_check() const { return kind == OpKind::CheckIndex || kind == OpKind::CheckDivisor; }
+  bool is_check() const { return kind >= OpKind::CheckIndex && kind <= OpKind::CheckProbability; }
+  // Only on the CPU does eager check a divisor.
+  bool faults_everywhere() const { return is_check() && kind != OpKind::CheckDivisor; }
   bool is_arithmetic() const { return kind > OpKind::AtomicMax; }
   Reducer reducer() const { return static_cast<Reducer>(ref); }
   bool sorts() const { return kind == OpKind::Scan && reducer() == Reducer::Sorted; }

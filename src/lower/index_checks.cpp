@@ -64,14 +64,10 @@ Step standby_for(const Step& step, Program& program) {
 }  // namespace
 
 LoopNest untagged(const LoopNest& nest) {
-  LoopNest result{nest.extents, nest.outer_rank, {}};
-  Copier copier(nest.body, nest.axes());
-  for (OpId id = 0; id < nest.body.size(); ++id) {
-    Op op = copier.translate(id);
+  return rewritten(nest, [](Op op, Body& body) {
     if (op.is_check()) op.integer = 0;
-    copier.bind(id, result.body.add(std::move(op)));
-  }
-  return result;
+    return body.add(std::move(op));
+  });
 }
 
 OpId after_checks(Body& body, OpId value, std::span<const Expr> coordinates, const Expr& offset) {

@@ -156,6 +156,13 @@ Scalar Point::checked_divisor(Scalar divisor) {
               .integer = builder_.device().is_host() ? builder_.new_check_tag() : 0});
 }
 
+Scalar Point::checked_probability(Scalar value) {
+  return add({.kind = OpKind::CheckProbability,
+              .dtype = value.dtype(),
+              .args = {value.id(), kNoOp, kNoOp},
+              .integer = builder_.new_check_tag()});
+}
+
 Scalar Point::write(OpKind kind, const Tensor& tensor, const Shape& index, Scalar value,
                     Scalar mask, bool relaxed) {
   if (mask.id() == kNoOp) require_room(tensor, index);

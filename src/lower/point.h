@@ -51,6 +51,7 @@ class Point {
   // Likewise for one of the lowering's own, whose check may be dropped with its reader.
   Expr coordinate(Scalar index, const Expr& size);
   Scalar checked_divisor(Scalar divisor);
+  Scalar checked_probability(Scalar value);
 
   void store(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
   Scalar accumulate(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});

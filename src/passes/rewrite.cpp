@@ -52,6 +52,7 @@ constexpr std::array kRewrites{
     Rewrite{"small_image", unfold_small_images, kNeedsCopies},
     Rewrite{"pad_matmul", pad_matmuls, kNeedsCopies},
     Rewrite{"accumulating_matmul", accumulate_matmuls_in_place},
+    Rewrite{"dense_temporary", make_temporaries_dense},
     // Before lowering.
     Rewrite{"constant_folding"},
     // Around fusion.

@@ -1,7 +1,10 @@
 #include "passes/simplify.h"
 
+#include <ranges>
 #include <unordered_map>
+#include <utility>
 
+#include "ir/layout.h"
 #include "passes/editor.h"
 #include "support/text.h"
 
@@ -26,6 +29,33 @@ int drop_cast_round_trips(Graph& graph, const TargetInfo& /*target_info*/) {
     return is_float(narrow) == is_float(wide) && promote(narrow, wide) == wide &&
            editor.reuse(node, {original});
   });
+}
+
+int make_temporaries_dense(Graph& graph, const TargetInfo& target_info) {
+  std::vector<bool> needs_layout(graph.values.size());
+  for (const Value& value : graph.values) {
+    if (value.aliased != kNoValue) needs_layout[value.aliased] = true;
+  }
+  for (const Node& node : graph.nodes) {
+    if (target_info.is_lowered(node)) continue;
+    for (const ValueId id : references_in(node.arguments)) needs_layout[id] = true;
+  }
+  const Editor editor(graph);
+  int count = 0;
+  for (const Node& node : graph.nodes) {
+    if (node.op != "aten.copy.default" && !node.short_name().ends_with("_scatter")) continue;
+    const ValueId id = node.results[0];
+    if (!editor.has_type(id) || needs_layout[id] || is_dense(graph.type_of(id)) ||
+        !target_info.is_lowered(node) || !editor.is_removable(node)) {
+      continue;
+    }
+    TensorType& type = *graph.values[id].type;
+    Expr stride = 1;
+    for (const int dim : memory_order(type) | std::views::reverse)
+      type.strides[dim] = std::exchange(stride, stride * type.sizes[dim]);
+    ++count;
+  }
+  return count;
 }
 
 int share_common_subexpressions(Graph& graph, const TargetInfo& /*target_info*/) {

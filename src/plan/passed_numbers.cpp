@@ -15,15 +15,9 @@ bool is_lone_nest(const Step& step) {
 
 // The nest with what `replace` gives in place of each Index.
 LoopNest with_indices(const LoopNest& nest, const std::function<OpId(Op, Body&)>& replace) {
-  LoopNest changed{nest.extents, nest.outer_rank, {}};
-  Copier copier(nest.body, nest.axes());
-  for (OpId id = 0; id < nest.body.size(); ++id) {
-    Op op = copier.translate(id);
-    const bool is_index = op.kind == OpKind::Index;
-    copier.bind(id,
-                is_index ? replace(std::move(op), changed.body) : changed.body.add(std::move(op)));
-  }
-  return changed;
+  return rewritten(nest, [&](Op op, Body& body) {
+    return op.kind == OpKind::Index ? replace(std::move(op), body) : body.add(std::move(op));
+  });
 }
 
 class NumberPasser {

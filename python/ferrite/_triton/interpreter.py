@@ -42,7 +42,8 @@ class Interpreter:
                     run(*values)
             except InterpreterError as error:
                 if isinstance(fault := error.__cause__, amendments.DeviceAssertionError):
-                    kind = IndexError if "index" in str(fault) else ZeroDivisionError
+                    kinds = {"index": IndexError, "division": ZeroDivisionError}
+                    kind = kinds.get(str(fault).split()[0], RuntimeError)
                     raise kind(f"{fault} in kernel {form.kernel}") from None
                 raise
 

@@ -44,6 +44,20 @@ void arange(Builder& b) {
   });
 }
 
+// As in eager, each half counts from its own end, so that both ends are exact.
+void linspace(Builder& b) {
+  const DType dtype = b.result_type().dtype;
+  if (dtype != DType::F32 && dtype != DType::F64) throw Unsupported("its steps would be rounded");
+  const int64_t count = b.integer("steps");
+  b.define([&](Point& p) {
+    const Scalar start = p.fitting("start", dtype), end = p.fitting("end", dtype);
+    if (count == 1) return start;
+    const Scalar step = (end - start) / static_cast<double>(count - 1);
+    return where(p.nonnegative(count / 2 - 1 - p[0]), fma(step, p.value_of(p[0], dtype), start),
+                 fma(-step, p.value_of(count - 1 - p[0], dtype), end));
+  });
+}
+
 void eye(Builder& b) {
   b.define([](Point& p) { return p.within(p[0] - p[1], 1); });
 }
@@ -66,6 +80,7 @@ void add_factories(Registry& r) {
   r.add("fill.Scalar fill.Tensor", filled_with("value"));
   r.add("scalar_tensor", unpinned(scalar_tensor));
   r.add("arange arange.start arange.start_step", unpinned(arange));
+  r.add("linspace", unpinned(linspace));
   r.add("eye eye.m", unpinned(eye));
   r.add("empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided",
         unpinned(empty));

@@ -8,7 +8,8 @@ namespace ferrite {
 namespace {
 
 constexpr int kUnrolledTaps = 16;
-constexpr double kSeparatingGain = 3;  // in taps, that repays storing each pass
+// The gain in taps that repays storing each pass, and that where the taps would take a loop.
+constexpr double kSeparatingGain = 3, kGainOverLoop = 2;
 
 // Coordinates first, first + step, ... below `end`.
 struct Span {
@@ -84,7 +85,8 @@ class Pooling {
       sizes[first_ + i] = sizes_[first_ + i];
       separate += nominal(product(sizes) * sizes_[taps_[i]]);
     }
-    return kSeparatingGain * separate < nominal(product(sizes_));
+    const bool loops = nominal(elements_along(sizes_, taps_)) > kUnrolledTaps;
+    return (loops ? kGainOverLoop : kSeparatingGain) * separate < nominal(product(sizes_));
   }
 
   // The sum or the maximum of `source` over the taps.

@@ -67,12 +67,22 @@ void uniform(Builder& b) {
 }
 
 // Box and Muller's transform.
-void normal(Builder& b) {
-  const Formula radius = draws_for(b);
-  const Formula angle = draws_for(b);
-  b.keep_rounding(b.define([&](Point& p) {
+Formula normal_draws(Builder& b) {
+  return [radius = draws_for(b), angle = draws_for(b)](Point& p) {
     return sqrt(log(1 - radius(p)) * -2) * apply(OpKind::Cos, angle(p) * (2 * std::numbers::pi));
-  }));
+  };
+}
+
+void standard_normal(Builder& b) { b.keep_rounding(b.define(normal_draws(b))); }
+
+// A tensor of deviations is left to PyTorch, which checks their signs.
+void normal(Builder& b) {
+  const DType dtype = b.result_type().dtype;
+  if (!(known_number(b, "std") >= 0) || !is_float(dtype))
+    throw Unsupported("its deviation or type is invalid");
+  const Formula draw = normal_draws(b);
+  b.keep_rounding(
+      b.define([&](Point& p) { return fma(draw(p), p("std", dtype), p("mean", dtype)); }));
 }
 
 // Never 0, as its logarithm is often taken.
@@ -98,6 +108,16 @@ void bernoulli(Builder& b) {
   b.define([&](Point& p) { return draw(p) < rate; });
 }
 
+Lowering bernoulli_of(const char* rates) {
+  return [rates](Builder& b) {
+    const Tensor given = b.tensor(rates);
+    if (!is_float(given.dtype) || given.dtype == DType::F64)
+      throw Unsupported("its rates are not of a float type of at most 32 bits");
+    const Formula draw = draws_for(b);
+    b.define([&](Point& p) { return draw(p) < p.checked_probability(p(given)); });
+  };
+}
+
 }  // namespace
 
 void add_random(Registry& r) {
@@ -106,9 +126,12 @@ void add_random(Registry& r) {
           return x["grad_output"] * where(x.flags("mask"), x["scale"], 0);
         }));
   r.add("rand rand_like uniform", uniform);
-  r.add("randn randn_like", normal);
+  r.add("randn randn_like", standard_normal);
+  r.add("normal_functional normal.Tensor_float normal.float_float", normal);
   r.add("exponential", exponential);
   r.add("bernoulli.p", bernoulli);
+  r.add_discontinuous("bernoulli", bernoulli_of("self"));
+  r.add_discontinuous("bernoulli.Tensor", bernoulli_of("p"));
 }
 
 }  // namespace ferrite

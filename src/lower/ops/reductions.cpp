@@ -135,6 +135,33 @@ void log_sum_exp(Builder& b) {
       [&](Point& p) { return log(p(reduction.shaped(sum))) + finite(p(reduction.shaped(top))); });
 }
 
+// Eager bounds each logarithm, so that a certain error costs a finite amount.
+void binary_cross_entropy(Builder& b) {
+  constexpr double kLeastLogarithm = -100;
+  constexpr int64_t kNoReduction = 0, kMeanReduction = 1;  // of at::Reduction
+  const Tensor x = b.tensor("self"), target = b.tensor("target");
+  if (!is_float(x.dtype) || target.dtype != x.dtype)
+    throw Unsupported("it takes probabilities of one floating-point type");
+  b.require_shape("target", target.sizes, x.sizes);
+  const auto loss = [&](Point& p) {
+    const Scalar guess = p.checked_probability(p(x)), truth = p.checked_probability(p(target));
+    const auto bounded = [](Scalar value) { return maximum(value, value.like(kLeastLogarithm)); };
+    const Scalar value =
+        (truth - 1) * bounded(apply(OpKind::Log1p, -guess)) - truth * bounded(log(guess));
+    return b.has("weight") ? value * p("weight", x.dtype) : value;
+  };
+  const int64_t reduction = b.integer("reduction");
+  if (reduction == kNoReduction) return void(b.define(loss));
+  const Dims dims = dims_between(0, x.rank());
+  const Tensor losses = b.map(computed(x.dtype), x.sizes, loss);
+  const Tensor sum =
+      reduce(b, Reducer::Sum, x.dtype, x.sizes, dims, [&](Point& p) { return p(losses); });
+  b.define([&](Point& p) {
+    const Scalar total = p(squeezed(sum, dims));
+    return reduction == kMeanReduction ? total / p.value_of(x.elements(), x.dtype) : total;
+  });
+}
+
 void softmax(Builder& b) {
   const Tensor x = b.tensor("self");
   const Dims dims = reduced_dims(b, x);
@@ -226,6 +253,7 @@ void add_reductions(Registry& r) {
   r.add("var.correction var_mean.correction", spread(false));
   r.add("std.correction std_mean.correction", spread(true));
   r.add("logsumexp", log_sum_exp);
+  r.add_discontinuous("binary_cross_entropy", binary_cross_entropy);
   r.add("_softmax", softmax);
   r.add("_softmax_backward_data", softmax_backward);
   r.add("cumsum", scan(Sum));

@@ -234,8 +234,35 @@ void sort_by_rank(Builder& b, const Rows& rows, int64_t length) {
   b.set_result(1, indices);
 }
 
+// Whether another sort gave the rows as its indices, as when ranks are taken.
+bool are_permutations(const Builder& b, const Rows& rows) {
+  const Node* const source = b.producer("self");
+  if (source == nullptr || !source->op.starts_with("aten.sort.") ||
+      source->results[1] != b.node().operand("self"))
+    return false;
+  const auto* const dim = (*source)["dim"].as<Expr>();
+  return dim != nullptr && dim->is_constant() &&
+         wrapped_dim(dim->constant(), rows.x.rank()) == rows.dim;
+}
+
+// Each element says where it goes.
+void sort_permutations(Builder& b, const Rows& rows) {
+  const Expr& length = rows.x.sizes[rows.dim];
+  const auto mirrored = [&](const Expr& place) {
+    return rows.descends ? length - 1 - place : place;
+  };
+  const Tensor indices = b.allocate(b.result_type(1));
+  b.scatter(rows.x.sizes, [&](Point& p) {
+    const Expr place = mirrored(p.coordinate(p(rows.x), length));
+    p.store(indices, p.with(rows.dim, place), p.value_of(p[rows.dim]));
+  });
+  b.define(0, [&](Point& p) { return p.value_of(mirrored(p[rows.dim])); });
+  b.set_result(1, indices);
+}
+
 void sort_rows(Builder& b) {
   Rows rows(b, b.flag("descending"));
+  if (are_permutations(b, rows)) return sort_permutations(b, rows);
   const Expr& length = rows.x.sizes[rows.dim];
   if (!length.is_constant()) throw Unsupported("its rows have a symbolic length");
   if (!b.flag("stable")) {

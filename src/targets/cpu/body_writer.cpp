@@ -140,7 +140,8 @@ std::string BodyWriter::value_of(OpId id) {
       return cat("check_index(fault, ", live_lanes(id), ", ", operand(id, op.args[0]), ", ",
                  scope_.index(op.index[0]), ")");
     case OpKind::CheckDivisor:
-      return cat("check_divisor(fault, ", live_lanes(id), ", ", operand(id, op.args[0]), ")");
+    case OpKind::CheckProbability:
+      return cat(name_of(op.kind), "(fault, ", live_lanes(id), ", ", operand(id, op.args[0]), ")");
     case OpKind::Reduce: return reduced(id, 0);
     case OpKind::Part: return reduced(op.args[0], op.ref);
     case OpKind::Scan: return scanned(id);

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kLeastDataCacheBytes = 32 << 10;
 
 bool is_indirect(const Op& op) {
-  return op.is_atomic() || op.kind == OpKind::CheckIndex ||
+  return op.is_atomic() || op.faults_everywhere() ||
          (op.accesses_memory() && op.index[0].mentions().loaded);
 }
 

@@ -195,6 +195,9 @@ class Interpreter {
       case OpKind::CheckDivisor:
         if (a.integer == 0 && report_faults_) throw UserError("division by zero");
         return a;
+      case OpKind::CheckProbability:
+        if (!(a.real >= 0 && a.real <= 1) && report_faults_) throw UserError("no probability");
+        return a;
       case OpKind::Scan:
         states_[id] = merged(op.reducer(), op.dtype, states_[id], {a, b, c});
         [[fallthrough]];

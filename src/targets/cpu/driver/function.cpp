@@ -11,7 +11,7 @@ namespace {
 
 // As in the prelude.
 struct Fault {
-  enum : int64_t { kNone, kIndex, kDivision, kMemory } kind = kNone;
+  enum : int64_t { kNone, kIndex, kDivision, kProbability, kMemory } kind = kNone;
   int64_t index = 0;
   int64_t size = 0;
 };
@@ -36,6 +36,7 @@ class Job {
     if (fault_.kind == Fault::kDivision) {
       throw UserError("ZeroDivisionError: integer division by zero");
     }
+    if (fault_.kind == Fault::kProbability) throw UserError("a probability is not in [0, 1]");
     if (fault_.kind == Fault::kMemory) throw std::bad_alloc();
   }
 

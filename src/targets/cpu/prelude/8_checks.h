@@ -3,7 +3,7 @@
 //: Fault
 // The host has the same layout in driver/function.cpp.
 struct Fault {
-  enum : i64 { kNone, kIndex, kDivision, kMemory } kind;
+  enum : i64 { kNone, kIndex, kDivision, kProbability, kMemory } kind;
   i64 index;
   i64 size;
 };
@@ -34,4 +34,12 @@ INLINE V check_divisor(Fault& fault, Lanes live, V divisor) {
     fault.kind = Fault::kDivision;
   }
   return divisor;
+}
+
+//: check_probability
+template <class V>
+INLINE V check_probability(Fault& fault, Lanes live, V value) {
+  const Lanes inside = lanes_where(as_bool(value >= 0)) & lanes_where(as_bool(value <= 1));
+  if ((live & ~inside) != 0 && fault.kind == Fault::kNone) fault.kind = Fault::kProbability;
+  return value;
 }

@@ -101,11 +101,12 @@ KernelSource emit_kernel(Phase phase, const Assumptions& assumptions, const std:
   source.name = name;
   source.threads = kernel.block_threads();
 
-  const bool checks = std::ranges::count(operations_of(phase), OpKind::CheckIndex, &Op::kind) > 0;
-  if (checks) kernel.out.line("bool fault = false;");
+  const bool checks = std::ranges::any_of(operations_of(phase), &Op::faults_everywhere);
+  if (checks) kernel.out.line("Fault fault;");
   source.tasks = plan ? write_attention(kernel, *plan) : write_skeleton(kernel, phase, visibility);
   // A call would make each wgmma wait for the one before. Standby steps repeat attention's checks.
-  if (checks && !plan) kernel.out.line("assert_no_fault(fault && report_faults, \"", name, "\");");
+  if (checks && !plan)
+    kernel.out.line("if (report_faults) assert_no_fault(fault, \"", name, "\");");
 
   std::vector<std::string> arguments;
   for (const auto& [buffer, use] : buffers_of(phase)) {

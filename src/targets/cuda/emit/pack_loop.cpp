@@ -163,6 +163,8 @@ std::string PackLoop::computation(OpId id) {
     case OpKind::CheckIndex:
       return or_zero("", cat("check_index(", value(op.args[0]), ", ", wide_index(), ", fault)"));
     case OpKind::CheckDivisor: return value(op.args[0]);
+    case OpKind::CheckProbability:
+      return or_zero("", cat("check_probability(", value(op.args[0]), ", fault)"));
     case OpKind::AtomicAdd:
     case OpKind::AtomicMax:
       return or_zero(

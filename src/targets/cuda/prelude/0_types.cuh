@@ -72,15 +72,28 @@ __device__ inline idx index_mod(u32 x, i64 reciprocal, idx divisor) {
   return idx(x - u32(index_div(x, reciprocal)) * u32(divisor));
 }
 
+//: Fault
+// A check only notes its fault: a call would keep the loads around it from being issued together.
+struct Fault {
+  bool index = false, probability = false;
+};
+
 //: check_index
-// Only notes the fault: a call here would keep the loads around it from being issued together.
-__device__ inline i64 check_index(i64 index, i64 size, bool& fault) {
+__device__ inline i64 check_index(i64 index, i64 size, Fault& fault) {
   const bool inside = u64(index) < u64(size);
-  fault |= !inside;
+  fault.index |= !inside;
   return inside ? index : 0;
 }
 
+//: check_probability
+template <class T>
+__device__ inline T check_probability(T value, Fault& fault) {
+  fault.probability |= !(value >= 0 && value <= 1);
+  return value;
+}
+
 //: assert_no_fault
-__device__ inline void assert_no_fault(bool fault, const char* kernel) {
-  if (fault) __assertfail("index out of range", "ferrite", 0, kernel, 1);
+__device__ inline void assert_no_fault(Fault fault, const char* kernel) {
+  if (fault.index) __assertfail("index out of range", "ferrite", 0, kernel, 1);
+  if (fault.probability) __assertfail("a probability is not in [0, 1]", "ferrite", 0, kernel, 1);
 }

@@ -47,6 +47,10 @@ class Operation {
       case OpKind::CheckDivisor:
         if (kernel_.description.interpreted) require(argument() + " != 0", "division by zero");
         return argument();
+      case OpKind::CheckProbability:
+        require(cat("(", argument(), " >= 0) & (", argument(), " <= 1)"),
+                "a probability is not in [0, 1]");
+        return argument();
       case OpKind::Part: return component(op_.args[0], op_.ref);
       case OpKind::AtomicAdd:
       case OpKind::AtomicMax:
@@ -122,7 +126,7 @@ std::string zero_padded_load(KernelText& kernel, OpId id) {
 
 bool can_fault(const KernelText& kernel) {
   const Body& body = kernel.nest.body;
-  return body.has(OpKind::CheckIndex) ||
+  return std::ranges::any_of(body, &Op::faults_everywhere) ||
          (kernel.description.interpreted && body.has(OpKind::CheckDivisor));
 }
 
