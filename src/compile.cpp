@@ -13,6 +13,7 @@
 #include "fuse/inline.h"
 #include "fuse/matmul_kernels.h"
 #include "fuse/norm_prologues.h"
+#include "fuse/row_totals.h"
 #include "fuse/shared_launch.h"
 #include "lower/lower.h"
 #include "lower/registry.h"
@@ -205,6 +206,7 @@ Compiled compile(Graph graph, const std::vector<DeviceTarget>& targets, const Op
   inline_maps(program, budget);
   arrange_attention(program, target_info);
   rewrites.apply("few_row_matmul", [&] { return generate_few_row_matmuls(program, target_info); });
+  rewrites.apply("row_total", [&] { return reduce_by_rows(program); });
   compiled.declined_fusions = fuse(program, budget);
   rewrites.apply("shared_launch", [&] { return share_matmul_launches(program, target_info); });
   rewrites.apply("norm_prologue", [&] { return attach_norm_prologues(program, target_info); });

@@ -79,3 +79,20 @@ def test_grid_sample(check, mode, padding, aligns):
     grid[0, 0, :4, 0] = torch.tensor([math.nan, math.inf, -math.inf, 1e20])
     image = randn(2, 7, 6, 3).permute(0, 3, 1, 2)
     check(lambda image, grid: F.grid_sample(image, grid, mode, padding, aligns), image, grid)
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding", "aligns"),
+    [
+        ("bilinear", "border", False),
+        pytest.param("bilinear", "zeros", True, marks=long),
+        pytest.param("nearest", "zeros", False, marks=long),
+    ],
+)
+def test_the_gradients_of_grid_sample(check, mode, padding, aligns):
+    check(
+        lambda image, grid: F.grid_sample(image, grid, mode, padding, aligns),
+        leaf(2, 6, 7, 9),
+        leaf(2, 5, 11, 2),
+        options={"enable": ["grid_sampler_2d_backward"]},
+    )

@@ -64,3 +64,30 @@ def test_the_pieces_of_a_cat_share_their_work():
         return torch.cat((x.exp().sin(), x.exp().sin() * 2, x.exp()), 1)
 
     assert "jam=" in sources_of(check_on_cuda(program, randn(ROWS, 40, 128), **UNTIMED))
+
+
+SHORT_ROWS = {
+    "softmax": lambda x: x.softmax(-1),
+    "scans": lambda x: x.flip(-1).cumsum(-1) - x.logcumsumexp(-1) + x.amax(-1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "dtype"),
+    [
+        ("softmax", 5, torch.float32),
+        pytest.param("softmax", 7, torch.bfloat16, marks=pytest.mark.long),
+        pytest.param("scans", 6, torch.float32, marks=pytest.mark.long),
+    ],
+)
+def test_short_rows_are_unrolled_and_move_in_whole_packs(name, length, dtype):
+    x = randn(2048 * ROWS, length).to(dtype)
+    sources = sources_of(check_on_cuda(SHORT_ROWS[name], x, **UNTIMED))
+    assert "unrolls_rows" in sources
+    assert "++w) store_pack(" in sources
+
+
+def test_a_scan_of_a_broadcast_is_still_cut_into_chunks():
+    mask = randn(64 * ROWS, 1) > 0
+    report = check_on_cuda(lambda m: m.expand(-1, 512).flatten().cumsum(0), mask, **UNTIMED)
+    assert "_phase2" in sources_of(report)

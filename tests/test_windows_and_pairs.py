@@ -118,6 +118,52 @@ def test_neighbouring_taps_share_aligned_loads_on_cuda(dtype):
     assert "lane_of_two" in report.kernels[0].source
 
 
+@pytest.mark.parametrize(
+    ("weight", "groups", "stride"),
+    [
+        ((2, 1, 3, 3), 1, 1),
+        ((6, 2, 5), 2, 2),
+        pytest.param((1, 2, 7, 7), 1, 1, marks=long),
+        pytest.param((8, 4, 3, 3), 2, 2, marks=long),
+        pytest.param((4, 3, 1, 5), 1, 1, marks=long),
+    ],
+)
+def test_a_convolution_of_a_few_channels(weight, groups, stride):
+    convolve = F.conv1d if len(weight) == 3 else F.conv2d
+    x = leaf(2, weight[1] * groups, *(11, 16)[4 - len(weight) :])
+    report = check_on_cuda(
+        lambda x, w, bias: convolve(x.sin(), w, bias, stride, 2, 1, groups).tanh(),
+        x,
+        leaf(*weight),
+        leaf(weight[0]),
+        **DEPTHWISE,
+    )
+    assert report.library_calls == []
+
+
+@pytest.mark.parametrize(("outputs", "is_generated"), [(2, False), (16, True)])
+def test_a_grey_image_is_convolved_in_the_layout_of_its_result(check, outputs, is_generated):
+    """One channel lies alike in both layouts, so only its stride tells cuDNN which to write."""
+    options = {"disable": [] if is_generated else ["convolution", "convolution_backward"]}
+    x, weight = leaf(4, 1, 96, 128), leaf(outputs, 1, 3, 3)
+    check(lambda x, w: F.conv2d(x, w, padding=1).square().sum(1), x, weight, options=options)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: F.max_pool2d(x, 5, 1, 2, return_indices=True),
+        lambda x: F.max_pool2d(x, 2, 2, 1, 3, True, return_indices=True),
+        pytest.param(lambda x: F.max_pool3d(x, 3, 2, 1, return_indices=True), marks=long),
+        pytest.param(lambda x: F.adaptive_max_pool2d(x, (4, 5), True), marks=long),
+    ],
+)
+def test_a_maximum_chooses_as_eager_among_ties_and_nan(check, pool):
+    x = torch.randint(3, (2, 3, 9, 12)).float()
+    x[0, 0, 2, 3:5], x[0, 1, :6] = math.nan, -math.inf
+    check(pool, x.requires_grad_())
+
+
 def test_a_short_convolution_of_any_length(device):
     weight = randn(5, 1, 4, device=device)
     calls = [[leaf(2, 5, length)] for length in (9, 2, 70)]
@@ -191,6 +237,35 @@ def test_the_gradient_of_a_small_transform_is_generated(check):
 
 
 @long
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((900, 40), (40, 3)),
+        ((2000, 40), (40,)),
+        pytest.param((3, 5000), (5000, 20), marks=long),
+        pytest.param((9, 300, 33), (9, 33, 2), marks=long),
+    ],
+)
+def test_a_thin_product_is_a_reduction(left, right):
+    options = {"enable": ["mm", "bmm", "mv"]}
+    report = check_on_cuda(lambda a, b: a.sin() @ b, randn(left), randn(right), options=options)
+    assert report.library_calls == []
+
+
+def test_a_small_linear_layer_is_generated_with_its_bias(check):
+    report = check(lambda *given: F.linear(*given).sin(), randn(999, 3), randn(32, 3), randn(32))
+    assert report.library_calls == []
+
+
+@pytest.mark.parametrize("dim", [-1, 0])
+def test_cosines_of_all_pairs_take_each_norm_once(check, dim):
+    x, y = leaf(9, 1, 9), leaf(1, 7, 9)
+    x.data[2], y.data[0, 3] = 0, 1e-9
+
+    report = check(lambda x, y: F.cosine_similarity(x, y, dim), x, y)
+    assert report.rewrites["cosine_similarity"] == 1
+
+
 def test_a_long_sequence_is_convolved_channels_last():
     def program(x, w, bias, v):
         return F.conv1d(F.conv1d(x, w, bias, 2, 1).relu(), v, dilation=2)

@@ -4,29 +4,10 @@
 
 #include "codegen/access.h"
 #include "ir/axes.h"
+#include "ir/unroll.h"
 
 namespace ferrite {
 namespace {
-
-OpId log_add_exp(Body& body, OpId a, OpId b) {
-  const OpId peak = body.apply(OpKind::Max, a, b);
-  // Equal infinities have no difference.
-  const OpId gap =
-      body.apply(OpKind::Select, body.apply(OpKind::Eq, a, b), body.constant(body[a].dtype, 0),
-                 body.apply(OpKind::Sub, body.apply(OpKind::Min, a, b), peak));
-  return body.apply(OpKind::Add, peak, body.apply(OpKind::Log1p, body.apply(OpKind::Exp, gap)));
-}
-
-// For a reducer whose state is one value.
-OpId merged_states(Body& body, Reducer reducer, OpId a, OpId b) {
-  switch (reducer) {
-    case Reducer::Product: return body.apply(OpKind::Mul, a, b);
-    case Reducer::Max: return body.apply(OpKind::Max, a, b);
-    case Reducer::Min: return body.apply(OpKind::Min, a, b);
-    case Reducer::LogAddExp: return log_add_exp(body, a, b);
-    default: return body.apply(OpKind::Add, a, b);
-  }
-}
 
 std::vector<OpId> scans_of(const Body& body) {
   return ops_where(body, [&](OpId id) { return body[id].kind == OpKind::Scan; });
@@ -76,8 +57,7 @@ LoopNest scan_with_carries(const LoopNest& nest, LoopNest shape, const Spill& ca
   Copier copier(nest.body, axes);
   for (OpId id = 0; id < nest.body.size(); ++id) {
     Op op = copier.translate(id);
-    const bool checks = op.is_check();
-    if (op.accesses_memory() || checks) op.mask = body.both(op.mask, within);
+    if (op.accesses_memory() || op.is_check()) op.mask = body.both(op.mask, within);
     if (op.kind != OpKind::Scan) {
       copier.bind(id, body.add(std::move(op)));
       continue;

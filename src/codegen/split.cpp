@@ -50,6 +50,7 @@ class Splitter {
   Splitter(int first_workspace, const Tiler& tiler) : workspaces_(first_workspace), tiler_(tiler) {}
 
   void add(LoopNest nest, Tiling tiling) {
+    if (tiling.unrolls_rows) nest = normalized(with_rows_unrolled(nest));
     if (!tiling.neighbours.empty()) nest = with_neighbours_jammed(nest, tiling.neighbours);
     if (tiling.tile_queue) return add_queued(nest, tiling);
     if (is_attention(nest) && tiling.slices != 1) return add_sliced_attention(nest, tiling);

@@ -47,6 +47,7 @@ void append(std::string& out, const Tiling& tiling) {
   flag("column_sums", tiling.column_sums);
   flag("flat", tiling.flat);
   flag("last_axis_last", tiling.last_axis_last);
+  flag("unrolls_rows", tiling.unrolls_rows);
   flag("tile_queue", tiling.tile_queue);
   flag("stages_on_chip", tiling.stages_on_chip);
   flag("packs_operands", tiling.packs_operands);

@@ -41,6 +41,7 @@ struct Tiling {
   bool packs_operands = false;  // see operand_packing.h
   bool tile_queue = false;      // attention's tiles are taken from a queue: see tile_queue.h
   bool stages_on_chip = false;  // a matmul's norm is a Prologue, and not a launch of its own
+  bool unrolls_rows = false;    // see with_rows_unrolled, of whose result the rest speaks
   std::vector<int> neighbours{};  // for with_neighbours_jammed, of whose result the rest speaks
   std::vector<int> jam{};         // by axis, the factors for `unrolled`
   int last_outer_axis = -1;       // the one that goes after the others, once they are unrolled

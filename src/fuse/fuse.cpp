@@ -101,7 +101,7 @@ class Fuser {
 
   bool can_fuse(int id) const {
     const Step& step = program_.steps[id];
-    return step.is_nest() && !step.scatters && !is_attention(step.nest());
+    return step.is_nest() && (!step.scatters || step.is_piece) && !is_attention(step.nest());
   }
 
   bool writes(int step, BufferId buffer) const {
@@ -214,25 +214,35 @@ class Fuser {
     Step& step = program_.steps[first];
     step.nest() = normalized(unused.empty() ? nest : without_stores(nest, unused));
     step.origins = united(step.origins, program_.steps[second].origins);
-    step.mutates |= program_.steps[second].mutates;
+    const Step& other = program_.steps[second];
+    step.mutates |= other.mutates;
+    step.is_piece = (step.is_piece || other.is_piece) && can_fuse(first) && can_fuse(second);
+    step.scatters |= other.scatters;
     graph_.join(first, second);
     ++round_;
     study(first);
     return true;
   }
 
+  // The pieces of one buffer are kept in order, but need not be.
+  bool only_share_a_cat(int first, int second) const {
+    const Step &a = program_.steps[first], &b = program_.steps[second];
+    return a.is_piece && b.is_piece && !a.mutates && !b.mutates && !feeds(first, second);
+  }
+
   bool try_fusing_horizontally(int first, int second) {
     const Step& a = program_.steps[first];
     const Step& b = program_.steps[second];
     if (a.device != b.device || a.scatters != b.scatters ||
-        (a.scatters && a.nest().extents != b.nest().extents) ||
-        graph_.follows_directly(first, second) ||
+        ((a.scatters || a.nest().rank() > 1) && a.nest().extents != b.nest().extents) ||
+        (graph_.follows_directly(first, second) && !only_share_a_cat(first, second)) ||
         buffers_of_both(first, second) > kMostHorizontalBuffers ||
         !graph_.can_join(first, second)) {
       return false;
     }
-    const std::optional<LoopNest> both =
-        a.scatters ? fuse_scatters(a.nest(), b.nest()) : fuse_horizontally(a.nest(), b.nest());
+    std::optional<LoopNest> both;
+    if (!a.scatters) both = fuse_horizontally(a.nest(), b.nest());
+    if (!both) both = fuse_side_by_side(a.nest(), b.nest());
     return both && try_join(first, second, *both);
   }
 

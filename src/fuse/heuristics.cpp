@@ -31,11 +31,12 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   double evaluations = 0;  // of each element
   double sweeps = 0;       // over its operands
   bool rereads = false;    // each of its loads, in windows or by gathers
-  bool in_reductions = false;
+  bool in_reductions = false, in_pairs = false;
   for (const Demand& demand : demands) {
     in_reductions |= demand.reduces;
     const double share = demand.points / points;
     evaluations += demand.reads * share;
+    in_pairs |= demand.pairs && share > kManyTimes && demand.points > kManyPoints;
     sweeps += std::min(share, 1.0);
     rereads |= (demand.reads > 2 || demand.slides) && demand.reads * share > 1.5;
     rereads |= demand.gathers && demand.reads * share > kManyTimes && demand.points > kManyPoints;
@@ -48,6 +49,7 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   };
   const bool expensive = count([](const Op& op) { return is_expensive(op.kind); }) > 0;
   const auto loads = count([](const Op& op) { return op.kind == OpKind::Load; });
+  if (in_pairs && (body.has(OpKind::Div) || body.has(OpKind::Sqrt))) return false;
   if (rereads && (expensive || loads > 1)) return false;
   if (evaluations > kManyTimes && (expensive || body.size() > kMostRepeatedOperations))
     return false;
@@ -61,6 +63,15 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
     if (buffer != own) read += bytes;
   }
   return sweeps <= 1 || read < kBreakEvenTraffic * points * byte_size(program.type_of(own).dtype);
+}
+
+bool is_cheap_addition(const LoopNest& nest, const LoopNest& grown) {
+  const auto is_costly = [](const Op& op) {
+    return op.kind == OpKind::Load || is_expensive(op.kind);
+  };
+  return grown.body.size() <= nest.body.size() + kMostRepeatedOperations &&
+         std::ranges::count_if(grown.body, is_costly) <=
+             std::ranges::count_if(nest.body, is_costly);
 }
 
 bool is_filter(const LoopNest& nest) {

@@ -15,7 +15,8 @@ inline constexpr int kSiblingsTried = 16;  // on each side
 // Horizontal fusion joins maps up to this many buffers, and if of unequal sizes, this many points.
 inline constexpr int kMostHorizontalBuffers = 24;
 inline constexpr int64_t kMostPaddedPoints = 1 << 14;
-inline constexpr double kMostScatteredPoints = 1 << 18;
+// And any nests over one space, up to this many points.
+inline constexpr double kMostSideBySidePoints = 1 << 18;
 // From this many nests of one form on, they share a launch that takes a table of arguments.
 inline constexpr size_t kLeastBatched = 12;
 
@@ -26,6 +27,7 @@ struct Demand {
   bool reduces = false;
   bool gathers = false;  // at computed places, so that neighbours share no load
   bool slides = false;   // in a loop over each window
+  bool pairs = false;    // over all pairs of small operands, so that arithmetic is all the cost
   int destination = 0;   // the step that the reader ends up in, if the maps on the way are inlined
 };
 
@@ -33,6 +35,9 @@ bool have_one_destination(const std::vector<Demand>& demands);
 
 bool is_worth_inlining(const Program& program, const LoopNest& definition,
                        const std::vector<Demand>& demands);
+
+// Whether `grown` has only a few cheap operations more than `nest`, and no more loads.
+bool is_cheap_addition(const LoopNest& nest, const LoopNest& grown);
 
 // Whether the nest sums the taps of a padded window, as a convolution or its gradients do. That is
 // too much work to repeat, and needs a tiling of its own.

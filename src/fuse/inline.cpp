@@ -39,6 +39,15 @@ bool slides(const LoopNest& reader, const Op& read) {
   });
 }
 
+// Whether the nest has many times more points than any operand has elements.
+bool has_few_operands(const Program& program, const LoopNest& nest) {
+  const double points = nominal(product(nest.extents));
+  return std::ranges::none_of(nest.body, [&](const Op& op) {
+    return (op.kind == OpKind::Read || op.kind == OpKind::Load) &&
+           nominal(program.type_of(op.ref).elements()) > kSmallShare * points;
+  });
+}
+
 class Inliner {
  public:
   Inliner(Program& program, const MemoryBudget& budget)
@@ -59,7 +68,8 @@ class Inliner {
       step.nest() = without_one_hot_sums(without_proven_checks(pruned(std::move(step.nest()))));
       const BufferId buffer = step.defines;
       if (buffer != kNoBuffer && !must_exist_[buffer] &&
-          is_worth_inlining(program_, step.nest(), demands_[buffer]) && try_inlining(position)) {
+          (is_worth_inlining(program_, step.nest(), demands_[buffer]) || adds_little(position)) &&
+          try_inlining(position)) {
         step = {};
       }
     }
@@ -101,6 +111,7 @@ class Inliner {
       }
       if (!step.is_nest()) continue;
       std::map<BufferId, Demand> demands;
+      const bool pairs = has_few_operands(program_, step.nest());
       for (const Op& op : step.nest().body) {
         if (op.kind == OpKind::Load) must_exist_[op.ref] = true;
         if (op.kind != OpKind::Read) continue;
@@ -110,6 +121,7 @@ class Inliner {
         demand.reduces = step.nest().has_inner();
         demand.gathers |= op.index.back().mentions().loaded;
         demand.slides |= slides(step.nest(), op);
+        demand.pairs = pairs;
         demand.destination = position;
       }
       for (const auto& [buffer, demand] : demands) {
@@ -133,6 +145,19 @@ class Inliner {
       for (Demand& demand : demands) demand.destination = destinations[demand.destination];
       if (have_one_destination(demands)) destinations[position] = demands[0].destination;
     }
+  }
+
+  // Whether the map's only reader, which takes it under a mask, has done its costly work already.
+  // An update of a slice has, where the slice is of a map that is inlined too.
+  bool adds_little(int position) const {
+    const Step& definition = program_.steps[position];
+    const std::vector<int>& readers = readers_[definition.defines];
+    if (readers.size() != 1) return false;
+    const LoopNest& reader = program_.steps[readers[0]].nest();
+    const bool is_masked = std::ranges::none_of(reader.body, [&](const Op& op) {
+      return op.kind == OpKind::Read && op.ref == definition.defines && op.mask == kNoOp;
+    });
+    return is_masked && is_cheap_addition(reader, with_inlined(reader, definition));
   }
 
   // Inlines a map into all of its readers or none, so that they all see one rounding of it.

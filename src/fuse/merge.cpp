@@ -45,7 +45,7 @@ std::vector<Meeting> meetings_of(const LoopNest& first, const LoopNest& second) 
     const Op& b = second.body[id];
     if (!b.accesses_memory()) continue;
     for (const Op& a : first.body) {
-      if (!a.accesses_memory() || a.ref != b.ref) continue;
+      if (!a.accesses_memory() || a.ref != b.ref || (a.writes() && b.writes())) continue;
       meetings.push_back({&a, &b, nominal_bytes(second, b, placements[id])});
       dependent |= a.writes();
     }
@@ -66,7 +66,8 @@ bool has_unmatchable_hazard(const Program& program, const LoopNest& first, const
     for (const Op& b : second.body) {
       if (!b.accesses_memory() || (!a.writes() && !b.writes())) continue;
       if (program.buffers[a.ref].storage != program.buffers[b.ref].storage) continue;
-      if (a.ref != b.ref || (a.writes() && b.writes())) return true;
+      if (a.ref != b.ref || (a.writes() && b.writes() && !program.buffers[a.ref].in_pieces))
+        return true;
     }
   }
   return false;
@@ -345,14 +346,21 @@ std::optional<LoopNest> fuse_horizontally(const LoopNest& first, const LoopNest&
   return both;
 }
 
-std::optional<LoopNest> fuse_scatters(const LoopNest& first, const LoopNest& second) {
-  if (first.extents != second.extents || first.has_inner() || second.has_inner() ||
-      nominal(product(first.extents)) > kMostScatteredPoints) {
+std::optional<LoopNest> fuse_side_by_side(const LoopNest& first, const LoopNest& second) {
+  const auto is_plain = [](const LoopNest& nest) {
+    return std::ranges::none_of(nest.body, [](const Op& op) {
+      return op.kind == OpKind::Scan || op.kind == OpKind::ColumnSum || op.is_atomic() ||
+             op.multiplies_matrices();
+    });
+  };
+  if (first.extents != second.extents || first.outer_rank != second.outer_rank ||
+      nominal(product(first.extents)) > kMostSideBySidePoints || !is_plain(first) ||
+      !is_plain(second) || skeleton_of(first) != skeleton_of(second)) {
     return std::nullopt;
   }
   LoopNest both = first;
   Copier(second.body, both.axes()).copy_all(both.body);
-  if (both.body.has_atomics() || is_too_large(both, first)) return std::nullopt;
+  if (is_too_large(both, first)) return std::nullopt;
   return both;
 }
 

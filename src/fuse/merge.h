@@ -16,8 +16,7 @@ Merged merge(const Program& program, const LoopNest& first, const LoopNest& seco
 // One nest that runs two independent flat maps side by side, the shorter masked.
 std::optional<LoopNest> fuse_horizontally(const LoopNest& first, const LoopNest& second);
 
-// Likewise for two small scatters over one space that only store, as into a cache's keys and
-// values.
-std::optional<LoopNest> fuse_scatters(const LoopNest& first, const LoopNest& second);
+// Likewise for any two small ones over the same space.
+std::optional<LoopNest> fuse_side_by_side(const LoopNest& first, const LoopNest& second);
 
 }  // namespace ferrite

@@ -28,6 +28,8 @@ class Space {
     }
   }
 
+  int inner_rank() const { return rank() - outer_rank_; }
+
   void drop_unit_axes() {
     std::vector<int> kept;
     for (int axis = 0; axis < rank(); ++axis) {
@@ -230,7 +232,8 @@ LoopNest normalized(const LoopNest& nest) {
   const bool scans = nest.body.has(OpKind::Scan);
   Space fine(nest);
   fine.drop_unit_axes();
-  while (fine.split()) {
+  // Only a scan along one axis can be cut into chunks.
+  while (fine.split(scans ? fine.inner_rank() : 0)) {
   }
   // Merging runs an axis past its extent, which only indices already in the finer axes can bear.
   const LoopNest split = fine.applied_to(nest);

@@ -99,6 +99,11 @@ OpId Body::simplified(const Op& op) {
       if (is_constant(a)) return ops_[a].integer != 0 ? b : a;
       if (is_constant(b)) return ops_[b].integer != 0 ? a : b;
       return a == b ? a : kNoOp;
+    case OpKind::Or:
+      if (op.dtype != DType::Bool) return kNoOp;
+      if (is_constant(a)) return ops_[a].integer != 0 ? a : b;
+      if (is_constant(b)) return ops_[b].integer != 0 ? b : a;
+      return kNoOp;
     case OpKind::Mul:
       if (is_one(a)) return b;
       return is_one(b) ? a : kNoOp;

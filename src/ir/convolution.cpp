@@ -60,14 +60,22 @@ std::optional<Convolution> Convolution::of(const Node& node, const Graph& graph)
   return made;
 }
 
-bool Convolution::is_depthwise(const Graph& graph) const {
+bool Convolution::has_thin_groups(const Graph& graph, int64_t channels) const {
   const TensorType &image = graph.type_of(input), &window = graph.type_of(weight);
+  const auto is_few = [&](const std::optional<Expr>& count) {
+    return count && count->is_constant() && count->constant() <= channels;
+  };
   return !is_transposed && is_float(image.dtype) && image.rank() == window.rank() &&
-         image.elements() != 0 && window.elements() != 0 && image.sizes[1] == groups &&
-         window.sizes[0] == groups && window.sizes[1] == 1 &&
+         image.elements() != 0 && window.elements() != 0 &&
+         image.sizes[1] == groups * window.sizes[1] && is_few(window.sizes[1]) &&
+         is_few(exact_quotient(window.sizes[0], groups)) &&
          std::ranges::all_of(std::span(window.sizes).subspan(2), &Expr::is_constant) &&
          std::ranges::all_of(stride, &Expr::is_constant) &&
          (has_unit_strides() || are_ones(dilation));
+}
+
+bool Convolution::is_thin(const Graph& graph) const {
+  return has_thin_groups(graph, graph.type_of(input).device.type == "cuda" ? kThinGroup : 1);
 }
 
 bool Convolution::has_unit_strides() const { return are_ones(stride); }
@@ -77,7 +85,7 @@ bool Convolution::filters_planes(const Graph& graph) const {
   constexpr double kNarrowestImage = 8;
   const TensorType& image = graph.type_of(input);
   const bool pays = image.device.type == "cuda" || (image.device.is_host() && has_unit_strides());
-  return pays && image.rank() == 4 && is_depthwise(graph) && image.strides[3] == 1 &&
+  return pays && image.rank() == 4 && is_thin(graph) && image.strides[3] == 1 &&
          nominal(image.sizes[3]) >= kNarrowestImage &&
          graph.type_of(weight).sizes[3].constant() <= kWidestWindow;
 }

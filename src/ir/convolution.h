@@ -4,6 +4,8 @@
 
 namespace ferrite {
 
+inline constexpr int64_t kThinGroup = 4;  // channels
+
 // A convolution of plain tensors in any number of dimensions, or its backward.
 struct Convolution {
   ValueId input = kNoValue, weight = kNoValue, bias = kNoValue;
@@ -17,10 +19,14 @@ struct Convolution {
   // The one place where a convolution is recognised.
   static std::optional<Convolution> of(const Node& node, const Graph& graph);
 
-  // Whether it slides a fixed window over each channel alone, in fixed steps.
-  bool is_depthwise(const Graph& graph) const;
-  // And is better generated, as its image's channels lie apart. A library would transpose that and
-  // back.
+  // Whether it slides a fixed window, in fixed steps, over groups of at most this many channels,
+  // each of which gives at most as many.
+  bool has_thin_groups(const Graph& graph, int64_t channels) const;
+  bool is_depthwise(const Graph& graph) const { return has_thin_groups(graph, 1); }
+  // Whether its groups are too thin for a library's tiles on its device.
+  bool is_thin(const Graph& graph) const;
+  // And it is better generated, as its image's channels lie apart. A library would transpose that
+  // and back.
   bool filters_planes(const Graph& graph) const;
   bool has_unit_strides() const;
 };

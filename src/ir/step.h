@@ -52,11 +52,12 @@ struct Invoke : Call {
 
 struct Step {
   std::variant<LoopNest, Typed<Matmul>, Typed<Convolution>, Typed<Attention>, Invoke, Call> work{};
-  Device device{};                       // of a nest or a typed call
-  std::vector<int> origins{};            // the graph's nodes that it does the work of, sorted
-  BufferId defines = kNoBuffer;          // a map that fills this buffer, with an axis a dimension
-  bool scatters = false;                 // its stores need not be at distinct or affine offsets
-  bool mutates = false;                  // it changes a buffer that earlier steps may have read
+  Device device{};               // of a nest or a typed call
+  std::vector<int> origins{};    // the graph's nodes that it does the work of, sorted
+  BufferId defines = kNoBuffer;  // a map that fills this buffer, with an axis a dimension
+  bool scatters = false;         // its stores need not be at distinct or affine offsets
+  bool is_piece = false;  // but they are, and only leave part of a buffer to others; it may merge
+  bool mutates = false;   // it changes a buffer that earlier steps may have read
   std::vector<int64_t> stands_by_for{};  // the tags of the checks that it repeats: index_checks.h
   // Steps that do a nest's work with a library's help. They run unless it is eligible.
   std::vector<Step> unfused{};

@@ -51,7 +51,70 @@ void add_row(const LoopNest& nest, std::deque<Copier>& elements, OpId is_stored,
   }
 }
 
+OpId log_add_exp(Body& body, OpId a, OpId b) {
+  const OpId peak = body.apply(OpKind::Max, a, b);
+  // Equal infinities have no difference.
+  const OpId gap =
+      body.apply(OpKind::Select, body.apply(OpKind::Eq, a, b), body.constant(body[a].dtype, 0),
+                 body.apply(OpKind::Sub, body.apply(OpKind::Min, a, b), peak));
+  return body.apply(OpKind::Add, peak, body.apply(OpKind::Log1p, body.apply(OpKind::Exp, gap)));
+}
+
 }  // namespace
+
+bool has_plain_state(Reducer reducer) {
+  return reducer != Reducer::Dot && reducer != Reducer::Sorted && state_size(reducer) == 1;
+}
+
+OpId merged_states(Body& body, Reducer reducer, OpId a, OpId b) {
+  switch (reducer) {
+    case Reducer::Product: return body.apply(OpKind::Mul, a, b);
+    case Reducer::Max: return body.apply(OpKind::Max, a, b);
+    case Reducer::Min: return body.apply(OpKind::Min, a, b);
+    case Reducer::LogAddExp: return log_add_exp(body, a, b);
+    default: return body.apply(OpKind::Add, a, b);
+  }
+}
+
+bool can_unroll_rows(const LoopNest& nest) {
+  return nest.inner().size() == 1 && nest.extents.back().is_constant() &&
+         nest.extents.back() != 0 && nest.slicing == Slicing::None &&
+         std::ranges::none_of(nest.body, [](const Op& op) {
+           const bool reduces = op.kind == OpKind::Reduce || op.kind == OpKind::Scan;
+           return reduces ? !has_plain_state(op.reducer())
+                          : op.kind == OpKind::ColumnSum || op.multiplies_matrices();
+         });
+}
+
+LoopNest with_rows_unrolled(const LoopNest& nest) {
+  LoopNest result{{nest.outer().begin(), nest.outer().end()}, nest.outer_rank, {}};
+  Body& body = result.body;
+  std::deque<Copier> elements;
+  for (int64_t position = 0; position < nest.extents.back().constant(); ++position) {
+    std::vector<Expr> axes = make_axes(result.extents);
+    axes.emplace_back(position);
+    elements.emplace_back(nest.body, std::move(axes));
+  }
+  const std::vector<Placement> placements = place(nest);
+  for (OpId id = 0; id < nest.body.size(); ++id) {
+    const Op& op = nest.body[id];
+    const bool reduces = op.kind == OpKind::Reduce || op.kind == OpKind::Scan;
+    // A sum starts at +0, so that of negative zeros is positive.
+    OpId value = reduces && op.reducer() == Reducer::Sum ? body.constant(op.dtype, 0) : kNoOp;
+    for (Copier& element : elements) {
+      if (reduces) {
+        const OpId own = element[op.args[0]];
+        value = value == kNoOp ? own : merged_states(body, op.reducer(), value, own);
+      } else if (value == kNoOp || placements[id].level == Level::Element) {
+        value = body.add(element.translate(id));
+      }
+      element.bind(id, value);
+    }
+    if (op.kind != OpKind::Reduce) continue;
+    for (Copier& element : elements) element.bind(id, value);
+  }
+  return pruned(std::move(result));
+}
 
 LoopNest unrolled(const LoopNest& nest, const std::vector<int>& factors) {
   FERRITE_ASSERT(factors.size() == nest.rank() && nest.slicing == Slicing::None);

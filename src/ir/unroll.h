@@ -12,6 +12,15 @@ namespace ferrite {
 // are neighbours, the factor must divide the extent, and every reducer must be a sum.
 LoopNest unrolled(const LoopNest& nest, const std::vector<int>& factors);
 
+// Whether a reducer's state is one value, which `merged_states` can merge.
+bool has_plain_state(Reducer reducer);
+OpId merged_states(Body& body, Reducer reducer, OpId a, OpId b);
+
+// Whether the nest has one inner axis, of a fixed length, and only reducers with plain states.
+bool can_unroll_rows(const LoopNest& nest);
+// A map with a point for each row, which does the whole of it in straight-line code.
+LoopNest with_rows_unrolled(const LoopNest& nest);
+
 // The nest with axis `axis` cut in two, of which the second has the extent `factor`, a divisor.
 LoopNest with_axis_split(const LoopNest& nest, int axis, const Expr& factor);
 

@@ -39,6 +39,9 @@ class Builder {
   const Graph& graph() const { return state_.graph; }
   const Options& options() const { return state_.options; }
   const Device& device() const { return device_; }
+  // Whether the option `enable` names the operator, which is then generated wherever it can be.
+  bool is_enabled() const { return options().enabled.contains(node_.short_name()); }
+  bool lowers_as_for_cuda() const { return device_.type == "cuda" || is_enabled(); }
 
   bool has(std::string_view name) const { return !node_[name].is_none(); }
   bool is_tensor(std::string_view name) const;

@@ -186,8 +186,9 @@ Scalar Point::accumulate(const Tensor& tensor, const Shape& index, Scalar value,
   return write(OpKind::AtomicAdd, tensor, index, value, mask);
 }
 
-void Point::accumulate_on_zeros(const Tensor& tensor, const Shape& index, Scalar value) {
-  write(OpKind::AtomicAdd, tensor, index, value, {}, is_float(tensor.dtype));
+void Point::accumulate_on_zeros(const Tensor& tensor, const Shape& index, Scalar value,
+                                Scalar mask) {
+  write(OpKind::AtomicAdd, tensor, index, value, mask, is_float(tensor.dtype));
 }
 
 void Point::keep_greater(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask) {

@@ -56,7 +56,8 @@ class Point {
   void store(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
   Scalar accumulate(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
   // For a tensor that starts as +0, so that adding a zero changes nothing and may be left out.
-  void accumulate_on_zeros(const Tensor& tensor, const Shape& index, Scalar value);
+  void accumulate_on_zeros(const Tensor& tensor, const Shape& index, Scalar value,
+                           Scalar mask = {});
   void keep_greater(const Tensor& tensor, const Shape& index, Scalar value, Scalar mask = {});
 
  private:

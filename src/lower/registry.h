@@ -54,5 +54,6 @@ void add_searching(Registry& registry);
 void add_segment_reduce(Registry& registry);
 void add_small_matmuls(Registry& registry);
 void add_sorting(Registry& registry);
+void add_special_functions(Registry& registry);
 
 }  // namespace ferrite

@@ -2,7 +2,7 @@
 // into a spill slice that the id claims when its slots run out.
 #include "lower/sums_by_id.h"
 
-#include "ir/layout.h"
+#include "lower/atomic_sums.h"
 #include "lower/reduce.h"
 
 namespace ferrite {
@@ -15,6 +15,7 @@ constexpr double kFewestGatheredTerms = 1 << 21;
 constexpr double kShortestGatheredRun = 16;
 // With fewer tokens for each id, atomics that need no wider result are as fast.
 constexpr double kCrowdedId = 32;
+constexpr double kVeryCrowdedId = 512, kSmallTable = 1 << 14;  // tokens, and elements
 
 class SlotLists {
  public:
@@ -113,15 +114,14 @@ bool SumsById::is_worth_gathering(const Builder& b) const {
       nominal(product(sizes)) * nominal(tokens) < kFewestGatheredTerms * ids || ids == 0) {
     return false;
   }
+  // Many tokens for a small table are added to many copies of it.
+  if (b.lowers_as_for_cuda() && nominal(product(sizes)) <= kSmallTable &&
+      nominal(tokens) >= kVeryCrowdedId * ids)
+    return false;
   // Atomics need an fp32 result, which for a half type triples the traffic. The CPU has none.
   return is_half(dtype) || (!b.device().is_host() && nominal(tokens) >= kCrowdedId * ids);
 }
 
 Tensor SumsById::gather(Builder& b) const { return SlotLists(b, *this).sum(); }
-
-Tensor zeros_for_sums(Builder& b, DType dtype, const Shape& sizes) {
-  return b.initial({dtype, b.device(), sizes, contiguous_strides(sizes)},
-                   [&](Point& p) { return p.constant(dtype, 0); });
-}
 
 }  // namespace ferrite

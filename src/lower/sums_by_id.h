@@ -25,7 +25,4 @@ struct SumsById {
   Tensor gather(Builder& b) const;
 };
 
-// A tensor for scatters to add to.
-Tensor zeros_for_sums(Builder& b, DType dtype, const Shape& sizes);
-
 }  // namespace ferrite

@@ -2,6 +2,7 @@
 #include "lower/table_gradient.h"
 
 #include "ir/layout.h"
+#include "lower/atomic_sums.h"
 #include "lower/reduce.h"
 #include "lower/sums_by_id.h"
 
@@ -24,12 +25,12 @@ Tensor sum_by_testing(Builder& b, const SumsById& sums) {
 }
 
 Tensor sum_by_atomics(Builder& b, const SumsById& sums) {
-  Tensor total = zeros_for_sums(b, computed(sums.dtype), sums.sizes);
-  b.scatter({sums.tokens, sums.sizes[1]}, [&](Point& p) {
+  const auto addition = [&](Point& p) {
     const auto [id, counts] = sums.token(p, p[0]);
-    p.accumulate(total, {id, p[1]}, sums.term(p, p.index(), counts), counts);
-  });
-  return total;
+    return Addition{{id, p[1]}, sums.term(p, p.index(), counts), counts};
+  };
+  return AtomicSums{computed(sums.dtype), sums.sizes, {sums.tokens, sums.sizes[1]}, addition}.sum(
+      b);
 }
 
 Tensor summed_rows(Builder& b, const SumsById& sums) {

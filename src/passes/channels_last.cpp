@@ -102,6 +102,12 @@ class Mover {
       return false;
     }
     const TensorType input = editor_.type(convolution->input);
+    // With so few channels in a result's group, the library gains less than the copies cost.
+    const Expr results = floor_div(editor_.type(convolution->output).sizes[1], convolution->groups);
+    if (moved_[convolution->input] == kNoValue && !input.device.is_host() && input.rank() == 4 &&
+        !is_channels_last(input) && nominal(results) < kAlignedChannels) {
+      return false;
+    }
     return input.rank() == 4 && (is_half(input.dtype) || input.dtype == DType::F32) &&
            input.elements() != 0 &&
            !overruns_in_onednn(*convolution, editor_.type(convolution->weight)) &&
@@ -125,11 +131,9 @@ class Mover {
       const ValueId source = latest(value->id);
       const TensorType wanted = in_order(editor_.type(source), kChannelsLast);
       ValueId image = editor_.with_strides(source, wanted.strides);
-      // PyTorch reads the stride of a single row too, to tell which layout an image has.
-      if (wanted.sizes[2] == 1 && wanted.sizes[3] != 1 &&
-          editor_.type(image).strides != wanted.strides) {
+      // PyTorch reads the stride of a single row or channel too, to tell which layout an image has.
+      if (editor_.type(image).strides != wanted.strides)
         image = editor_.view(image, wanted.sizes, wanted.strides);
-      }
       argument = reference(image);
     }
     keep_with_results(node, [&](ValueId id) {

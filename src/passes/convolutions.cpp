@@ -54,7 +54,7 @@ bool make_an_image(Node& node, const Convolution& convolution, Editor& editor) {
   const TensorType weight = editor.type(convolution.weight),
                    output = editor.type(convolution.output);
   if (weight.rank() != 3 || output.rank() != 3 || !is_half(weight.dtype) ||
-      convolution.is_transposed || convolution.is_depthwise(editor.graph()) ||
+      convolution.is_transposed || convolution.is_thin(editor.graph()) ||
       !is_static(weight.sizes) || nominal(output.elements()) < kFewestElements) {
     return false;
   }

@@ -59,6 +59,7 @@ constexpr std::array kRewrites{
     Rewrite{"attention_kernel"},
     Rewrite{"attention_gradient"},
     Rewrite{"few_row_matmul"},
+    Rewrite{"row_total"},
     Rewrite{"shared_launch"},
     Rewrite{"norm_prologue"},
     Rewrite{"attention_epilogue"},

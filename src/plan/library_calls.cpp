@@ -62,6 +62,10 @@ std::optional<ConvolutionCall> convolution_call_for(const Program& program,
       image.strides != channels_last_strides(image.sizes)) {
     return std::nullopt;
   }
+  // PyTorch describes the operands by their own strides, and some of cuDNN's kernels then write the
+  // result in that layout.
+  const Tensor& input = program.values[convolution.input];
+  if (input.strides != channels_last_strides(input.sizes)) return std::nullopt;
   return ConvolutionCall{convolution.input,  convolution.weight,   image.buffer,
                          convolution.stride, convolution.padding,  convolution.dilation,
                          convolution.groups, extern_call_for(step)};

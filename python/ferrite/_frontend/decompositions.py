@@ -18,6 +18,7 @@ from ferrite import _torch_private
 aten = torch.ops.aten
 
 _MEAN = 1  # at::Reduction::Mean
+_MOST_COMPARED = 64
 
 _WITH_BACKWARD = """
     elu hardtanh hardswish hardsigmoid leaky_relu softplus mish glu logit _prelu_kernel
@@ -28,7 +29,7 @@ _OTHERS = """
     _log_softmax _log_softmax_backward_data _safe_softmax
     nll_loss_forward nll_loss2d_forward binary_cross_entropy_with_logits
     nan_to_num xlogy logaddexp sinc heaviside isposinf isneginf deg2rad rad2deg
-    linalg_vector_norm norm nansum count_nonzero aminmax trace
+    linalg_vector_norm norm renorm nansum count_nonzero aminmax trace
     detach stack unfold_backward diag_embed pixel_shuffle pixel_unshuffle
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _weight_norm_interface
     affine_grid_generator _euclidean_dist rot90 special_entr special_xlog1py logaddexp2
@@ -183,14 +184,27 @@ def _reflection_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Any
     return summed.to(grad.dtype)
 
 
-def _replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
+def _replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Any:
+    """Sums each margin onto the element at its edge."""
+    if not all(statically_known_true(amount >= 0) for amount in padding):
+        return NotImplemented
     summed = _widened(grad)
-    for dim, before in enumerate(padding[::2], 1):
-        sources = torch.arange(grad.shape[-dim], device=grad.device) - before
-        shape = list(summed.shape)
-        shape[-dim] = x.shape[-dim]
-        summed = summed.new_zeros(shape).index_add(-dim, sources.clamp(0, shape[-dim] - 1), summed)
-    return summed.to(grad.dtype)
+    for dim, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        size, inner = x.shape[-dim], [0, 0] * (dim - 1)
+        head, middle, tail = summed.split_with_sizes([before, size, after], -dim)
+        head = aten.constant_pad_nd(head.sum(-dim, keepdim=True), [*inner, 0, size - 1])
+        tail = aten.constant_pad_nd(tail.sum(-dim, keepdim=True), [*inner, size - 1, 0])
+        summed = middle + head + tail
+    return summed.to(grad.dtype).contiguous()
+
+
+def _isin(x: Tensor, tests: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    """Compares with each of a few. PyTorch sorts where they are many."""
+    is_plain = x.dtype == tests.dtype != torch.bool and not x.is_complex() and not assume_unique
+    if not is_plain or not statically_known_true(tests.numel() <= _MOST_COMPARED):
+        return NotImplemented
+    is_found = (x.unsqueeze(-1) == tests.reshape(-1)).any(-1)
+    return (~is_found if invert else is_found).contiguous()
 
 
 def _cdist_forward(x: Tensor, y: Tensor, p: float, _mode: int | None) -> Any:
@@ -242,6 +256,7 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
         aten.soft_margin_loss_backward.default: _soft_margin_loss_backward,
         aten.take.default: _take,
+        aten.isin.Tensor_Tensor: _isin,
         aten._cdist_forward.default: _cdist_forward,
         aten._cdist_backward.default: _cdist_backward,
         torch.ops.flex_lib.zeros_and_scatter.default: _zeros_and_scatter,

@@ -14,6 +14,7 @@ from ferrite._report import Decisions
 from ferrite._rewrites import (
     chunked_loss,
     circular_padding,
+    cosine_similarity,
     flex_attention,
     interpolation,
     saved_pooling,
@@ -43,6 +44,7 @@ _REWRITES = (
     _Rewrite(("flex_attention",), Stage.DYNAMO, flex_attention.spell_out),
     _Rewrite(("interpolation",), Stage.DYNAMO, interpolation.keep_whole),
     _Rewrite(("circular_padding",), Stage.DYNAMO, circular_padding.concatenate),
+    _Rewrite(("cosine_similarity",), Stage.DYNAMO, cosine_similarity.scale_first),
     _Rewrite(("associative_scan",), Stage.DYNAMO, scans.spell_out),
     _Rewrite(("cumprod_gradient",), Stage.DYNAMO, scans.differentiate_products),
     _Rewrite(("recomputed_scores",), Stage.JOINT, saved_scores.recompute),

@@ -1,10 +1,11 @@
-// Depthwise convolutions. They gain more from fusion, and from staying as they lie, than from a
-// library.
+// Convolutions over groups of a few channels, such as depthwise ones and filters of an image. They
+// gain more from fusion, and from staying as they lie, than from a library.
 #include "ir/convolution.h"
 
 #include "ir/layout.h"
 #include "lower/reduce.h"
 #include "lower/registry.h"
+#include "sym/polynomial.h"
 
 namespace ferrite {
 namespace {
@@ -14,6 +15,7 @@ constexpr int kMostInlinedTaps = 8;  // each of which computes its element of a 
 constexpr int kLargestChannelsLastWindow = 49;
 // A larger window is summed a row at a time, in a loop.
 constexpr int kLargestUnrolledWindow = 9;
+constexpr int kMostUnrolledTaps = 36;  // of all the channels of a group
 
 // How the window moves along one dimension.
 struct Sliding {
@@ -36,14 +38,18 @@ struct Sliding {
 };
 
 // A sequence is taken for an image of one row.
-class Depthwise {
+class ThinConvolution {
  public:
-  explicit Depthwise(Builder& b) : b_(b) {
+  explicit ThinConvolution(Builder& b) : b_(b) {
     const std::optional<Convolution> convolution = Convolution::of(b.node(), b.graph());
-    if (!convolution || !convolution->is_depthwise(b.graph()) || convolution->stride.size() > 2)
-      throw Unsupported("it is no depthwise convolution");
+    if (!convolution ||
+        !convolution->has_thin_groups(b.graph(), b.lowers_as_for_cuda() ? kThinGroup : 1) ||
+        convolution->stride.size() > 2)
+      throw Unsupported("its groups have many channels");
     is_sequence_ = convolution->stride.size() == 1;
     weight_ = as_image(b.tensor("weight"));
+    inputs_ = weight_.sizes[1];
+    results_ = *exact_quotient(weight_.sizes[0], convolution->groups);
     const auto sliding = [&](const Expr& size, size_t dim) {
       return Sliding{static_cast<int>(size.constant()),
                      static_cast<int>(convolution->stride[dim].constant()),
@@ -57,11 +63,11 @@ class Depthwise {
     is_channels_last_ = !has_planes && input.rank() == 4 && input.strides[1] == 1;
     const bool pays =
         is_sequence_
-            ? convolution->groups != 1 && (is_cuda || convolution->has_unit_strides()) &&
+            ? (is_cuda || (convolution->groups != 1 && convolution->has_unit_strides())) &&
                   across_.size <= (is_cuda || b.device().is_host() ? kMostTaps : kMostInlinedTaps)
-            : has_planes ||
-                  (is_cuda && is_channels_last_ && window() <= kLargestChannelsLastWindow);
-    if (!pays && !b.options().enabled.contains(b.node().short_name()))
+            : has_planes || (is_cuda && is_channels_last_ && convolution->is_depthwise(b.graph()) &&
+                             window() <= kLargestChannelsLastWindow);
+    if (!pays && !b.is_enabled())
       throw Unsupported("the library is faster for its window and layout");
   }
 
@@ -113,7 +119,12 @@ class Depthwise {
   Shape weight_strides() const {
     const Expr& channels = weight_.sizes[0];
     if (!is_channels_last_) return contiguous_strides(weight_.sizes);
-    return {1, 1, channels * across_.size, channels};
+    return {1, channels * window(), channels * across_.size, channels};
+  }
+
+  // The input's channel that a result's channel reads as the `member` of its group.
+  Expr input_channel(const Expr& result, const Expr& member) const {
+    return floor_div(result, results_) * inputs_ + member;
   }
 
   static Scalar or_zero(Point& p, const Tensor& x, const Shape& index, Scalar mask) {
@@ -126,20 +137,26 @@ class Depthwise {
     const int columns = across_.taps(is_backward);
     const auto row_of_taps = [&](Point& p) {
       const Sliding::Tap y = down_.tap(p[2], p[4], is_backward);
+      const Expr result = is_backward ? floor_div(p[1], inputs_) * results_ + p[5] : p[1];
+      const Expr member = is_backward ? mod(p[1], inputs_) : p[5];
+      const Expr channel = is_backward ? result : input_channel(result, member);
       Scalar sum;
       for (int column = 0; column < columns; ++column) {
         const Sliding::Tap x = across_.tap(p[3], column, is_backward);
         const Scalar is_met = p.within(y.place, down_.size) & p.within(x.place, across_.size);
-        const Scalar pixel = or_zero(p, image, {p[0], p[1], y.element, x.element}, is_met);
-        const Scalar weight = or_zero(p, weights, {p[1], 0, y.place, x.place}, {});
+        const Scalar pixel = or_zero(p, image, {p[0], channel, y.element, x.element}, is_met);
+        const Scalar weight = or_zero(p, weights, {result, member, y.place, x.place}, {});
         sum = column == 0 ? pixel * weight : fma(pixel, weight, sum);
       }
       return sum;
     };
     sizes.emplace_back(down_.taps(is_backward));
-    const int unrolled = std::max(kLargestUnrolledWindow / columns, 1);
-    const Tensor sum = reduce(b_, Reducer::Sum, image.dtype, sizes, {4}, row_of_taps, unrolled);
-    return squeezed(sum, is_sequence_ ? Dims{2, 4} : Dims{4});
+    sizes.push_back(is_backward ? results_ : inputs_);
+    const auto unrolled =
+        static_cast<int>(std::max(kLargestUnrolledWindow / columns, 1) * sizes.back().constant());
+    const Tensor sum = reduce(b_, Reducer::Sum, image.dtype, sizes, {4, 5}, row_of_taps,
+                              columns * unrolled <= kMostUnrolledTaps ? unrolled : 1);
+    return squeezed(sum, is_sequence_ ? Dims{2, 4, 5} : Dims{4, 5});
   }
 
   // One sweep sums all the taps of a small window, or else those of one row.
@@ -148,14 +165,15 @@ class Depthwise {
     const int rows = window() <= kLargestUnrolledWindow ? down_.size : 1;
     const Tensor sums = b_.allocate({computed(x.dtype), x.device, weight_.sizes, weight_strides()});
     Shape sizes = grad.sizes;
-    sizes.emplace_back(down_.size / rows);
+    sizes.insert(sizes.end(), {down_.size / rows, inputs_});
     b_.loop(sizes, {0, 2, 3}, [&](Point& p) {
       const Scalar factor = p.at(grad, {p[0], p[1], p[2], p[3]});
       for (int tap = 0; tap < rows * across_.size; ++tap) {
         const Sliding::Tap down = down_.tap(p[2], p[4] + tap / across_.size, false);
         const Sliding::Tap across = across_.tap(p[3], tap % across_.size, false);
-        const Scalar pixel = or_zero(p, x, {p[0], p[1], down.element, across.element}, {});
-        p.store(sums, {p[1], 0, down.place, across.place},
+        const Scalar pixel =
+            or_zero(p, x, {p[0], input_channel(p[1], p[5]), down.element, across.element}, {});
+        p.store(sums, {p[1], p[5], down.place, across.place},
                 add_reduce(p, Reducer::Sum, factor * pixel));
       }
     });
@@ -165,14 +183,15 @@ class Depthwise {
   Builder& b_;
   bool is_sequence_, is_channels_last_;
   Tensor weight_;
+  Expr inputs_, results_;  // channels in a group
   Sliding down_, across_;
 };
 
 }  // namespace
 
 void add_convolution(Registry& r) {
-  r.add_seldom("convolution", [](Builder& b) { Depthwise(b).forward(); });
-  r.add_seldom("convolution_backward", [](Builder& b) { Depthwise(b).backward(); });
+  r.add_seldom("convolution", [](Builder& b) { ThinConvolution(b).forward(); });
+  r.add_seldom("convolution_backward", [](Builder& b) { ThinConvolution(b).backward(); });
 }
 
 }  // namespace ferrite

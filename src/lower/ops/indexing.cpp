@@ -1,6 +1,7 @@
 // Gathers and scatters.
 #include <algorithm>
 
+#include "lower/atomic_sums.h"
 #include "lower/keys.h"
 #include "lower/registry.h"
 #include "lower/sums_by_id.h"
@@ -165,6 +166,13 @@ void scatter_into_self(Builder& b, const Shape& sizes, const Locator& locate, co
   if (accumulates) type.dtype = computed(type.dtype);
   const bool is_in_place = !b.node().mutated.empty();
   if (is_in_place && type.dtype != x.dtype) throw Unsupported("it accumulates in a half type");
+  const AtomicSums sums{type.dtype, at_least_1d(x).sizes, sizes,
+                        [&](Point& p) { return Addition{locate(p), value(p)}; }};
+  if (accumulates && !is_in_place && sums.are_contended(b)) {
+    const Tensor added = x.rank() == 0 ? squeezed(sums.sum(b), {0}) : sums.sum(b);
+    b.define([&](Point& p) { return p(x) + p(added); });
+    return;
+  }
   const Tensor target = is_in_place ? x : b.initial(type, [&](Point& p) { return p(x); });
   const Node* const start = b.producer("self");
   const bool starts_as_zeros =

@@ -15,7 +15,8 @@ constexpr size_t kMostPiecesInOneNest = 8;
 // Past this many, building a kernel for each would take longer than it could ever save.
 constexpr size_t kMostPiecesWithOwnKernels = 32;
 constexpr double kSmallCat = 1 << 16;  // elements; likewise
-constexpr size_t kColumnsAtOnce = 16;
+constexpr size_t kNarrowPiecesAtOnce = 16;
+constexpr double kNarrowRunBytes = 32;
 
 constexpr double kMostRoundedToE4m3 = 464;  // halfway from 448 to the step that it lacks
 
@@ -82,23 +83,26 @@ void copy_pieces(Builder& b, std::vector<Tensor> pieces, const std::vector<Expr>
   const Tensor result = b.allocate_for_pieces(type);
   const bool shares_kernels =
       pieces.size() > kMostPiecesWithOwnKernels || nominal(type.elements()) <= kSmallCat;
-  // Single columns are copied several at a time, as they share the result's cache lines.
-  const auto is_column = [&](const Tensor& piece) {
-    return type.strides[dim] == 1 && piece.sizes[dim] == 1 && piece.elements() != 1;
+  // Narrow pieces are copied several at a time, as they share the result's cache lines.
+  const auto is_narrow = [&](const Tensor& piece) {
+    const double run = nominal(type.strides[dim] * piece.sizes[dim]);
+    return run * byte_size(type.dtype) < kNarrowRunBytes && run < nominal(piece.elements()) &&
+           (!shares_kernels || piece.sizes[dim] == 1);
   };
   for (size_t first = 0, end = 0; first < pieces.size(); first = end) {
     end = first + 1;
-    while (end < std::min(pieces.size(), first + kColumnsAtOnce) && is_column(pieces[first]) &&
-           is_column(pieces[end]))
+    while (end < std::min(pieces.size(), first + kNarrowPiecesAtOnce) && is_narrow(pieces[first]) &&
+           pieces[end].sizes == pieces[first].sizes)
       ++end;
     for (size_t i = first; shares_kernels && i < end; ++i) hide_layout(b, pieces[i], dim);
     const Expr start = shares_kernels ? b.hidden(starts[first]) : starts[first];
     const auto part = [&](size_t i) {
       return narrowed(result, dim, start + starts[i] - starts[first], pieces[i].sizes[dim]);
     };
-    b.scatter(part(first).sizes, [&](Point& p) {
+    Step* const step = b.scatter(part(first).sizes, [&](Point& p) {
       for (size_t i = first; i < end; ++i) p.store(part(i), p.index(), p(pieces[i]));
     });
+    if (step != nullptr) step->is_piece = !shares_kernels;
   }
   b.set_result(0, result);
 }

@@ -8,6 +8,8 @@ namespace ferrite {
 namespace {
 
 constexpr int kUnrolledTaps = 16;
+constexpr int kUnrolledInLine = 32;   // as neighbours along it then share their loads
+constexpr int kUnrolledChoices = 27;  // taps of a maximum, whose position a loop is slow to find
 // The gain in taps that repays storing each pass, and that where the taps would take a loop.
 constexpr double kSeparatingGain = 3, kGainOverLoop = 2;
 
@@ -102,9 +104,8 @@ class Pooling {
         const Scalar value = p.at(source, index, exists);
         return where(exists, value, reducer == Reducer::Sum ? value.like(0) : lowest_like(value));
       };
-      // Unrolled taps along a row share their loads.
-      const int unrolled = i + 1 == dims_.size() ? 2 * kUnrolledTaps : kUnrolledTaps;
-      source = squeezed(reduce(b_, reducer, x_.dtype, sizes, {rank}, element, unrolled), {rank});
+      source =
+          squeezed(reduce(b_, reducer, x_.dtype, sizes, {rank}, element, kUnrolledInLine), {rank});
     }
     return source;
   }
@@ -128,8 +129,39 @@ class Pooling {
     return count;
   }
 
-  Tensor over_taps(Reducer reducer, const Formula& element) const {
-    return squeezed(reduce(b_, reducer, x_.dtype, sizes_, taps_, element, kUnrolledTaps), taps_);
+  Tensor over_taps(Reducer reducer, const Formula& element, int unrolled = kUnrolledTaps) const {
+    const bool is_line =
+        std::ranges::count_if(taps_, [&](int dim) { return sizes_[dim] != 1; }) == 1;
+    if (is_line) unrolled = kUnrolledInLine;
+    return squeezed(reduce(b_, reducer, x_.dtype, sizes_, taps_, element, unrolled), taps_);
+  }
+
+  bool has_few_choices() const {
+    const Expr count = elements_along(sizes_, taps_);
+    return count.is_constant() && count.constant() <= kUnrolledChoices;
+  }
+
+  // The maximum and its position, by eager's own rule: a tap wins if it is greater, or NaN.
+  std::pair<Scalar, Scalar> choose(Point& p) const {
+    const Shape taps(sizes_.begin() + x_.rank(), sizes_.end());
+    Scalar best = lowest_like(p.constant(x_.dtype, 0)), is_first = p.constant(DType::Bool, 1);
+    Scalar distance = p.constant(DType::I32, 0);
+    Expr corner;
+    for (int64_t number = 0; number < product(taps).constant(); ++number) {
+      Shape index = p.index();
+      std::ranges::copy(delinearize(number, taps), std::back_inserter(index));
+      Point own = p.moved_to(std::move(index));
+      const auto [at, exists] = tap(own);
+      if (number == 0) corner = position(at);
+      const Scalar value = p.at(x_, at, exists);
+      Scalar wins = is_first | (value > best);
+      if (is_float(x_.dtype)) wins = wins | is_nan(value);
+      wins = wins & exists;
+      best = where(wins, value, best);
+      distance = where(wins, p.value_of(position(at) - corner, DType::I32), distance);
+      is_first = is_first & ~exists;
+    }
+    return {best, p.value_of(corner) + distance.to(DType::I64)};
   }
 
   Tensor best_tap(const Formula& element, const Formula& position) const {
@@ -171,6 +203,11 @@ void max_pool(Builder& b, const Pooling& pooling) {
     if (is_float(x.dtype)) at = where(is_nan(element(p)), -at, at);
     return where(exists, at, p.value_of(x.elements()));
   };
+  if (b.wants(1) && pooling.has_few_choices()) {
+    b.define(0, [&](Point& p) { return pooling.choose(p).first; });
+    b.define(1, [&](Point& p) { return pooling.choose(p).second; });
+    return;
+  }
   const Tensor values = pooling.is_worth_separating() ? pooling.over_each_dimension(Reducer::Max, x)
                                                       : pooling.over_taps(Reducer::Max, element);
   const Tensor positions = pooling.best_tap(element, position);
@@ -179,12 +216,13 @@ void max_pool(Builder& b, const Pooling& pooling) {
 }
 
 void max_pool_backward(Builder& b, const Pooling& pooling) {
-  const Tensor sum = pooling.over_taps(Reducer::Sum, [&](Point& p) {
+  const auto term = [&](Point& p) {
     const auto [window, exists] = pooling.tap(p);
     const Scalar chosen =
         equal(p.at(b.tensor("indices"), window, exists), p.value_of(pooling.position(p.index())));
     return where(exists & chosen, p.at(b.tensor("grad_output"), window, exists), 0);
-  });
+  };
+  const Tensor sum = pooling.over_taps(Reducer::Sum, term, kUnrolledChoices);
   b.define([&](Point& p) { return p(sum); });
 }
 

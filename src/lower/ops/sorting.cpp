@@ -20,10 +20,6 @@ constexpr int64_t kLongestSortedRow = 8192;  // whose keys fit a block's shared 
 // CUDA sorts up to this many with a network of this width, unless it is asked to be stable.
 constexpr int64_t kNetworkWidth = 32;
 
-bool orders_ties_as_cuda(const Builder& b) {
-  return b.device().type == "cuda" || b.options().enabled.contains(b.node().short_name());
-}
-
 // The rows of `self` along `dim`.
 struct Rows {
   Rows(const Builder& b, bool descending)
@@ -163,7 +159,7 @@ std::vector<Keyed> in_cudas_order(const std::vector<Scalar>& words, const Rows& 
 }
 
 void top_k(Builder& b) {
-  if (!orders_ties_as_cuda(b)) throw Unsupported("PyTorch's partial sort is faster here");
+  if (!b.lowers_as_for_cuda()) throw Unsupported("PyTorch's partial sort is faster here");
   const Rows rows(b, b.flag("largest"));
   const int64_t count = b.integer("k");
   const Expr& length = rows.x.sizes[rows.dim];
@@ -266,7 +262,7 @@ void sort_rows(Builder& b) {
   const Expr& length = rows.x.sizes[rows.dim];
   if (!length.is_constant()) throw Unsupported("its rows have a symbolic length");
   if (!b.flag("stable")) {
-    if (!orders_ties_as_cuda(b)) throw Unsupported("it is not stable");
+    if (!b.lowers_as_for_cuda()) throw Unsupported("it is not stable");
     if (length.constant() <= kNetworkWidth) return sort_by_network(b, rows, length.constant());
   }
   rows.nan_has_sign = b.device().type == "cuda";

@@ -50,7 +50,7 @@ Points Fragment::points(const std::string& suffix, bool is_streamed) const {
                                    (is_across ? rows_ : depth_).group.axes.back(), across * along),
                 .packs = shape_.slots / across * each,
                 .suffix = suffix,
-                .deinterleaves = true,
+                .interleaves = true,
                 .is_streamed = is_streamed};
   const std::string u = points.packs > 1 ? "u" : "0";
   points.coordinates = rows_.coordinates(

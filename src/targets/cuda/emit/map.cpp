@@ -27,6 +27,7 @@ Expr write_dense(KernelText& kernel) {
   const std::string position = walk_stretches(kernel, stretch, points, no_loop);
   points.coordinates =
       kernel.coordinates(position, axis_range(0, nest.rank()), extents, tiling.lanes);
+  points.interleaves = true;
   const OpId mask = points.packing.common_mask();
   Strip strip(kernel, std::move(points));
   if (mask != kNoOp) strip.skip_unless(mask);

@@ -208,8 +208,8 @@ std::optional<std::string> PackLoop::exact_factors(OpId id) const {
 void PackLoop::load(OpId id, bool keeps) {
   const Op& op = body_[id];
   const bool shifted = points_.has_margin && packing_.is_shifted(id);
-  const auto interleaving = points_.deinterleaves ? packing_.interleaving(id) : std::nullopt;
-  const auto [period, phase] = interleaving.value_or(Packing::Interleaving{1, 0});
+  const auto interleaving = points_.interleaves ? packing_.interleaving(id) : std::nullopt;
+  const auto [period, phase, at_once] = interleaving.value_or(Packing::Interleaving{});
   const bool wide = shifted || interleaving || packing_.is_wide(id);
   const bool by_lane = packing_.varies(id) && !wide;
   const int elements = packing_.lanes() * period;
@@ -224,10 +224,15 @@ void PackLoop::load(OpId id, bool keeps) {
     source = cat(points_.is_streamed ? "load_pack_once<" : "load_pack<", elements, ">(&b", op.ref,
                  "[", index(op.index[0] - phase, false), "])");
   }
-  Lines& lines = by_lane ? each_lane_ : before_lanes_;
-  (keeps ? before_loop_ : lines)
-      .push_back(cat(type, " ", raw, keeps ? strip_.bounds(by_lane) : "", " = {};"));
-  lines.push_back(cat(guard(id), element, " = ", source, ";"));
+  // The phases of a period share their pack.
+  const bool is_first = !interleaving || !interleaved_.contains(source);
+  if (interleaving) element = interleaved_.emplace(source, element).first->second;
+  if (is_first) {
+    Lines& lines = by_lane ? each_lane_ : before_lanes_;
+    (keeps ? before_loop_ : lines)
+        .push_back(cat(type, " ", raw, keeps ? strip_.bounds(by_lane) : "", " = {};"));
+    lines.push_back(cat(guard(id), element, " = ", source, ";"));
+  }
   if (wide) {
     const std::string lane = packing_.varies(id) ? times("l", period) : "";
     element += cat("[", sum_of({lane, phase > 0 ? cat(phase) : ""}), "]");
@@ -236,6 +241,7 @@ void PackLoop::load(OpId id, bool keeps) {
   if (!keeps) return;
   strip_.define(id, values_[id]);
   strip_.raw_[id] = element;
+  if (!is_first) return;
   strip_.staged_loads_.push_back(raw);
   if (wide) strip_.packs_loaded_.push_back(raw);
 }
@@ -301,6 +307,8 @@ void PackLoop::prefetch(const std::vector<OpId>& loads) {
 void PackLoop::store(OpId id) {
   const Op& op = body_[id];
   if (!packing_.is_wide(id)) {
+    if (const auto interleaving = points_.interleaves ? packing_.interleaving(id) : std::nullopt)
+      return store_interleaved(id, *interleaving);
     if (points_.across && points_.across->is_wide(id) && packing_.takes_each_lane(id) &&
         op.mask == kNoOp && !op.index[0].mentions().loaded) {
       return store_across(id);
@@ -318,6 +326,27 @@ void PackLoop::store(OpId id) {
       cat(guard(id, all_of({writer_, skips_zeros ? cat("any_nonzero(", lanes, ")") : ""})),
           op.kind == OpKind::Store ? "store_pack(&" : "atomic_add_pack(&", address(id, false), ", ",
           packed(op.stored, lanes), ");"));
+}
+
+// The first store of a period writes the whole pack, once the lanes have filled it.
+void PackLoop::store_interleaved(OpId id, const Packing::Interleaving& interleaving) {
+  const Op& op = body_[id];
+  const auto [period, phase, at_once] = interleaving;
+  const std::string start = cat("&b", op.ref, "[", index(op.index[0] - phase, false), "]");
+  const auto [known, is_first] = interleaved_.emplace(start, cat("s", id));
+  const std::string& values = known->second;
+  if (is_first) {
+    const int count = packing_.lanes() * period / at_once;
+    before_lanes_.push_back(
+        cat(name_of(computed(op.stored)), " ", values, "[", count, "][", at_once, "];"));
+    after_lanes_.push_back(cat(guard(id, writer_), "UNROLL for (int w = 0; w < ", count,
+                               "; ++w) store_pack(", start, " + w * ", at_once, ", ",
+                               packed(op.stored, values + "[w]"), ");"));
+  }
+  const std::string place =
+      cat("(", packing_.varies(id) ? times("l", period) : "0", " + ", phase, ")");
+  lines_for(id).push_back(cat(values, "[", place, " / ", at_once, "][", place, " % ", at_once,
+                              "] = ", value(op.args[0]), ";"));
 }
 
 // The values wait until the loop is over, for one wide access for each lane.

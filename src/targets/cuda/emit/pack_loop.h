@@ -31,6 +31,7 @@ class PackLoop {
   void load_straddling(OpId id, const Packing::Straddling& cut, bool keeps);
   std::string aligned_pack(OpId id, const Packing::AlignedPack& pack, bool keeps);
   void store(OpId id);
+  void store_interleaved(OpId id, const Packing::Interleaving& interleaving);
   void store_across(OpId id);
   // The two operands of a product of halves that this loop computes, which needs no rounding.
   std::optional<std::string> exact_factors(OpId id) const;
@@ -64,6 +65,7 @@ class PackLoop {
     std::string text;
   };
   std::vector<SharedPack> shared_packs_;
+  std::map<std::string, std::string> interleaved_;  // by the text of a pack's access: its variable
   Lines before_loop_, before_lanes_, each_lane_, after_lanes_, after_loop_;
 };
 

@@ -187,27 +187,33 @@ std::optional<Packing::Straddling> Packing::straddling(OpId id) const {
 
 std::optional<Packing::Interleaving> Packing::interleaving(OpId id) const {
   const Op& op = nest_.body[id];
-  if (anchor_ || !assumptions_.aligned_pointers || op.mask != kNoOp ||
+  if ((op.kind != OpKind::Load && op.kind != OpKind::Store) || anchor_ ||
+      !assumptions_.aligned_pointers || op.mask != kNoOp || axis_ < 0 ||
       has_varying_loads(op.index[0])) {
     return std::nullopt;
   }
   const Expr index = by_lane(op.index[0]);
-  // The operand's other elements are loaded too, so the pack stays inside its buffer.
+  const std::optional<Expr> step = stride_of(index, kLaneAxis);
+  if (lanes_ > 1 && (!step || !step->is_constant() || step->constant() < 2)) return std::nullopt;
+  // The elements in between are accessed too, so the pack stays inside its buffer.
   std::set<int64_t> places;
   for (const Op& other : nest_.body) {
-    if (other.kind != OpKind::Load || other.ref != op.ref || other.mask != kNoOp) continue;
+    if (other.kind != op.kind || other.ref != op.ref || other.mask != kNoOp) continue;
     if (const Expr apart = other.index[0] - op.index[0]; apart.is_constant())
       places.insert(apart.constant());
   }
-  const auto period = static_cast<int>(places.size()), phase = static_cast<int>(-*places.begin());
-  const bool is_whole = *places.rbegin() + phase == period - 1 &&
-                        (lanes_ == 1 || stride_of(index, kLaneAxis) == Expr(period));
-  const int alignment = std::min(lanes_ * period, kWidestAccess / byte_size(op.stored));
-  if (period == 1 || !std::has_single_bit(places.size()) || !is_whole ||
-      !assumptions_.divides(alignment, substitute_axis(index, kLaneAxis, 0) - phase)) {
-    return std::nullopt;
+  const int64_t period = lanes_ > 1 ? step->constant() : std::ssize(places);
+  if (period == 1 || period > std::ssize(places)) return std::nullopt;
+  const auto elements = static_cast<int>(lanes_ * period);
+  const int at_once = std::min(elements, kWidestAccess / byte_size(op.stored));
+  if (!std::has_single_bit<unsigned>(at_once) || elements % at_once != 0) return std::nullopt;
+  for (int phase = 0; phase < period; ++phase) {
+    if (std::distance(places.lower_bound(-phase), places.lower_bound(period - phase)) == period &&
+        assumptions_.divides(at_once, substitute_axis(index, kLaneAxis, 0) - phase)) {
+      return Interleaving{static_cast<int>(period), phase, at_once};
+    }
   }
-  return Interleaving{period, phase};
+  return std::nullopt;
 }
 
 OpId Packing::common_mask() const {

@@ -51,10 +51,12 @@ class Packing {
   // Empty unless another load of the buffer lies less than a pack away.
   std::optional<Straddling> straddling(OpId id) const;
 
-  // A load of every n-th element whose neighbours take the others, as activations are beside packed
-  // weights. One aligned pack then holds them all, and this load's come at `phase` in each period.
+  // An access of every n-th element whose neighbours take the others, as of the components of
+  // points, or of activations beside packed weights. One aligned pack then holds them all, and this
+  // access's come at `phase` in each period.
   struct Interleaving {
-    int period, phase;
+    int period = 1, phase = 0;
+    int at_once = 1;  // elements, in one instruction
   };
   std::optional<Interleaving> interleaving(OpId id) const;
 

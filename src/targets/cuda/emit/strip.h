@@ -22,9 +22,9 @@ struct Points {
   std::optional<Packing> across{};
   // Loads that every row repeats are left to the cache, and issued where they are used.
   bool reloads_shared = false;
-  bool has_margin = false;     // the row goes on for all but one lane of a pack beyond the last one
-  bool deinterleaves = false;  // see Packing::interleaving
-  bool is_streamed = false;    // no other thread will want what its wide loads fetch
+  bool has_margin = false;   // the row goes on for all but one lane of a pack beyond the last one
+  bool interleaves = false;  // see Packing::interleaving
+  bool is_streamed = false;  // no other thread will want what its wide loads fetch
 };
 
 // Writes the code that evaluates operations at one thread's Points. Loads are kept in registers, as

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 
 #include "support/integer.h"
 #include "targets/cuda/tilings/problem.h"
@@ -91,6 +92,8 @@ void add_tiles(const Problem& problem, int down, Tilings& tilings) {
   };
   const int unroll = std::min(tallest, fitting);
   const int width = lanes > 1 ? 16 : 32;
+  // Where a row is one pack, a tall tile would put each thread's stores far from the next's.
+  if (nest.extents.back() == lanes && unroll > 2) add(2, width, kUsualBlock);
   add(unroll, width, kUsualBlock);
   add(unroll, width / 2, kSmallBlock);
   add(std::max(unroll / 2, 1), width, kUsualBlock);
@@ -118,7 +121,11 @@ Tilings map_tilings(const Problem& problem) {
   const int whole =
       nest.rank() == 1 ? problem.lanes : problem.lanes_dividing(nest.extents.back(), problem.lanes);
   // Narrow loads cost less with fewer lanes, and a window has many.
-  const int narrow = problem.narrow_loads(Packing(nest, problem.assumptions, problem.axis, whole));
+  const Packing packing(nest, problem.assumptions, problem.axis, whole);
+  const int narrow = problem.narrow_loads(packing);
+  const auto is_interleaved = [&](OpId id) { return packing.interleaving(id).has_value(); };
+  if (whole > 1 && std::ranges::any_of(std::views::iota(0, nest.body.size()), is_interleaved))
+    tilings.push_back({.lanes = whole, .inner_threads = kSmallBlock});
   if (narrow >= kWindowLoads && whole > 1) {
     for (const int lanes : {2, 1}) {
       tilings.push_back({.lanes = lanes,

@@ -45,6 +45,15 @@ int lanes_for_atomics(const Problem& problem, const Hardware& hardware) {
   return hardware.architecture >= kHopper ? kWidest : 1;
 }
 
+// Likewise stores at computed places, which are often near each other.
+bool scatters_elements(const Problem& problem) {
+  return problem.skeleton == Skeleton::Map &&
+         std::ranges::any_of(problem.nest.body, [&](const Op& op) {
+           return op.kind == OpKind::Store && op.index[0].mentions().loaded &&
+                  walk_of(op, problem.axis, problem.placements) == Walk::Scattered;
+         });
+}
+
 // A pack of more than 16 bytes takes several accesses, each of which fills only part of a sector.
 bool moves_mostly_words(const Problem& problem) {
   double bytes = 0;
@@ -102,7 +111,7 @@ Problem::Problem(const LoopNest& nest, const Workload& workload, const Hardware&
       placements(place(nest)),
       rows(value(product(nest.outer()))),
       row_length(value(product(nest.inner()))) {
-  if (axis < 0 || !assumptions.aligned_pointers) return;
+  if (axis < 0 || !assumptions.aligned_pointers || scatters_elements(*this)) return;
   const int most = nest.body.has_atomics() ? lanes_for_atomics(*this, hardware) : kMostLanes;
   lanes = std::min(natural_lanes(nest, chip), most);
   if (lanes == kMostLanes && moves_mostly_words(*this)) lanes /= 2;

@@ -76,6 +76,8 @@ Tilings few_query_tilings(const Problem& problem);
 // Each of these is empty unless its change of the loops should pay.
 // Several rows of a reduction over pairs for each thread.
 Tilings shared_row_tilings(const Problem& problem, const Hardware& hardware);
+// A thread for several whole rows, where those are too short to share.
+Tilings short_row_tilings(const Problem& problem, const Hardware& hardware);
 // See codegen/neighbours.h.
 Tilings neighbour_tilings(const Problem& problem, const Hardware& hardware);
 // A point of each piece of a cat for each thread, which then tests for none.

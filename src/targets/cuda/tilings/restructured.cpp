@@ -2,6 +2,8 @@
 #include <algorithm>
 
 #include "codegen/neighbours.h"
+#include "codegen/scan_chunks.h"
+#include "ir/axes.h"
 #include "ir/unroll.h"
 #include "targets/cuda/tilings/problem.h"
 
@@ -11,6 +13,7 @@ namespace {
 constexpr int kJammedRows = 4;
 constexpr int kMostJammedOperations = 400;
 constexpr int kShortestJammedRow = 32;
+constexpr int kLongestUnrolledRow = 12;
 constexpr int kMostSkippedRuns = 8, kShortestSkippedRun = 16;
 
 // `changed` is what the tilings' `field` makes of the nest, once it has this value.
@@ -64,6 +67,19 @@ Tilings shared_row_tilings(const Problem& problem, const Hardware& hardware) {
   const std::vector<int> factors = jam_factors(problem);
   if (std::ranges::max(factors) == 1) return {};
   return tilings_after(unrolled(nest, factors), &Tiling::jam, factors, problem, hardware);
+}
+
+Tilings short_row_tilings(const Problem& problem, const Hardware& hardware) {
+  const LoopNest& nest = problem.nest;
+  if (!can_unroll_rows(nest) || lies_across_rows(nest) || nest.body.has_atomics() ||
+      problem.rows < problem.busy_threads() || problem.row_length > kLongestUnrolledRow ||
+      problem.row_length * nest.body.size() > 2 * kMostJammedOperations) {
+    return {};
+  }
+  Tilings tilings = tilings_after(normalized(with_rows_unrolled(nest)), &Tiling::unrolls_rows, true,
+                                  problem, hardware);
+  tilings.resize(std::min<size_t>(tilings.size(), 2));
+  return tilings;
 }
 
 Tilings neighbour_tilings(const Problem& problem, const Hardware& hardware) {

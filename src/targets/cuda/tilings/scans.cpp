@@ -22,9 +22,11 @@ bool scans_across(const Problem& problem) {
 
 Tiling whole_rows(const Problem& problem) {
   if (scans_across(problem)) {
+    // Few threads need many loads in flight each, and small blocks to spread evenly.
+    const bool are_few = 2 * problem.rows < problem.busy_threads();
     return {.skeleton = Skeleton::Row,
-            .unroll = problem.packs_in(kUsualWords, 1),
-            .outer_threads = kSmallBlock};
+            .unroll = problem.packs_in(are_few ? 2 * kManyWords : kUsualWords, 1),
+            .outer_threads = are_few ? kWarp : kSmallBlock};
   }
   const int lanes = problem.lanes_dividing(problem.nest.extents.back(), problem.lanes);
   const int64_t packs = std::max<int64_t>(problem.row_length / lanes, 1);
