@@ -1,6 +1,7 @@
 """What each suite of measure.py runs, and the figures it takes."""
 
 import argparse
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from fifth_programs import CASES as FIFTH_CASES
 from fourth_programs import CASES as FOURTH_CASES
 from further_programs import CASES as FURTHER_CASES
 from kernels import KERNELS, Inputs
@@ -31,6 +33,14 @@ if TYPE_CHECKING:
 
 Row = dict[str, object]
 Program = Callable[..., object]
+
+BATCHES = {
+    "programs": CASES,
+    "further": FURTHER_CASES,
+    "third": THIRD_CASES,
+    "fourth": FOURTH_CASES,
+    "fifth": FIFTH_CASES,
+}
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 CPU_SHRINK = 16
@@ -101,7 +111,7 @@ def kernels(name: str, backend: str, _part: str) -> Iterator[Trial]:
 
 
 def programs(name: str, backend: str, _part: str) -> Iterator[Trial]:
-    program, arguments = (CASES | FURTHER_CASES | THIRD_CASES | FOURTH_CASES)[name]
+    program, arguments = ChainMap(*BATCHES.values())[name]
     step = differentiated(compiled(program, backend, False), arguments())
     yield Trial({}, step, lambda step: {"us": kernel_microseconds(step)})
 
@@ -171,10 +181,7 @@ def models(name: str, backend: str, task: str) -> Iterator[Trial]:
 
 SUITES = {
     "kernels": Suite(lambda: list(KERNELS), kernels),
-    "programs": Suite(lambda: list(CASES), programs),
-    "further": Suite(lambda: list(FURTHER_CASES), programs),
-    "third": Suite(lambda: list(THIRD_CASES), programs),
-    "fourth": Suite(lambda: list(FOURTH_CASES), programs),
+    **{name: Suite(partial(list, cases), programs) for name, cases in BATCHES.items()},
     "widths": Suite(lambda: list(ROW_PROGRAMS), widths),
     "models": Suite(
         model_names,

@@ -330,6 +330,16 @@ def test_an_epilogue_quantises_and_takes_the_next_scales_maximum(device):
         assert torch.equal(ours.float(), eager.float())
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("rows", [72, 135])
+def test_a_total_takes_nothing_from_beyond_a_ragged_edge(rows, device):
+    def program(a, b):
+        y = -(a @ b).abs() - 1
+        return y, y.amax(), y.float().sum()
+
+    assert_generated_accurately(program, (halves(2, rows, 64), halves(2, 64, 160)), device)
+
+
 def test_fp32_is_rounded_to_tf32_only_where_pytorch_would(device):
     def program(x, weight, r):
         return F.linear(x, weight) * r

@@ -175,19 +175,34 @@ def test_a_number_that_overflows_in_a_later_call(device):
 
 # On CUDA, eager's checks of values are device-side assertions.
 INVALID_VALUES = {
-    "bernoulli": lambda p: torch.bernoulli(p),
-    "bernoulli_of_nan": lambda p: torch.bernoulli(p * math.nan),
-    "bernoulli_": lambda p: torch.empty_like(p).bernoulli_(p),
     "normal": lambda std: torch.normal(std, -std),
     "multinomial": lambda p: torch.multinomial(-p, 1),
     "poisson": lambda rate: torch.poisson(-rate),
-    "binary_cross_entropy": lambda p: F.binary_cross_entropy(p, p / 2),
 }
 
 
 @pytest.mark.parametrize("name", INVALID_VALUES)
 def test_invalid_values_on_the_cpu(name):
     assert_raises_eagers_error(INVALID_VALUES[name], torch.full((4,), 1.5), device="cpu")
+
+
+TAKING_PROBABILITIES = {
+    "bernoulli": lambda p: torch.bernoulli(p),
+    "bernoulli_": lambda p: torch.empty_like(p).bernoulli_(p),
+    "guess": lambda p: F.binary_cross_entropy(p, torch.zeros_like(p)),
+    "truth": lambda p: F.binary_cross_entropy(torch.zeros_like(p), p, reduction="none")[0],
+}
+
+
+@pytest.mark.parametrize("name", TAKING_PROBABILITIES)
+def test_what_is_no_probability_is_refused(name):
+    program = TAKING_PROBABILITIES[name]
+    compiled = compile_whole(program)
+    for wrong in (1.5, -0.1, math.nan):
+        p = torch.tensor([0.5] * 37 + [wrong])
+        assert isinstance(outcome_of(program, p), RuntimeError)
+        with pytest.raises(RuntimeError, match=r"a probability is not in \[0, 1\]"):
+            compiled(p)
 
 
 SKIPPING = {

@@ -52,17 +52,6 @@ def test_binary_cross_entropy(check, reduction):
     check(program, x, torch.rand(5, 33), torch.rand(33))
 
 
-@pytest.mark.parametrize("wrong", [1.5, -0.1, math.nan])
-@pytest.mark.parametrize(
-    "program", [lambda x: F.binary_cross_entropy(x, x * 0, reduction="none")[0], torch.bernoulli]
-)
-def test_what_is_no_probability_is_refused(program, wrong):
-    x = torch.rand(40)
-    x[37] = wrong
-    with pytest.raises(RuntimeError, match=r"a probability is not in \[0, 1\]"):
-        compile_whole(program)(x)
-
-
 def test_draws_follow_their_tensors(device):
     def program(centre):
         return torch.normal(centre, 2.0), centre.bernoulli(), centre.clone().normal_(3, 0.5)

@@ -12,6 +12,7 @@ namespace ferrite {
 namespace {
 
 constexpr int kReducedColumns = 32;  // in a block
+constexpr int kReducedRows = 16;     // likewise, if all of the tensor is reduced
 
 Expr position_in(const LoopNest& nest, int rank) {
   return linearize(std::span<const Expr>(nest.axes()).first(rank),
@@ -44,14 +45,16 @@ bool only_sums_or_takes_maxima(const LoopNest& nest) {
 // Each block's result is stored once, and a column of blocks lies together, as a warp holds it.
 std::optional<LoopNest> with_blocks_placed(const LoopNest& matmul) {
   const std::vector<Expr> axes = matmul.axes();
-  const Expr rows = product(matmul.outer().first(2));
   LoopNest placed = shape_of(matmul);
   Copier copier(matmul.body, axes);
   for (OpId id = 0; id < matmul.body.size(); ++id) {
     Op op = copier.translate(id);
     if (op.writes() && placed.body[op.args[0]].kind == OpKind::ReduceColumns) {
       if (op.index[0] != position_in(matmul, matmul.outer_rank)) return std::nullopt;
-      op.index = {floor_div(axes[2], kReducedColumns) * rows + position_in(matmul, 2)};
+      const Expr& rows = placed.body[op.args[0]].index[0];
+      const Expr down = ceil_div(matmul.extents[1], rows);
+      op.index = {(floor_div(axes[2], kReducedColumns) * matmul.extents[0] + axes[0]) * down +
+                  floor_div(axes[1], rows)};
     }
     copier.bind(id, placed.body.add(std::move(op)));
   }
@@ -134,10 +137,11 @@ std::optional<ReducingMatmul> with_block_reductions(Program& program, const Devi
   }
   const Body& body = reader.body;
   const std::vector<Placement> placements = place(reader);
-  const Expr host_rows = product(host.outer().first(2));
+  const int block_rows = reader.outer_rank == 0 ? kReducedRows : 1;
+  const Expr down = host.extents[0] * ceil_div(host.extents[1], block_rows);
   const LoopNest map{reader.extents, reader.rank(), {}};
   LoopNest by_blocks{{reader.outer().begin(), reader.outer().end()}, reader.outer_rank, {}};
-  by_blocks.extents.push_back(*blocks);
+  by_blocks.extents.push_back(reader.outer_rank == 0 ? down * *across : *blocks);
   std::vector<Expr> row_axes = by_blocks.axes();
   row_axes.resize(reader.outer_rank);
   row_axes.resize(reader.rank() + 1, 0);
@@ -147,17 +151,17 @@ std::optional<ReducingMatmul> with_block_reductions(Program& program, const Devi
   const auto finish = [&](const std::vector<OpId>& roots) {
     const auto is_reduction = [&](OpId id) { return body[id].kind == OpKind::Reduce; };
     rows.copy(roots, is_reduction, [&](OpId id) {
-      const BufferId partials = add_buffer(program, device, DType::F32, host_rows * *across);
+      const BufferId partials = add_buffer(program, device, DType::F32, down * *across);
       early.copy({body[id].args[0]});
       early.store({partials, DType::F32, position_in(reader, reader.rank())},
                   early.body().add({.kind = OpKind::ReduceColumns,
                                     .args = {early[body[id].args[0]], kNoOp, kNoOp},
+                                    .index = {block_rows},
                                     .ref = body[id].ref,
                                     .integer = kReducedColumns}));
       // All of a tensor's blocks can be taken in any order.
       Expr block = position_in(by_blocks, by_blocks.rank());
-      if (reader.outer_rank > 0)
-        block = mod(block, *across) * host_rows + floor_div(block, *across);
+      if (reader.outer_rank > 0) block = mod(block, *across) * down + floor_div(block, *across);
       const OpId part = rows.body().add({.kind = OpKind::Load, .index = {block}, .ref = partials});
       return rows.body().add(
           {.kind = OpKind::Reduce, .args = {part, kNoOp, kNoOp}, .ref = body[id].ref});

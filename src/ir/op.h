@@ -70,8 +70,8 @@ enum class OpKind : uint8_t {
   // In a matmul's nest, the sum of args[0] over the batches and the rows, axes 0 and 1. If
   // `integer` is positive, only over the block of that many rows in which the point lies.
   SumOverRows,
-  // Likewise the Sum or Max `ref` of args[0] over the block of `integer` columns, along axis 2, in
-  // which the point lies.
+  // Likewise the Sum or Max `ref` of args[0] over the block of `integer` columns, along axis 2, and
+  // of index[0] rows, in which the point lies.
   ReduceColumns,
 
   // These make a nest attention, which has no other reduction: see attention_nest.h. The factors of

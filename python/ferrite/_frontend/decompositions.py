@@ -11,7 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    guard_or_true,
+    statically_known_true,
+)
 
 from ferrite import _torch_private
 
@@ -185,16 +189,17 @@ def _reflection_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Any
 
 
 def _replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Any:
-    """Sums each margin onto the element at its edge."""
-    if not all(statically_known_true(amount >= 0) for amount in padding):
-        return NotImplemented
+    """Sums each margin onto the element at its edge. A negative margin was cropped."""
     summed = _widened(grad)
     for dim, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
-        size, inner = x.shape[-dim], [0, 0] * (dim - 1)
-        head, middle, tail = summed.split_with_sizes([before, size, after], -dim)
+        cropped = [torch.sym_max(-before, 0), torch.sym_max(-after, 0)]
+        size, inner = x.shape[-dim] - sum(cropped), [0, 0] * (dim - 1)
+        if not guard_or_false(size > 0):
+            return NotImplemented
+        head, middle, tail = summed.split([before + cropped[0], size, after + cropped[1]], -dim)
         head = aten.constant_pad_nd(head.sum(-dim, keepdim=True), [*inner, 0, size - 1])
         tail = aten.constant_pad_nd(tail.sum(-dim, keepdim=True), [*inner, size - 1, 0])
-        summed = middle + head + tail
+        summed = aten.constant_pad_nd(middle + head + tail, [*inner, *cropped])
     return summed.to(grad.dtype).contiguous()
 
 

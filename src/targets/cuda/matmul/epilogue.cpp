@@ -1,7 +1,9 @@
 #include "targets/cuda/matmul/epilogue.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "support/error.h"
 #include "targets/cuda/emit/pack_loop.h"
 
 namespace ferrite::cuda {
@@ -278,7 +280,7 @@ void GemmEpilogue::sum_rows(const Strip& strip, OpId store) {
   out_.close();
 }
 
-// A quad holds a block's columns, in each of its two rows.
+// A quad holds a block's columns, in each of its two rows. A block of many rows is a whole piece's.
 void GemmEpilogue::reduce_columns(const Strip& strip, OpId store) {
   const OpId id = kernel_.body[store].args[0];
   const Op& op = kernel_.body[id];
@@ -286,22 +288,32 @@ void GemmEpilogue::reduce_columns(const Strip& strip, OpId store) {
   const int blocks = shape_.piece_columns / static_cast<int>(op.integer);
   const int packs = strip.points().packs, each = packs / blocks;
   out_.open();
-  out_.line("f32 totals[", 2 * blocks, "];");
+  const bool joins_rows = op.index[0] != 1;
+  FERRITE_ASSERT(!joins_rows || op.index[0] == kWarpRows);
+  const int rows = joins_rows ? 1 : 2;  // of totals
+  const std::string live = joins_rows ? rows_.holds(kernel_, kPairRow) : "";
+  const std::string term = strip.value(op.args[0]);
+  const std::string identity = literal({.real = op.reducer() == Reducer::Sum ? 0.0 : -INFINITY});
+  out_.line("f32 totals[", rows * blocks, "];");
   out_.open("UNROLL for (int u = 0; u < ", packs, "; ++u) UNROLL for (int l = 0; l < 2; ++l)");
-  out_.line("const f32 term = ", strip.value(op.args[0]), ";");
-  out_.line("f32& total = totals[u / ", each, " * 2 + u % 2];");
-  out_.line("total = u % ", each, " < 2 && l == 0 ? term : ", merge, "(total, term);");
+  out_.line("const f32 term = ", live.empty() ? term : cat(live, " ? ", term, " : ", identity),
+            ";");
+  out_.line("f32& total = totals[u / ", each, " * ", rows, " + u % ", rows, "];");
+  out_.line("total = u % ", each, " < ", rows, " && l == 0 ? term : ", merge, "(total, term);");
   out_.close();
-  out_.line("merge_over_members(totals, [](f32 a, f32 b) { return ", merge, "(a, b); });");
-  const std::string column = cat("u / 2 * ", op.integer);
+  out_.line("merge_over_lanes<", joins_rows ? kWarp : kMembers,
+            ">(totals, [](f32 a, f32 b) { return ", merge, "(a, b); });");
+  const std::string u = rows * blocks > 1 ? "u" : "0";
+  const std::string row = joins_rows ? "0" : kPairRow,
+                    column = cat(u, " / ", rows, " * ", op.integer);
   Points points{.packing = Packing(kernel_.nest, kernel_.assumptions, kColumnAxis, 1),
-                .packs = 2 * blocks};
-  points.coordinates = rows_.coordinates(kernel_, cat("idx(", kPairRow, ")"));
+                .packs = rows * blocks};
+  points.coordinates = rows_.coordinates(kernel_, cat("idx(", row, ")"));
   for (std::string& line : columns_.coordinates(kernel_, cat("idx(", column, ")")))
     points.coordinates.push_back(std::move(line));
   Strip totals(kernel_, std::move(points));
-  totals.define(id, "totals[u]");
-  totals.run({store}, all_of({"member == 0", rows_.holds(kernel_, kPairRow),
+  totals.define(id, cat("totals[", u, "]"));
+  totals.run({store}, all_of({joins_rows ? "lane == 0" : "member == 0", rows_.holds(kernel_, row),
                               columns_.holds(kernel_, column)}));
   out_.close();
 }

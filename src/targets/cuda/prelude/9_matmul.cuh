@@ -215,11 +215,11 @@ __device__ inline void sum_over_quads(f32 (&values)[kCount]) {
   }
 }
 
-//: merge_over_members
-// Leaves each member of a quad with the merge of each value over the four.
-template <int kCount, class Merge>
-__device__ inline void merge_over_members(f32 (&values)[kCount], Merge merge) {
-  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+//: merge_over_lanes
+// Leaves each of this many neighbouring lanes with the merge of each value over them.
+template <int kLanes, int kCount, class Merge>
+__device__ inline void merge_over_lanes(f32 (&values)[kCount], Merge merge) {
+  UNROLL for (int bit = 1; bit < kLanes; bit *= 2) {
     UNROLL for (f32& value : values) {
       value = merge(value, bit_cast<f32>(__shfl_xor_sync(~0u, bit_cast<u32>(value), bit)));
     }
