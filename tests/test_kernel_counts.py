@@ -85,3 +85,14 @@ def test_a_histogram_is_summed_in_many_copies(dtype):
 def test_a_small_table_s_gradient_is_summed_in_many_copies():
     ids, options = torch.randint(9, (8, 2500)), {"enable": ["embedding_dense_backward"]}
     check_on_cuda(lambda table, ids: F.embedding(ids, table, 3), leaf(9, 16), ids, options=options)
+
+
+@pytest.mark.long
+def test_the_gradient_of_rows_gathered_from_each_batch_is_gathered_too(check):
+    def program(grad, ids):
+        return grad.new_zeros(32, 196, 768).scatter_add(1, ids.expand(-1, -1, 768), grad)
+
+    ids = torch.randint(196, (32, 90, 1))
+    ids[3, :20] = 7
+    report = check(program, torch.randint(-2, 3, (32, 90, 768)).bfloat16(), ids)
+    assert len(report.kernels) == 5

@@ -96,3 +96,14 @@ def test_the_gradients_of_grid_sample(check, mode, padding, aligns):
         leaf(2, 5, 11, 2),
         options={"enable": ["grid_sampler_2d_backward"]},
     )
+
+
+@long
+def test_the_gradients_of_a_half_grid_sample_are_accurate(device):
+    assert_as_accurate_as_eager(
+        lambda image, grid: F.grid_sample(image, grid, align_corners=False),
+        leaf(2, 6, 40, 40, dtype=torch.bfloat16),
+        leaf(2, 30, 4, 2, dtype=torch.bfloat16),
+        device=device,
+        options={"enable": ["grid_sampler_2d_backward"]},
+    )

@@ -91,3 +91,10 @@ def test_a_scan_of_a_broadcast_is_still_cut_into_chunks():
     mask = randn(64 * ROWS, 1) > 0
     report = check_on_cuda(lambda m: m.expand(-1, 512).flatten().cumsum(0), mask, **UNTIMED)
     assert "_phase2" in sources_of(report)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 0, 1)])
+def test_a_transposition_of_a_few_channels(order):
+    x = randn(ROWS, 4096, 3) if order[0] else randn(ROWS, 3, 4096)
+    check_on_cuda(lambda x: (x * 2).permute(order).contiguous(), x, options={"search": "wide"})

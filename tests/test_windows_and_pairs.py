@@ -1,6 +1,7 @@
 """Wide windows, short depthwise convolutions, sums over all pairs, and searches."""
 
 import math
+import random
 from contextlib import nullcontext
 from functools import partial
 
@@ -124,6 +125,7 @@ def test_neighbouring_taps_share_aligned_loads_on_cuda(dtype):
         ((2, 1, 3, 3), 1, 1),
         ((6, 2, 5), 2, 2),
         pytest.param((1, 2, 7, 7), 1, 1, marks=long),
+        pytest.param((20, 1, 3, 3), 1, 1, marks=long),
         pytest.param((8, 4, 3, 3), 2, 2, marks=long),
         pytest.param((4, 3, 1, 5), 1, 1, marks=long),
     ],
@@ -141,18 +143,32 @@ def test_a_convolution_of_a_few_channels(weight, groups, stride):
     assert report.library_calls == []
 
 
-@pytest.mark.parametrize(("outputs", "is_generated"), [(2, False), (16, True)])
-def test_a_grey_image_is_convolved_in_the_layout_of_its_result(check, outputs, is_generated):
-    """One channel lies alike in both layouts, so only its stride tells cuDNN which to write."""
-    options = {"disable": [] if is_generated else ["convolution", "convolution_backward"]}
-    x, weight = leaf(4, 1, 96, 128), leaf(outputs, 1, 3, 3)
-    check(lambda x, w: F.conv2d(x, w, padding=1).square().sum(1), x, weight, options=options)
+@long
+@pytest.mark.parametrize("seed", range(40))
+def test_a_convolution_of_any_thin_shape_is_right_under_tf32(check, seed):
+    """A lone channel, row or image lies alike in both layouts, and only some kernels look twice."""
+    draw = random.Random(seed).choice
+    groups, side, stride = draw([1, 1, 1, 2, 8]), draw([1, 3, 3, 7]), draw([1, 1, 2])
+    x = leaf(draw([1, 4]), groups * draw([1, 1, 3, 8, 24]), draw([1, 20, 64]), draw([1, 7, 96]))
+    weight = leaf(groups * draw([1, 2, 16, 72]), x.shape[1] // groups, side, side)
+    layout = draw([torch.contiguous_format, torch.channels_last])
+    disabled = draw([[], ["convolution", "convolution_backward"]])
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        check(
+            lambda x, w: F.conv2d(x * 2, w, None, stride, side // 2, 1, groups).square().sum(1),
+            x.detach().contiguous(memory_format=layout).requires_grad_(),
+            weight,
+            tolerance=2**-7,
+            options={"disable": disabled},
+        )
 
 
 @pytest.mark.parametrize(
     "pool",
     [
         lambda x: F.max_pool2d(x, 5, 1, 2, return_indices=True),
+        lambda x: F.max_pool2d(x, (7, 9), 1, 3, return_indices=True),
         lambda x: F.max_pool2d(x, 2, 2, 1, 3, True, return_indices=True),
         pytest.param(lambda x: F.max_pool3d(x, 3, 2, 1, return_indices=True), marks=long),
         pytest.param(lambda x: F.adaptive_max_pool2d(x, (4, 5), True), marks=long),
@@ -171,7 +187,7 @@ def test_a_short_convolution_of_any_length(device):
 
 
 def test_other_convolutions_stay_with_the_library(check):
-    report = check(lambda x, w: F.conv1d(x, w, groups=3), randn(2, 6, 20), randn(6, 2, 3))
+    report = check(lambda x, w: F.conv1d(x, w, groups=3), randn(2, 15, 20), randn(6, 5, 3))
     assert report.library_calls == ["aten.convolution.default"]
 
 

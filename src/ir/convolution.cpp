@@ -7,6 +7,8 @@
 namespace ferrite {
 namespace {
 
+constexpr int64_t kLargestGreyWindow = 25, kMostOfGrey = 64;  // taps, and results in a group
+
 // One number stands for all dimensions. Empty unless the setting is a list of sizes.
 Shape setting_of(const Argument& argument, int dimensions) {
   const auto* list = argument.as<Argument::List>();
@@ -62,13 +64,16 @@ std::optional<Convolution> Convolution::of(const Node& node, const Graph& graph)
 
 bool Convolution::has_thin_groups(const Graph& graph, int64_t channels) const {
   const TensorType &image = graph.type_of(input), &window = graph.type_of(weight);
-  const auto is_few = [&](const std::optional<Expr>& count) {
-    return count && count->is_constant() && count->constant() <= channels;
+  const auto is_few = [&](const std::optional<Expr>& count, int64_t most) {
+    return count && count->is_constant() && count->constant() <= most;
   };
+  // A grey image gives a library nothing to sum over, however many results it has.
+  const bool is_grey = channels > 1 && window.sizes[1] == 1 &&
+                       is_few(product(std::span(window.sizes).subspan(2)), kLargestGreyWindow);
   return !is_transposed && is_float(image.dtype) && image.rank() == window.rank() &&
          image.elements() != 0 && window.elements() != 0 &&
-         image.sizes[1] == groups * window.sizes[1] && is_few(window.sizes[1]) &&
-         is_few(exact_quotient(window.sizes[0], groups)) &&
+         image.sizes[1] == groups * window.sizes[1] && is_few(window.sizes[1], channels) &&
+         is_few(exact_quotient(window.sizes[0], groups), is_grey ? kMostOfGrey : channels) &&
          std::ranges::all_of(std::span(window.sizes).subspan(2), &Expr::is_constant) &&
          std::ranges::all_of(stride, &Expr::is_constant) &&
          (has_unit_strides() || are_ones(dilation));

@@ -20,7 +20,7 @@ struct Convolution {
   static std::optional<Convolution> of(const Node& node, const Graph& graph);
 
   // Whether it slides a fixed window, in fixed steps, over groups of at most this many channels,
-  // each of which gives at most as many.
+  // each of which gives at most as many. Beyond 1, a lone channel may give more.
   bool has_thin_groups(const Graph& graph, int64_t channels) const;
   bool is_depthwise(const Graph& graph) const { return has_thin_groups(graph, 1); }
   // Whether its groups are too thin for a library's tiles on its device.

@@ -35,6 +35,20 @@ DimOrder memory_order(const TensorType& type) {
   return order;
 }
 
+TensorType dense_in_order(TensorType type, const DimOrder& order) {
+  Expr stride = 1;
+  const auto place = [&](int dim) {
+    type.strides[dim] = stride;
+    stride = stride * type.sizes[dim];
+  };
+  std::for_each(order.rbegin(), order.rend(), place);
+  for (int dim = type.rank(); dim-- > 0;) {
+    if (type.sizes[dim] != 1 && std::ranges::count(order, dim) == 0) place(dim);
+  }
+  type.offset = 0;
+  return type;
+}
+
 bool is_dense(const TensorType& type) {
   const std::vector<int> order = memory_order(type);
   Expr stride = 1;

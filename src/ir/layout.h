@@ -14,6 +14,9 @@ bool is_channels_last(const TensorType& image);
 // The dimensions of size other than 1, outermost in memory first.
 DimOrder memory_order(const TensorType& type);
 
+// The type made dense, with the listed dimensions outermost first, and any others outside those.
+TensorType dense_in_order(TensorType type, const DimOrder& order);
+
 // Whether the elements provably fill their span of memory, each at a place of its own.
 bool is_dense(const TensorType& type);
 

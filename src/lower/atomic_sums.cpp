@@ -1,5 +1,7 @@
 #include "lower/atomic_sums.h"
 
+#include <cmath>
+
 #include "ir/layout.h"
 #include "lower/reduce.h"
 #include "support/integer.h"
@@ -8,20 +10,25 @@
 namespace ferrite {
 namespace {
 
-constexpr double kUncontendedElements = 1 << 18;
-constexpr double kFewestContendingPoints = 1 << 17;
+// Additions to one cache line take turns, about 2 ns each. Neighbours in a sector go as one.
+constexpr double kLineElements = 32, kSectorElements = 8;
+constexpr double kTurnsWorthCopies = 3000, kHarmlessTurns = 500;
 constexpr double kPointsForEachSum = 8;  // at least, or clearing and adding up would cost more
-constexpr double kFewestCopies = 4, kMostCopies = 1024;
+constexpr double kMostCopies = 1024, kMostCopiedElements = 1 << 18;
 constexpr int kPointsInOneCopy = 256;  // along a row, so that a warp's additions stay together
 
 }  // namespace
 
 int64_t AtomicSums::copies(const Builder& b) const {
   const double count = nominal(product(points)), elements = nominal(product(sizes));
-  if (!b.lowers_as_for_cuda() || count < kFewestContendingPoints || elements == 0) return 1;
-  const double wanted = std::min(kUncontendedElements, count / kPointsForEachSum) / elements;
-  if (wanted < kFewestCopies) return 1;
-  return power_of_two_at_most(static_cast<int64_t>(std::min(wanted, kMostCopies)));
+  if (!b.lowers_as_for_cuda() || elements == 0 || points.empty()) return 1;
+  const bool adds_rows = points.size() > 1 && points.back() == sizes.back();
+  const double together = adds_rows ? std::min(nominal(sizes.back()), kSectorElements) : 1;
+  const double turns = count / together / std::ceil(elements / kLineElements);
+  const double affordable = std::min(kMostCopiedElements, count / kPointsForEachSum) / elements;
+  if (turns < kTurnsWorthCopies || affordable < 2) return 1;
+  const double copies = std::min({turns / kHarmlessTurns, affordable, kMostCopies});
+  return power_of_two_at_most(static_cast<int64_t>(copies));
 }
 
 Tensor AtomicSums::sum(Builder& b) const {

@@ -74,29 +74,35 @@ Tensor reduce(Builder& b, Reducer reducer, DType dtype, const Shape& sizes, cons
 }
 
 Tensor reduce_to_position(Builder& b, Reducer reducer, const Shape& sizes, const Dims& dims,
-                          const Formula& element, const Formula& position, int unrolled) {
-  const Shape kept = kept_sizes(sizes, dims);
+                          const Formula& element, int unrolled) {
   if (const int64_t count = unrolled_count(sizes, dims, unrolled)) {
-    return b.map(DType::I64, kept, [&](Point& row) {
+    return b.map(DType::I64, kept_sizes(sizes, dims), [&](Point& row) {
       Point first = element_of(row, sizes, dims, 0);
       Scalar best = element(first);
-      Scalar best_position = position(first);
+      Scalar best_position = first.constant(DType::I32, 0);
       for (int64_t i = 1; i < count; ++i) {
         Point p = element_of(row, sizes, dims, i);
         const Scalar value = element(p);
-        const Scalar wins_a_tie = position(p) < best_position;
-        Scalar wins = (reducer == Reducer::ArgMax ? value > best : value < best) |
-                      (equal(value, best) & wins_a_tie);
-        if (is_float(value.dtype())) wins = wins | (is_nan(value) & (~is_nan(best) | wins_a_tie));
+        Scalar wins = reducer == Reducer::ArgMax ? value > best : value < best;
+        if (is_float(value.dtype())) wins = wins | (is_nan(value) & ~is_nan(best));
         best = where(wins, value, best);
-        best_position = where(wins, position(p), best_position);
+        best_position = where(wins, static_cast<double>(i), best_position);
       }
       return best_position;
     });
   }
-  Tensor result = b.allocate(DType::I64, kept);
+  return reduce_to_label(b, reducer, sizes, dims, element, [&](Point& p) {
+    Expr flat;
+    for (const int dim : dims) flat = flat * sizes[dim] + p[dim];
+    return p.value_of(flat);
+  });
+}
+
+Tensor reduce_to_label(Builder& b, Reducer reducer, const Shape& sizes, const Dims& dims,
+                       const Formula& element, const Formula& label) {
+  Tensor result = b.allocate(DType::I64, kept_sizes(sizes, dims));
   b.loop(sizes, dims, [&](Point& p) {
-    const Scalar state = add_reduce(p, reducer, element(p), position(p));
+    const Scalar state = add_reduce(p, reducer, element(p), label(p));
     const Op part{
         .kind = OpKind::Part, .dtype = DType::I64, .args = {state.id(), kNoOp, kNoOp}, .ref = 1};
     p.store(result, p.index(), p.add(part));

@@ -18,10 +18,12 @@ Scalar add_scan(Point& p, Reducer reducer, Scalar value, Scalar second = {});
 Tensor reduce(Builder& b, Reducer reducer, DType dtype, const Shape& sizes, const Dims& dims,
               const Formula& element, int unrolled = kUnrolledElements);
 
-// The position of the greatest or least element.
+// The position of the first greatest or least element.
 Tensor reduce_to_position(Builder& b, Reducer reducer, const Shape& sizes, const Dims& dims,
-                          const Formula& element, const Formula& position,
-                          int unrolled = kUnrolledElements);
+                          const Formula& element, int unrolled = kUnrolledElements);
+// Likewise its label, an i64. The least label wins a tie.
+Tensor reduce_to_label(Builder& b, Reducer reducer, const Shape& sizes, const Dims& dims,
+                       const Formula& element, const Formula& label);
 
 struct Moments {
   Tensor mean;

@@ -11,7 +11,8 @@ namespace {
 // An id has slots for this many times the mean number of its tokens, and at least the fewest.
 constexpr int kSlotsPerMean = 2, kFewestSlots = 4;
 // Below this many terms, the further launches cost more than the atomics.
-constexpr double kFewestGatheredTerms = 1 << 21;
+// Half types have a wide result to clear and narrow too.
+constexpr double kFewestGatheredTerms = 1 << 23, kFewestGatheredHalves = 1 << 21;
 constexpr double kShortestGatheredRun = 16;
 // With fewer tokens for each id, atomics that need no wider result are as fast.
 constexpr double kCrowdedId = 32;
@@ -110,8 +111,9 @@ class SlotLists {
 bool SumsById::is_worth_gathering(const Builder& b) const {
   const double ids = nominal(sizes[dim]);
   const double run = nominal(product(std::span(sizes).subspan(dim + 1)));
+  const double fewest = is_half(dtype) ? kFewestGatheredHalves : kFewestGatheredTerms;
   if (!is_float(dtype) || run < kShortestGatheredRun ||
-      nominal(product(sizes)) * nominal(tokens) < kFewestGatheredTerms * ids || ids == 0) {
+      nominal(product(sizes)) * nominal(tokens) < fewest * ids || ids == 0) {
     return false;
   }
   // Many tokens for a small table are added to many copies of it.

@@ -1,6 +1,7 @@
 #include "passes/channels_last.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "ir/layout.h"
@@ -12,18 +13,6 @@ namespace ferrite {
 namespace {
 
 const DimOrder kChannelsLast{0, 2, 3, 1};
-
-// The type made dense, with the listed dimensions outermost first. The others must have one
-// element.
-TensorType in_order(TensorType type, const DimOrder& order) {
-  Expr stride = 1;
-  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    type.strides[*dim] = stride;
-    stride = stride * type.sizes[*dim];
-  }
-  type.offset = 0;
-  return type;
-}
 
 // Channels-last, oneDNN's strided 1 x 1 kernel overruns its workspace in the weight's gradient if
 // the channels do not fill a vector: github.com/uxlfoundation/oneDNN/issues/6035.
@@ -68,7 +57,7 @@ class Mover {
   // or must stay.
   ValueId twin_of(ValueId id, const DimOrder& order) {
     const TensorType traced = editor_.type(id);
-    const TensorType wanted = in_order(traced, order);
+    const TensorType wanted = dense_in_order(traced, order);
     const Value& value = graph_.values[id];
     if (same_layout(traced, wanted) || editor_.is_mutated(id) || !value.bindings.empty()) return id;
     return moved_[id] = editor_.new_value(wanted);
@@ -83,7 +72,7 @@ class Mover {
           std::ranges::any_of(graph_.values[id].bindings, is_stride))
         continue;
       moved_[id] = graph_.inputs[position].value =
-          editor_.new_value(in_order(editor_.type(id), order));
+          editor_.new_value(dense_in_order(editor_.type(id), order));
       std::swap(graph_.values[moved_[id]].bindings, graph_.values[id].bindings);
       std::swap(graph_.values[moved_[id]].aliased, graph_.values[id].aliased);
       for (const auto& [other, role] : graph_.inputs) {
@@ -102,16 +91,26 @@ class Mover {
       return false;
     }
     const TensorType input = editor_.type(convolution->input);
-    // With so few channels in a result's group, the library gains less than the copies cost.
-    const Expr results = floor_div(editor_.type(convolution->output).sizes[1], convolution->groups);
-    if (moved_[convolution->input] == kNoValue && !input.device.is_host() && input.rank() == 4 &&
-        !is_channels_last(input) && nominal(results) < kAlignedChannels) {
+    if (input.rank() == 4 && !input.device.is_host() && !is_channels_last(input) &&
+        is_better_as_it_lies(*convolution)) {
       return false;
     }
     return input.rank() == 4 && (is_half(input.dtype) || input.dtype == DType::F32) &&
            input.elements() != 0 &&
            !overruns_in_onednn(*convolution, editor_.type(convolution->weight)) &&
            (input.device.is_host() || target_info_.has_tensor_cores(input.device));
+  }
+
+  bool is_better_as_it_lies(const Convolution& convolution) const {
+    const Shape weight = editor_.type(convolution.weight).sizes;
+    // cuDNN pads such groups either way, and does so slowly unless it also transposes them.
+    if (convolution.groups != 1 && weight[1].is_constant() &&
+        !std::has_single_bit<uint64_t>(weight[1].constant()))
+      return true;
+    // These gain less than the copies cost: a 1 x 1 window is a plain product in either layout.
+    return moved_[convolution.input] == kNoValue &&
+           (weight[2] * weight[3] == 1 ||
+            nominal(weight[0]) < kAlignedChannels * nominal(convolution.groups));
   }
 
   void keep_with_results(Node& node, const std::function<ValueId(ValueId)>& twin) {
@@ -129,7 +128,7 @@ class Mover {
       const auto* value = argument.as<Argument::Reference>();
       if (value == nullptr || editor_.type(value->id).rank() != 4) continue;
       const ValueId source = latest(value->id);
-      const TensorType wanted = in_order(editor_.type(source), kChannelsLast);
+      const TensorType wanted = dense_in_order(editor_.type(source), kChannelsLast);
       ValueId image = editor_.with_strides(source, wanted.strides);
       // PyTorch reads the stride of a single row or channel too, to tell which layout an image has.
       if (editor_.type(image).strides != wanted.strides)

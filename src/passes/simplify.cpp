@@ -1,8 +1,6 @@
 #include "passes/simplify.h"
 
-#include <ranges>
 #include <unordered_map>
-#include <utility>
 
 #include "ir/layout.h"
 #include "passes/editor.h"
@@ -49,10 +47,7 @@ int make_temporaries_dense(Graph& graph, const TargetInfo& target_info) {
         !target_info.is_lowered(node) || !editor.is_removable(node)) {
       continue;
     }
-    TensorType& type = *graph.values[id].type;
-    Expr stride = 1;
-    for (const int dim : memory_order(type) | std::views::reverse)
-      type.strides[dim] = std::exchange(stride, stride * type.sizes[dim]);
+    graph.values[id].type = dense_in_order(graph.type_of(id), memory_order(graph.type_of(id)));
     ++count;
   }
   return count;

@@ -87,6 +87,7 @@ ValueId with_windows_as_channels(Editor& editor, ValueId image, const RowWindows
 bool widen(Node& node, const Convolution& convolution, Editor& editor) {
   const bool is_backward = convolution.is_backward;
   if (!is_static_in_half(convolution, editor) || convolution.groups != 1 ||
+      convolution.filters_planes(editor.graph()) ||
       !editor.type(convolution.input).sizes[1].is_constant() ||
       (is_backward &&
        (node.results[kOfInput] != kNoValue || node.results[kOfWeight] == kNoValue))) {

@@ -38,11 +38,16 @@ from ferrite._torch_private.aliased_outputs import (
 from ferrite._torch_private.artifacts import is_compiling_ahead
 from ferrite._torch_private.examples import leaves
 from ferrite._torch_private.operators import Operator
-from ferrite._torch_private.seams import before_dead_code_goes, on_this_thread
+from ferrite._torch_private.seams import also_fusing, before_dead_code_goes, on_this_thread
 from ferrite._torch_private.shortcut import needs_no_wrappers, unwrapped
 
 MARK_DYNAMIC = "torch._dynamo.maybe_mark_dynamic"  # as a script calls it
 _LIVE = "ferrite_live"
+# The partitioner knows these only as the simpler operators that Inductor traces them as.
+_MOVEMENTS = """
+    flip roll repeat constant_pad_nd tril linalg_cross slice_backward select_backward
+    ones_like new_ones new_full unbind split_with_sizes transpose
+"""
 AFTER_PARTITION = "ferrite_after_partition"  # a callback, noted on a joint graph's output
 
 
@@ -213,7 +218,8 @@ def through_autograd(
             kwargs["static_lifetime_input_indices"] = [
                 i for i, node in enumerate(operands) if not is_incoming_gradient(node)
             ]
-        passes = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        with also_fusing([getattr(torch.ops.aten, name) for name in _MOVEMENTS.split()]):
+            passes = min_cut_rematerialization_partition(joint, *args, **kwargs)
         names = frozenset(
             node.name
             for node in passes[0].graph.find_nodes(op="placeholder")

@@ -161,6 +161,18 @@ def always_saving(nodes_of: Callable[[fx.Graph], list[fx.Node]]) -> Block:
     return on_this_thread(partitioners, "choose_saved_values_set", chosen)
 
 
+def also_fusing(operators: Collection[Any]) -> Block:
+    """Tells the partitioner that these fuse like elementwise work, and are as cheap to repeat."""
+
+    def listed(usual: Any) -> Any:
+        types = usual()
+        types.fusible_ops.update(operators)
+        types.recomputable_ops.update(operators)
+        return types
+
+    return on_this_thread(partitioners, "get_default_op_list", listed)
+
+
 def never_merging(is_distinct: Callable[[fx.Node], bool]) -> Block:
     """Keeps such nodes from the partitioner's elimination of common subexpressions."""
     random: Collection[Any] = compile_utils.rand_ops

@@ -199,39 +199,64 @@ void scatter_into_self(Builder& b, const Shape& sizes, const Locator& locate, co
 
 using SliceTerm = decltype(SumsById::term);
 
-// Adds whole slices to `self` by gathering them, if that is the faster way. `id_of` gives the
-// coordinate along `dim` that a token's slice is added at.
-bool add_by_gathering(Builder& b, int dim, const Expr& tokens,
+// The index with one coordinate spread over several dimensions of these sizes.
+Shape with_split(Shape index, int dim, const Shape& sizes) {
+  const Shape parts = delinearize(index[dim], sizes);
+  index.insert(index.erase(index.begin() + dim), parts.begin(), parts.end());
+  return index;
+}
+
+// Adds whole slices to `self` by gathering them, if that is the faster way. The dimensions from
+// `dim` on that have the sizes `ids` are taken as one, and `id_of` gives the coordinate along it
+// that a token's slice is added at.
+bool add_by_gathering(Builder& b, int dim, const Shape& ids, const Expr& tokens,
                       const std::function<Expr(Point&, const Expr&)>& id_of,
                       const SliceTerm& term) {
   const Tensor x = b.tensor("self");
-  if (!b.node().mutated.empty() || x.rank() < 2 || b.options().deterministic) return false;
+  if (!b.node().mutated.empty() || x.rank() <= ids.size() || b.options().deterministic)
+    return false;
+  const auto joined = [&](Shape all, const Expr& one) {
+    all.insert(all.erase(all.begin() + dim, all.begin() + dim + std::ssize(ids)), one);
+    return all;
+  };
   const auto token = [&](Point& p, const Expr& position) {
     return SumsById::Token{id_of(p, position), p.constant(DType::Bool, 1)};
   };
-  const SumsById sums{x.sizes, dim, tokens, x.dtype, token, term};
+  const SumsById sums{joined(x.sizes, product(ids)), dim, tokens, x.dtype, token, term};
   Tensor added;
   if (!sums.is_worth_gathering(b) || b.attempt([&] { added = sums.gather(b); })) return false;
-  b.define([&](Point& p) { return p(x) + p(added); });
+  b.define([&](Point& p) {
+    const Expr id = linearize(std::span(p.index()).subspan(dim, ids.size()), ids);
+    return p(x) + p.at(added, joined(p.index(), id));
+  });
   return true;
 }
 
-// Graph libraries expand a vector of ids to the shape of the source.
+// The index is often expanded along the dimensions after `dim`, as for the gradient of a gather of
+// rows. Those before it, if it varies along them, then number more ids and more tokens.
 bool scatter_add_by_gathering(Builder& b, const Tensor& x) {
   const Tensor index = b.tensor("index"), source = b.tensor("src");
   const int dim = b.dim("dim", x.rank());
-  if (index.rank() != x.rank() || source.dtype != x.dtype) return false;
-  const Dims others = other_dims({dim}, x.rank());
+  if (index.rank() != x.rank() || source.dtype != x.dtype ||
+      squeezed(index, {dim}).sizes != squeezed(x, {dim}).sizes)
+    return false;
   const auto is_expanded = [&](int other) {
-    return index.sizes[other] == x.sizes[other] &&
-           (index.strides[other] == 0 || x.sizes[other] == 1);
+    return index.strides[other] == 0 || x.sizes[other] == 1;
   };
+  if (!std::ranges::all_of(dims_between(dim + 1, x.rank()), is_expanded)) return false;
+  const int first = std::ranges::all_of(dims_between(0, dim), is_expanded) ? dim : 0;
+  const Shape tokens(index.sizes.begin() + first, index.sizes.begin() + dim + 1);
+  const Shape ids(x.sizes.begin() + first, x.sizes.begin() + dim + 1);
   const auto id_of = [&](Point& p, const Expr& token) {
-    return p.checked(p.at(squeezed(index, others), {token}), x.sizes[dim]);
+    Shape place = delinearize(token, tokens), at(x.rank());
+    std::ranges::copy(place, at.begin() + first);
+    place.back() = p.checked(p.at(index, at), x.sizes[dim]);
+    return linearize(place, ids);
   };
-  const auto term = [&](Point& p, const Shape& at, Scalar mask) { return p.at(source, at, mask); };
-  return std::ranges::all_of(others, is_expanded) &&
-         add_by_gathering(b, dim, index.sizes[dim], id_of, term);
+  const auto term = [&](Point& p, const Shape& at, Scalar mask) {
+    return p.at(source, with_split(at, first, tokens), mask);
+  };
+  return add_by_gathering(b, first, ids, product(tokens), id_of, term);
 }
 
 // With a few indices along `dim`, each element can test them all. The result is then a map, which
@@ -298,7 +323,8 @@ Lowering scatter_slices(bool accumulates) {
     const auto id_of = [&](Point& p, const Expr& token) {
       return p.checked(p.at(at_least_1d(b.tensor("index")), {token}), x.sizes[dim]);
     };
-    if (accumulates && add_by_gathering(b, dim, source.sizes[dim], id_of, term)) return;
+    if (accumulates && add_by_gathering(b, dim, {x.sizes[dim]}, source.sizes[dim], id_of, term))
+      return;
     const auto value = [&](Point& p) { return term(p, p.index(), {}); };
     scatter_into_self(b, source.sizes, locate, value, accumulates);
   };
@@ -373,12 +399,10 @@ bool put_by_gathering(Builder& b, const AdvancedIndex& locate, const Tensor& val
   const auto id_of = [&](Point& p, const Expr& token) {
     return from_either_end(p, p.at(ids, delinearize(token, ids.sizes)), x.sizes[dim]);
   };
-  const auto term = [&](Point& p, Shape index, Scalar mask) {
-    const Shape position = delinearize(index[dim], ids.sizes);
-    index.insert(index.erase(index.begin() + dim), position.begin(), position.end());
-    return p.at(values, index, mask);
+  const auto term = [&](Point& p, const Shape& index, Scalar mask) {
+    return p.at(values, with_split(index, dim, ids.sizes), mask);
   };
-  return add_by_gathering(b, dim, ids.elements(), id_of, term);
+  return add_by_gathering(b, dim, {x.sizes[dim]}, ids.elements(), id_of, term);
 }
 
 void index_put(Builder& b) {

@@ -32,12 +32,12 @@ struct Reduction {
     return shaped(reduce(b, reducer, dtype, x.sizes, dims, element, most_unrolled()));
   }
 
-  // A short sum over a broadcast, such as a distance, has more results than operands. As a map it
-  // can join the reduction that follows, and the results are never stored.
+  // A short reduction of a broadcast, such as a distance, has about as many results as operands, or
+  // more. As a map it shares their loads and can join a reduction that follows.
   int most_unrolled() const {
     constexpr int kUnrolledOverBroadcast = 16;
     const double results = nominal(elements_along(x.sizes, other_dims(dims, x.rank())));
-    return 2 * b.source_elements(x.buffer) <= results ? kUnrolledOverBroadcast : kUnrolledElements;
+    return b.source_elements(x.buffer) <= 2 * results ? kUnrolledOverBroadcast : kUnrolledElements;
   }
 
   void define(int result, const Tensor& value) const {
@@ -79,13 +79,9 @@ Lowering truth(Reducer reducer) {
 
 Tensor position_of_extreme(const Reduction& reduction, Reducer reducer) {
   const Tensor& x = reduction.x;
-  const auto position = [&](Point& p) {
-    Expr flat;
-    for (const int dim : reduction.dims) flat = flat * x.sizes[dim] + p[dim];
-    return p.value_of(flat);
-  };
   return reduction.shaped(reduce_to_position(
-      reduction.b, reducer, x.sizes, reduction.dims, [&](Point& p) { return p(x); }, position));
+      reduction.b, reducer, x.sizes, reduction.dims, [&](Point& p) { return p(x); },
+      reduction.most_unrolled()));
 }
 
 Lowering position_only(Reducer reducer) {

@@ -92,8 +92,6 @@ void add_tiles(const Problem& problem, int down, Tilings& tilings) {
   };
   const int unroll = std::min(tallest, fitting);
   const int width = lanes > 1 ? 16 : 32;
-  // Where a row is one pack, a tall tile would put each thread's stores far from the next's.
-  if (nest.extents.back() == lanes && unroll > 2) add(2, width, kUsualBlock);
   add(unroll, width, kUsualBlock);
   add(unroll, width / 2, kSmallBlock);
   add(std::max(unroll / 2, 1), width, kUsualBlock);

@@ -4,6 +4,7 @@
 
 #include "codegen/neighbours.h"
 #include "codegen/one_pass.h"
+#include "codegen/scan_chunks.h"
 #include "ir/axes.h"
 #include "support/integer.h"
 #include "targets/cuda/emit/kernel_text.h"
@@ -69,10 +70,21 @@ bool moves_mostly_words(const Problem& problem) {
   return bytes >= 2.9 * elements;
 }
 
+// Threads side by side must then take elements side by side, or each store fills part of a sector.
+bool stores_short_rows(const LoopNest& nest) {
+  const std::vector<Placement> placements = place(nest);
+  return nest.inner().size() == 1 && !lies_across_rows(nest) &&
+         std::ranges::any_of(writes_of(nest.body), [&](OpId id) {
+           return walk_of(nest.body[id], nest.rank() - 1, placements) == Walk::Contiguous;
+         });
+}
+
 // An operand of a reduction over pairs is small, but a scattered load of it is made at every point.
 Skeleton skeleton_for(const LoopNest& nest) {
   const Skeleton usual = skeleton_of(nest);
-  if (usual != Skeleton::Column || !is_over_pairs(nest)) return usual;
+  if (usual != Skeleton::Column) return usual;
+  if (stores_short_rows(nest)) return Skeleton::Row;
+  if (!is_over_pairs(nest)) return usual;
   const std::vector<Placement> placements = place(nest);
   const auto scattered_along = [&](Skeleton skeleton) {
     int count = 0;

@@ -80,6 +80,8 @@ Tilings shared_row_tilings(const Problem& problem, const Hardware& hardware);
 Tilings short_row_tilings(const Problem& problem, const Hardware& hardware);
 // See codegen/neighbours.h.
 Tilings neighbour_tilings(const Problem& problem, const Hardware& hardware);
+// All of a short axis for each thread, in a transposition that has too little of it for a tile.
+Tilings narrow_transposition_tilings(const Problem& problem, const Hardware& hardware);
 // A point of each piece of a cat for each thread, which then tests for none.
 Tilings cat_tilings(const Problem& problem, const Hardware& hardware);
 // More of a row for each thread, in a map that may have nothing to do for most of its rows.

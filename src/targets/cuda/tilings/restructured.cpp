@@ -95,6 +95,25 @@ Tilings neighbour_tilings(const Problem& problem, const Hardware& hardware) {
   return tilings;
 }
 
+Tilings narrow_transposition_tilings(const Problem& problem, const Hardware& hardware) {
+  const LoopNest& nest = problem.nest;
+  const int down = nest.has_inner() ? -1 : transposed_axis(nest);
+  if (down < 0 || nest.body.has_atomics() || problem.rows < 8 * problem.busy_threads()) return {};
+  for (const int axis : {down, nest.rank() - 1}) {
+    const Expr& extent = nest.extents[axis];
+    if (!extent.is_constant() || extent.constant() > kLongestUnrolledRow ||
+        extent.constant() * nest.body.size() > kMostJammedOperations)
+      continue;
+    std::vector<int> factors(nest.rank(), 1);
+    factors[axis] = static_cast<int>(extent.constant());
+    Tilings tilings = tilings_after(with_neighbours_jammed(nest, factors), &Tiling::neighbours,
+                                    factors, problem, hardware);
+    tilings.resize(std::min<size_t>(tilings.size(), 1));
+    return tilings;
+  }
+  return {};
+}
+
 Tilings cat_tilings(const Problem& problem, const Hardware& hardware) {
   const LoopNest& nest = problem.nest;
   if (nest.has_inner() || nest.body.has_atomics() || problem.rows < 8 * problem.busy_threads())

@@ -12,6 +12,7 @@ namespace {
 // launches.
 constexpr int kChunkSteps = 4;
 constexpr int kMostUnchunkedSteps = 12;
+constexpr int kShortestChunk = 256;
 
 // Rows that are neighbours in memory take a thread each.
 bool scans_across(const Problem& problem) {
@@ -72,13 +73,23 @@ Tilings scan_tilings(const Problem& problem) {
   const Tiling whole = whole_rows(problem);
   const int step = whole.inner_threads * whole.unroll * whole.lanes;
   const bool idles = problem.rows * whole.inner_threads * 4 <= problem.busy_threads();
-  if (!idles || problem.row_length <= int64_t{step} * kMostUnchunkedSteps ||
-      !can_chunk(problem.nest)) {
+  // A costly merge makes each step as long as several.
+  const bool is_costly = std::ranges::any_of(problem.nest.body, [](const Op& op) {
+    return op.kind == OpKind::Scan ? op.reducer() == Reducer::LogAddExp : is_expensive(op.kind);
+  });
+  const int64_t steps = ceil_quotient(problem.row_length, step);
+  if (!idles || !can_chunk(problem.nest) || steps <= (is_costly ? 1 : kChunkSteps)) {
     return {whole};
   }
-  // A chunk's block will be a small one, since chunks are many.
-  const int chunk = step / std::max(whole.inner_threads / kSmallBlock, 1) * kChunkSteps;
-  return {{.skeleton = Skeleton::Row, .scan_chunk = chunk}, whole};
+  // A chunk's block will be a small one, since chunks are many. Every core should get some.
+  int64_t chunk = step / std::max(whole.inner_threads / kSmallBlock, 1) * kChunkSteps;
+  const int64_t share = problem.rows * problem.row_length / problem.chip.cores;
+  if (whole.inner_threads > 1)
+    chunk = std::min(chunk, std::max<int64_t>(power_of_two_at_most(share), kShortestChunk));
+  const Tiling chunked{.skeleton = Skeleton::Row, .scan_chunk = static_cast<int>(chunk)};
+  if (chunk >= problem.row_length) return {whole};
+  // The parts of a chunked scan take their first tiling, so that must be whole for a short row.
+  return steps > kMostUnchunkedSteps ? Tilings{chunked, whole} : Tilings{whole, chunked};
 }
 
 }  // namespace ferrite::cuda
