@@ -15,6 +15,7 @@ from fourth_programs import CASES as FOURTH_CASES
 from further_programs import CASES as FURTHER_CASES
 from kernels import KERNELS, Inputs
 from programs import CASES
+from sixth_programs import CASES as SIXTH_CASES
 from third_programs import CASES as THIRD_CASES
 from timing import (
     DEVICE,
@@ -40,6 +41,7 @@ BATCHES = {
     "third": THIRD_CASES,
     "fourth": FOURTH_CASES,
     "fifth": FIFTH_CASES,
+    "sixth": SIXTH_CASES,
 }
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32

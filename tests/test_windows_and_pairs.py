@@ -191,6 +191,27 @@ def test_other_convolutions_stay_with_the_library(check):
     assert report.library_calls == ["aten.convolution.default"]
 
 
+@pytest.mark.parametrize(
+    ("window", "dilation", "padding", "stride"),
+    [
+        ((3, 2), 1, (1, 0), (2, 3)),
+        pytest.param(3, (2, 1), 2, (1, 2), marks=long),
+        pytest.param(7, 1, 3, 1, marks=long),
+    ],
+)
+def test_windows_are_unfolded_and_folded_without_atomics(device, window, dilation, padding, stride):
+    def program(x):
+        patches = F.unfold(x, window, dilation, padding, stride).sin()
+        folded = F.fold(patches[0], x.shape[2:], window, dilation, padding, stride)
+        return patches, folded, x.unfold(2, 5, 2).square()
+
+    calls = [(leaf(2, 3, 9, 11),), (leaf(3, 3, 14, 8),)]
+    report = check_calls(program, calls, device=device)
+    assert not any(
+        "atomic_add(" in kernel.source.rpartition("extern")[2] for kernel in report.kernels
+    )
+
+
 def squares(x, y):
     return (x[:, None] - y).square().sum(-1)
 

@@ -24,7 +24,8 @@ const Registry& Registry::instance() {
           add_embedding_bag,  add_factories,     add_grid_sampling, add_indexing,
           add_interpolation,  add_logic,         add_movement,      add_norms,
           add_pooling,        add_random,        add_reductions,    add_searching,
-          add_segment_reduce, add_small_matmuls, add_sorting,       add_special_functions}) {
+          add_segment_reduce, add_small_matmuls, add_sorting,       add_special_functions,
+          add_unfolding}) {
       add(registry);
     }
     return registry;

@@ -55,5 +55,6 @@ void add_segment_reduce(Registry& registry);
 void add_small_matmuls(Registry& registry);
 void add_sorting(Registry& registry);
 void add_special_functions(Registry& registry);
+void add_unfolding(Registry& registry);
 
 }  // namespace ferrite

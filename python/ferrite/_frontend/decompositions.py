@@ -23,6 +23,7 @@ aten = torch.ops.aten
 
 _MEAN = 1  # at::Reduction::Mean
 _MOST_COMPARED = 64
+_MOST_GATHERED_WINDOWS = 32
 
 _WITH_BACKWARD = """
     elu hardtanh hardswish hardsigmoid leaky_relu softplus mish glu logit _prelu_kernel
@@ -37,7 +38,7 @@ _OTHERS = """
     detach stack unfold_backward diag_embed pixel_shuffle pixel_unshuffle
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _weight_norm_interface
     affine_grid_generator _euclidean_dist rot90 special_entr special_xlog1py logaddexp2
-    im2col col2im binary_cross_entropy_backward
+    binary_cross_entropy_backward
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
 """
 # Their lists are walked in step; the core then fuses the small kernels horizontally.
@@ -114,6 +115,12 @@ def _have_one_type(*args: Any) -> bool:
 def _has_no_resizing_kernel(x: Tensor, output_size: list[int], *_: Any, **__: Any) -> bool:
     sizes = (*x.shape, *output_size)
     return not x.is_floating_point() or not all(isinstance(size, int) for size in sizes)
+
+
+def _overlaps_widely(_grad: Tensor, _sizes: list[int], _dim: int, size: int, step: int) -> bool:
+    """The core gathers from the windows over each element, which suits only a few."""
+    is_fixed = isinstance(size, int) and isinstance(step, int)
+    return not is_fixed or size > _MOST_GATHERED_WINDOWS * step
 
 
 def _target_fits(scores: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> bool:
@@ -288,6 +295,7 @@ def table() -> dict[Any, Callable[..., Any]]:
     whole = stock | own
     conditions: dict[Any, Callable[..., bool]] = {
         aten.nll_loss2d_forward.default: _target_fits,
+        aten.unfold_backward.default: _overlaps_widely,
         aten.mse_loss_backward.default: _have_one_type,
         aten.huber_loss_backward.default: _have_one_type,
     }

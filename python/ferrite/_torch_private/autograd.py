@@ -45,7 +45,7 @@ MARK_DYNAMIC = "torch._dynamo.maybe_mark_dynamic"  # as a script calls it
 _LIVE = "ferrite_live"
 # The partitioner knows these only as the simpler operators that Inductor traces them as.
 _MOVEMENTS = """
-    flip roll repeat constant_pad_nd tril linalg_cross slice_backward select_backward
+    flip roll repeat constant_pad_nd tril linalg_cross slice_backward select_backward im2col col2im
     ones_like new_ones new_full unbind split_with_sizes transpose
 """
 AFTER_PARTITION = "ferrite_after_partition"  # a callback, noted on a joint graph's output

@@ -5,6 +5,7 @@
 #include "ir/layout.h"
 #include "lower/reduce.h"
 #include "lower/registry.h"
+#include "lower/sliding.h"
 #include "sym/polynomial.h"
 
 namespace ferrite {
@@ -16,26 +17,6 @@ constexpr int kLargestChannelsLastWindow = 49;
 // A larger window is summed a row at a time, in a loop.
 constexpr int kLargestUnrolledWindow = 9;
 constexpr int kMostUnrolledTaps = 36;  // of all the channels of a group
-
-// How the window moves along one dimension.
-struct Sliding {
-  // An element that a point's window meets, and the place in the window.
-  struct Tap {
-    Expr element, place;
-  };
-
-  int size = 1, stride = 1;
-  Expr padding = 0, dilation = 1;
-
-  int taps(bool is_backward) const { return is_backward ? (size + stride - 1) / stride : size; }
-
-  // Backward, the point is an input, and the elements are the outputs whose windows it is in.
-  Tap tap(const Expr& point, const Expr& number, bool is_backward) const {
-    if (!is_backward) return {point * stride + number * dilation - padding, number};
-    return {floor_div(point + padding, stride) - number * dilation,
-            mod(point + padding, stride) + number * stride};
-  }
-};
 
 // A sequence is taken for an image of one row.
 class ThinConvolution {

@@ -162,8 +162,10 @@ class Pooling {
     };
     const auto is_short = [&](int dim) { return has_few_taps({dim}, kUnrolledInLine); };
     const Dims all = dims_between(0, static_cast<int>(dims_.size()));
-    const bool is_small = has_few_taps(taps_, kUnrolledChoices);
-    if (is_small && !is_worth_separating()) return choose_along(all, {x_, {}});
+    if (!is_worth_separating()) {
+      if (!has_few_taps(taps_, kUnrolledChoices)) return {};
+      return choose_along(all, {x_, {}});
+    }
     if (!std::ranges::all_of(taps_, is_short) ||
         !is_at_most(product(std::span(x_.sizes).subspan(first_)), INT32_MAX))
       return {};
