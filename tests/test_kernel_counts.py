@@ -38,6 +38,12 @@ def test_a_total_joins_the_softmax_of_its_rows(check, dim, total):
     assert (report.rewrites["row_total"], len(report.kernels)) == (1, 2)
 
 
+@pytest.mark.long
+def test_a_total_joins_a_softmax_whose_statistics_are_saved(check):
+    report = check(lambda x, y: (y * x.log_softmax(1)).mean(), leaf(2048, 512), randn(2048, 512))
+    assert report.rewrites["row_total"] == 1
+
+
 def test_the_steps_of_a_recurrence_store_into_their_stack(check):
     def program(x):
         states = [x[:, 0]]

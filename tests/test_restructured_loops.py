@@ -1,5 +1,7 @@
 """CUDA's tilings that unroll and jam a nest, or exchange its axes."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,10 +83,10 @@ SHORT_ROWS = {
     ],
 )
 def test_short_rows_are_unrolled_and_move_in_whole_packs(name, length, dtype):
-    x = randn(2048 * ROWS, length).to(dtype)
+    x = randn(2048 * ROWS + 8, length).to(dtype)
     sources = sources_of(check_on_cuda(SHORT_ROWS[name], x, **UNTIMED))
     assert "unrolls_rows" in sources
-    assert "++w) store_pack(" in sources
+    assert "store_run<" in sources
 
 
 def test_a_scan_of_a_broadcast_is_still_cut_into_chunks():
@@ -98,3 +100,34 @@ def test_a_scan_of_a_broadcast_is_still_cut_into_chunks():
 def test_a_transposition_of_a_few_channels(order):
     x = randn(ROWS, 4096, 3) if order[0] else randn(ROWS, 3, 4096)
     check_on_cuda(lambda x: (x * 2).permute(order).contiguous(), x, options={"search": "wide"})
+
+
+@pytest.mark.long
+def test_a_thread_takes_all_the_components_of_a_small_matrix():
+    def program(x):
+        result = x.new_zeros(len(x), 6, 3)
+        for i in range(4):
+            result = result + torch.select_scatter(torch.zeros_like(result), x * i, 1, i)
+        return result
+
+    report = check_on_cuda(program, randn(2048 * ROWS + 2, 3), **UNTIMED)
+    assert "store_run<" in sources_of(report)
+
+
+@pytest.mark.long
+def test_a_correlation_cuts_its_windows_from_aligned_packs():
+    def program(x):
+        return (x[:, None, :64] * x.unfold(1, 64, 1)[:, 1:129]).sum(-1)
+
+    assert "lane_of_two(" in sources_of(check_on_cuda(program, randn(ROWS, 256), **UNTIMED))
+
+
+def test_a_zero_is_divided_exactly_without_the_slow_path():
+    divisors = torch.tensor([0.0, -0.0, 1e-42, -3.0, math.inf, -math.inf, math.nan]).repeat(3)
+    x = torch.tensor([0.0, -1.0, 2.0]).repeat_interleave(7)
+
+    def program(x, y):
+        quotient = x * (x > 0) / y
+        return quotient, quotient.signbit() & (quotient == 0)
+
+    assert "divide_sparse(" in sources_of(check_on_cuda(program, x, divisors))

@@ -41,6 +41,16 @@ bool has_overlapping_loads(const Body& body, int axis) {
   });
 }
 
+// Whether a load moves on by one element along both axes, as in a correlation. Its packs are then
+// unaligned, unless several steps cut theirs from the same aligned ones.
+bool slides_along(const Body& body, int axis, int packed_axis) {
+  return std::ranges::any_of(body, [&](const Op& op) {
+    return op.kind == OpKind::Load && !op.index[0].mentions().loaded &&
+           stride_of(op.index[0], axis) == Expr(1) &&
+           stride_of(op.index[0], packed_axis) == Expr(1);
+  });
+}
+
 bool only_sums_once(const LoopNest& nest) {
   const std::vector<Placement> placements = place(nest);
   for (OpId id = 0; id < nest.body.size(); ++id) {
@@ -49,6 +59,12 @@ bool only_sums_once(const LoopNest& nest) {
       return false;
   }
   return true;
+}
+
+bool can_jam(const LoopNest& nest) {
+  const Body& body = nest.body;
+  return !body.has_atomics() && nest.slicing == Slicing::None && !body.has(OpKind::Scan) &&
+         !body.has(OpKind::ColumnSum) && std::ranges::none_of(body, &Op::multiplies_matrices);
 }
 
 // The factors to try along an axis, the best first.
@@ -76,13 +92,8 @@ bool has_windows(const LoopNest& nest) {
 }
 
 std::vector<int> neighbour_factors(const LoopNest& nest, int packed_axis, double least_points) {
-  const Body& body = nest.body;
   double points = nominal(product(nest.extents));
-  if (nest.rank() == 0 || points < 2 * least_points || body.has_atomics() ||
-      nest.slicing != Slicing::None || body.has(OpKind::Scan) || body.has(OpKind::ColumnSum) ||
-      std::ranges::any_of(body, &Op::multiplies_matrices)) {
-    return {};
-  }
+  if (nest.rank() == 0 || points < 2 * least_points || !can_jam(nest)) return {};
   std::vector<int> factors(nest.rank(), 1);
   LoopNest latest = nest;
   bool jams_windows = false;  // a second axis of them would take too many registers
@@ -109,6 +120,18 @@ std::vector<int> neighbour_factors(const LoopNest& nest, int packed_axis, double
   return factors;
 }
 
+std::vector<int> correlation_factors(const LoopNest& nest, int packed_axis, int lanes) {
+  const int last = nest.rank() - 1;
+  if (!nest.has_inner() || packed_axis < 0 || packed_axis >= nest.outer_rank || lanes == 1 ||
+      mod(nest.extents[last], lanes) != 0 || lanes * nest.body.size() > kMostJammedSize ||
+      !can_jam(nest) || !only_sums_once(nest) || !slides_along(nest.body, last, packed_axis)) {
+    return {};
+  }
+  std::vector<int> factors(nest.rank(), 1);
+  factors[last] = lanes;
+  return factors;
+}
+
 std::vector<int> component_factors(const LoopNest& nest) {
   std::vector<int> factors(nest.rank(), 1);
   for (int axis = 0; axis < nest.outer_rank; ++axis) {
@@ -123,6 +146,18 @@ std::vector<int> component_factors(const LoopNest& nest) {
       factors[axis] = static_cast<int>(extent / run);
   }
   return factors;
+}
+
+std::vector<int> cat_factors(const LoopNest& map) {
+  const std::vector<int> components = component_factors(map);
+  for (int axis = 0; axis < map.rank(); ++axis) {
+    const int runs = components[axis];
+    if (runs == 1 || map.extents[axis] == runs) continue;
+    std::vector<int> factors(map.rank(), 1);
+    factors[axis] = runs;
+    if (saves_work(map, unrolled(map, factors), runs)) return factors;
+  }
+  return {};
 }
 
 bool saves_work(const LoopNest& nest, const LoopNest& jammed, int copies) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fuse/kernel_size.h"
 #include "ir/axes.h"
 
 namespace ferrite {
@@ -10,7 +11,7 @@ namespace {
 constexpr int kMostInlinedOperations = 160;
 // The operations that inlining may repeat many times over, as under a broadcast.
 constexpr int kMostRepeatedOperations = 24;
-constexpr double kManyTimes = 4;
+constexpr double kManyTimes = 4, kWideWindow = 12;
 constexpr double kManyPoints = 1 << 20;  // which take longer than a launch
 // Storing a map costs a write and a read of its own size.
 constexpr double kBreakEvenTraffic = 1.9;
@@ -51,6 +52,9 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   const auto loads = count([](const Op& op) { return op.kind == OpKind::Load; });
   if (in_pairs && (body.has(OpKind::Div) || body.has(OpKind::Sqrt))) return false;
   if (rereads && (expensive || loads > 1)) return false;
+  // Neighbouring taps share no load whose index is clamped or wrapped.
+  if (rereads && evaluations > kWideWindow && size_of(definition).index_operations > 0)
+    return false;
   if (evaluations > kManyTimes && (expensive || body.size() > kMostRepeatedOperations))
     return false;
 

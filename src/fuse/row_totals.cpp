@@ -27,24 +27,54 @@ bool only_reduces(const LoopNest& nest, const std::vector<Placement>& placements
   return true;
 }
 
-// Row lengths, by the buffer that has a statistic of each such row.
-using Statistics = std::map<BufferId, Expr>;
-
-// The inner axes along which one of the statistics varies, or none.
-uint64_t axes_of_rows(const LoopNest& nest, const Statistics& statistics) {
-  const std::vector<Placement> placements = place(nest);
-  if (!only_reduces(nest, placements)) return 0;
-  for (const Op& op : nest.body) {
-    if (op.kind != OpKind::Load || !statistics.contains(op.ref) || op.index[0].mentions().loaded)
-      continue;
-    const uint64_t axes = op.index[0].mentions().axes;
-    if ((axes & nest.inner_mask()) != 0 && (nest.outer_mask() & ~axes) == 0 &&
-        points_of(nest, nest.inner_mask() & ~axes) == statistics.at(op.ref)) {
-      return axes & nest.inner_mask();
+// Knows the rows that earlier steps have reduced.
+class ReducedRows {
+ public:
+  void note(const LoopNest& nest) {
+    std::optional<Rows> rows;
+    if (nest.has_inner()) rows = {product(nest.inner()), true};
+    for (const Op& op : nest.body) {
+      if (nest.has_inner() || op.kind != OpKind::Load || !lengths_.contains(op.ref)) continue;
+      const Rows& known = lengths_.at(op.ref);
+      if (axes_of_rows(nest, op, nest.outer_mask()) != 0) {
+        rows = {known.length, false};
+      } else if (known.is_statistic &&
+                 points_of(nest, op.index[0].mentions().axes) == product(nest.extents)) {
+        rows = known;
+      }
     }
+    if (!rows || nominal(rows->length) < kShortestRow) return;
+    for (const OpId id : writes_of(nest.body)) lengths_[nest.body[id].ref] = *rows;
   }
-  return 0;
-}
+
+  // The inner axes that number such rows, or none.
+  uint64_t axes_of_rows(const LoopNest& nest) const {
+    if (!only_reduces(nest, place(nest))) return 0;
+    for (const Op& op : nest.body) {
+      if (const uint64_t axes = axes_of_rows(nest, op, nest.inner_mask())) return axes;
+    }
+    return 0;
+  }
+
+ private:
+  struct Rows {
+    Expr length;
+    bool is_statistic = false;  // else the buffer is a map that needs one, at each element
+  };
+
+  // Those among `axes` that are left once a row has taken its own.
+  uint64_t axes_of_rows(const LoopNest& nest, const Op& load, uint64_t axes) const {
+    if (load.kind != OpKind::Load || !lengths_.contains(load.ref) ||
+        load.index[0].mentions().loaded)
+      return 0;
+    const auto& [length, is_statistic] = lengths_.at(load.ref);
+    uint64_t others = load.index[0].mentions().axes & axes;
+    if (!is_statistic && nest.rank() > 0) others &= ~(uint64_t{1} << (nest.rank() - 1));
+    return points_of(nest, axes & ~others) == length ? others : 0;
+  }
+
+  std::map<BufferId, Rows> lengths_;
+};
 
 // Returns the step for each row, and leaves the rest in `step`.
 Step split_off_rows(Step& step, uint64_t row_axes, Program& program) {
@@ -87,19 +117,17 @@ Step split_off_rows(Step& step, uint64_t row_axes, Program& program) {
 }  // namespace
 
 int reduce_by_rows(Program& program) {
-  Statistics statistics;
+  ReducedRows rows;
   std::vector<Step> steps;
   int count = 0;
   for (Step& step : program.steps) {
-    if (step.is_nest() && step.nest().has_inner() && !step.scatters &&
-        nominal(product(step.nest().extents)) >= kFewestSplitPoints) {
-      if (const uint64_t axes = axes_of_rows(step.nest(), statistics)) {
+    if (step.is_nest() && !step.scatters) {
+      const bool is_large = nominal(product(step.nest().extents)) >= kFewestSplitPoints;
+      if (const uint64_t axes = is_large ? rows.axes_of_rows(step.nest()) : 0) {
         steps.push_back(split_off_rows(step, axes, program));
         ++count;
-      }
-      const Expr length = product(step.nest().inner());
-      for (const OpId id : writes_of(step.nest().body)) {
-        if (nominal(length) >= kShortestRow) statistics[step.nest().body[id].ref] = length;
+      } else {
+        rows.note(step.nest());
       }
     }
     steps.push_back(std::move(step));

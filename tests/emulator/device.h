@@ -77,6 +77,7 @@ inline long long clock64() {
 }
 
 inline void __syncthreads() { emulator::device.sync_block(); }
+inline void __syncwarp() { emulator::device.exchange({}); }
 
 __shared__ int block_vote;
 

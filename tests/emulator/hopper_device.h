@@ -12,7 +12,6 @@ inline unsigned own_rank() { return blockIdx.x % kClusterSize; }
 
 struct TensorMap;
 
-inline void __syncwarp() { emulator::device.exchange({}); }
 inline char* ptx_dynamic_shared() { return emulator::device.hopper->dynamic_shared(); }
 
 inline unsigned ptx_shared_address(const void* place) {

@@ -1,6 +1,5 @@
 // Functions that no target has, spelled in those that all do.
 #include <cmath>
-#include <numbers>
 
 #include "lower/ops/pointwise.h"
 
@@ -48,7 +47,11 @@ Scalar digamma(const Operands& operands) {
   const Scalar series = r * r * polynomial_at(r * r, {1.0 / 240, -1.0 / 252, 1.0 / 120, -1.0 / 12});
   const Scalar value = log(y) - 0.5 * r + series - where(is_small, steps, 0);
   const Scalar part = x - apply(OpKind::Rint, x);
-  const Scalar pole = std::numbers::pi / apply(OpKind::Tan, part * std::numbers::pi);
+  // The series of pi * cot(pi * p), less the poles at 0 and at either side, converges quickly.
+  const Scalar square = part * part;
+  const Scalar rest = polynomial_at(square, {2.46086553e-4, 9.94575128e-4, 4.07735620e-3,
+                                             1.73430620e-2, 8.23232337e-2, 6.44934067e-1});
+  const Scalar pole = 1 / part - 2 * part * (1 / (1 - square) + rest);
   return where(x < 0, where(equal(part, 0), NAN, value - pole), value);
 }
 

@@ -10,6 +10,7 @@
 #include "codegen/split.h"
 #include "ir/contraction.h"
 #include "ir/footprint.h"
+#include "ir/unroll.h"
 #include "support/integer.h"
 #include "sym/polynomial.h"
 #include "targets/cpu/cost.h"
@@ -166,8 +167,12 @@ class Chooser {
       return false;
     }
     const std::vector<Placement> placements = place(nest_);
+    // Gathers cost less than merging so few lanes, and then doing the row's own work in one.
+    constexpr int64_t kGatheredRow = 12;
+    const bool may_gather = typical(product(nest_.inner())) <= kGatheredRow &&
+                            std::ranges::any_of(nest_.body, is_expensive, &Op::kind);
     return std::ranges::none_of(nest_.body, [&](const Op& op) {
-      return op.accesses_memory() &&
+      return (op.writes() || (op.kind == OpKind::Load && !may_gather)) &&
              walk_of(op, nest_.outer_rank - 1, placements) == Walk::Scattered;
     });
   }
@@ -209,7 +214,14 @@ class Chooser {
     const bool gathers = std::ranges::any_of(nest_.body, [](const Op& op) {
       return op.kind == OpKind::Load && op.index[0].mentions().loaded;
     });
-    const bool short_rows = typical(product(nest_.inner())) < 16;
+    // Each access of each row is a stream of its own, and the prefetchers follow only so many.
+    constexpr int64_t kMostStreams = 24;
+    const int64_t rows = typical(product(nest_.inner()));
+    const auto accesses = std::ranges::count_if(nest_.body, [&](const Op& op) {
+      return op.accesses_memory() && (op.index[0].mentions().axes & nest_.inner_mask()) != 0 &&
+             stride_of(op.index[0], nest_.outer_rank - 1) == Expr(1);
+    });
+    const bool short_rows = rows < 16 && rows * accesses <= kMostStreams;
     const int64_t whole = columns.is_constant() ? columns.constant() : kColumnWidth;
     const int64_t best = gathers ? few : short_rows || !reads_across_rows() ? 1 : kColumnWidth;
     for (const int64_t width : {best, kColumnWidth, few, int64_t{1}}) {
@@ -275,14 +287,53 @@ class Chooser {
   std::vector<Tiling> offered_;
 };
 
+// Whether a map's point needs other components along a short last axis, as in a cross product.
+bool mixes_components(const LoopNest& nest) {
+  if (nest.has_inner() || nest.rank() < 2 || !nest.extents.back().is_constant() ||
+      nest.extents.back().constant() > kShortAxis ||
+      nominal(product(nest.extents)) < kFewestJammedPoints) {
+    return false;
+  }
+  return std::ranges::any_of(nest.body, [&](const Op& op) {
+    return op.kind == OpKind::Load && !stride_of(op.index[0], nest.rank() - 1);
+  });
+}
+
+// Whether the pieces of a cat, which have loops of their own, might each compute the same.
+bool repeats_costly_work(const LoopNest& nest) {
+  return !nest.has_inner() && nominal(product(nest.extents)) >= kFewestJammedPoints &&
+         std::ranges::any_of(nest.body, is_expensive, &Op::kind);
+}
+
+std::vector<int> jam_factors(const LoopNest& nest) {
+  if (mixes_components(nest)) {
+    std::vector<int> factors(nest.rank(), 1);
+    // Packs must not end up along another such axis, as that of a triangle's corners.
+    for (int axis = nest.rank() - 1; axis >= std::max(nest.rank() - 2, 1); --axis) {
+      if (!nest.extents[axis].is_constant() || nest.extents[axis].constant() > kShortAxis) break;
+      factors[axis] = static_cast<int>(nest.extents[axis].constant());
+    }
+    return factors;
+  }
+  std::vector<int> factors =
+      neighbour_factors(nest, pack_axis(nest, skeleton_of(nest)), kFewestJammedPoints);
+  // Any other short last axis of a map is better stepped through, as its stores would be strided.
+  if (!factors.empty() && !nest.has_inner() && factors.back() > 1) factors.clear();
+  return factors;
+}
+
 }  // namespace
 
 std::vector<Tiling> tilings(const LoopNest& nest, const Workload& workload, const Chip& chip) {
-  const std::vector<int> factors =
-      neighbour_factors(nest, pack_axis(nest, skeleton_of(nest)), kFewestJammedPoints);
-  // A map's short last axis is better stepped through, as its stores would be strided.
-  if (factors.empty() || (!nest.has_inner() && factors.back() > 1))
-    return Chooser(nest, workload, chip).choose();
+  if (const std::vector<int> runs =
+          repeats_costly_work(nest) ? cat_factors(nest) : std::vector<int>{};
+      !runs.empty()) {
+    std::vector<Tiling> all = Chooser(unrolled(nest, runs), workload, chip).choose();
+    for (Tiling& tiling : all) tiling.jam = runs;
+    if (!all[0].packs_operands) return all;
+  }
+  const std::vector<int> factors = jam_factors(nest);
+  if (factors.empty()) return Chooser(nest, workload, chip).choose();
   std::vector<Tiling> all = Chooser(with_neighbours_jammed(nest, factors), workload, chip).choose();
   for (Tiling& tiling : all) tiling.neighbours = factors;
   if (workload.search == Search::Wide)

@@ -28,6 +28,7 @@ Expr write_dense(KernelText& kernel) {
   points.coordinates =
       kernel.coordinates(position, axis_range(0, nest.rank()), extents, tiling.lanes);
   points.interleaves = true;
+  points.is_whole_warp = cat("(uidx(", position, ") | 31) < uidx(", kernel.count(packs), ")");
   const OpId mask = points.packing.common_mask();
   Strip strip(kernel, std::move(points));
   if (mask != kNoOp) strip.skip_unless(mask);

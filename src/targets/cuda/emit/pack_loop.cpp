@@ -7,12 +7,14 @@
 #include "support/error.h"
 #include "sym/bounds.h"
 #include "sym/polynomial.h"
+#include "sym/substitute.h"
 
 namespace ferrite::cuda {
 namespace {
 
 constexpr int kDrawsAtOnce = 4;
 constexpr int kChainsAtOnce = 4;
+constexpr int kFactorsSearched = 6;  // deep
 
 // Whether the Reduce's elements are bare values, for which its reducer has a cheaper rule.
 bool reduces_values(const Body& body, const Op& op) {
@@ -40,6 +42,23 @@ bool divides_by_large(const Body& body, const Op& op) {
   };
   const auto& terms = body[op.args[1]].args;
   return is_one_and_exp(terms[0], terms[1]) || is_one_and_exp(terms[1], terms[0]);
+}
+
+// Whether a float is a product with a flag or a choice of zero, as a masked gradient is.
+bool is_often_zero(const Body& body, OpId id, int depth) {
+  const Op& op = body[id];
+  const auto operand_is = [&](int i) {
+    return depth > 0 && is_often_zero(body, op.args[i], depth - 1);
+  };
+  switch (op.kind) {
+    case OpKind::Constant: return op.real == 0;
+    case OpKind::Cast: return body[op.args[0]].dtype == DType::Bool;
+    case OpKind::Select: return operand_is(1) || operand_is(2);
+    case OpKind::Mul: return operand_is(0) || operand_is(1);
+    case OpKind::Neg:
+    case OpKind::Div: return operand_is(0);
+    default: return false;
+  }
 }
 
 // Whether a Select gives 0 where a load is masked off, which here the load itself does.
@@ -191,6 +210,8 @@ std::string PackLoop::computation(OpId id) {
       if (divides_by_large(body_, op)) {
         return cat("divide_by_large(", value(op.args[0]), ", ", value(op.args[1]), ")");
       }
+      if (!op.relaxed && is_often_zero(body_, op.args[0], kFactorsSearched))
+        return cat("divide_sparse(", value(op.args[0]), ", ", value(op.args[1]), ")");
       [[fallthrough]];
     default: return expression(op, [&](OpId arg) { return value(arg); });
   }
@@ -328,6 +349,19 @@ void PackLoop::store(OpId id) {
           packed(op.stored, lanes), ");"));
 }
 
+bool PackLoop::reserve_staging(const Expr& start, int period, int packs) {
+  constexpr int kFewestStagedPacks = 3, kPackBytes = 16, kMostStagedBytes = 32 << 10;
+  const std::vector<Expr>& extents = kernel_.nest.extents;
+  const int bytes = kernel_.block_threads() * (packs | 1) * kPackBytes;
+  if (points_.is_whole_warp.empty() || packs < kFewestStagedPacks ||
+      staged_bytes_ + bytes > kMostStagedBytes ||
+      !(start - linearize(make_axes(extents), extents) * period).is_size()) {
+    return false;
+  }
+  staged_bytes_ += bytes;
+  return true;
+}
+
 // The first store of a period writes the whole pack, once the lanes have filled it.
 void PackLoop::store_interleaved(OpId id, const Packing::Interleaving& interleaving) {
   const Op& op = body_[id];
@@ -339,9 +373,18 @@ void PackLoop::store_interleaved(OpId id, const Packing::Interleaving& interleav
     const int count = packing_.lanes() * period / at_once;
     before_lanes_.push_back(
         cat(name_of(computed(op.stored)), " ", values, "[", count, "][", at_once, "];"));
-    after_lanes_.push_back(cat(guard(id, writer_), "UNROLL for (int w = 0; w < ", count,
-                               "; ++w) store_pack(", start, " + w * ", at_once, ", ",
-                               packed(op.stored, values + "[w]"), ");"));
+    const std::string each = cat("UNROLL for (int w = 0; w < ", count, "; ++w) ");
+    const std::string pack = packed(op.stored, values + "[w]");
+    if (reserve_staging(op.index[0] - phase, period, count)) {
+      after_lanes_.push_back(
+          cat("Pack<", name_of(op.stored), ", ", at_once, "> p", id, "[", count, "];"));
+      after_lanes_.push_back(cat(each, "p", id, "[w] = ", pack, ";"));
+      after_lanes_.push_back(cat("store_run<", kernel_.block_threads(), ">(", start, ", p", id,
+                                 ", ", points_.is_whole_warp, ");"));
+    } else {
+      after_lanes_.push_back(cat(guard(id, writer_), each, "store_pack(", start, " + w * ", at_once,
+                                 ", ", pack, ");"));
+    }
   }
   const std::string place =
       cat("(", packing_.varies(id) ? times("l", period) : "0", " + ", phase, ")");

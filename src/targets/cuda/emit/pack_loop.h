@@ -32,6 +32,8 @@ class PackLoop {
   std::string aligned_pack(OpId id, const Packing::AlignedPack& pack, bool keeps);
   void store(OpId id);
   void store_interleaved(OpId id, const Packing::Interleaving& interleaving);
+  // Takes shared memory for `store_run`, if the threads' runs follow each other and there is room.
+  bool reserve_staging(const Expr& start, int period, int packs);
   void store_across(OpId id);
   // The two operands of a product of halves that this loop computes, which needs no rounding.
   std::optional<std::string> exact_factors(OpId id) const;
@@ -66,6 +68,7 @@ class PackLoop {
   };
   std::vector<SharedPack> shared_packs_;
   std::map<std::string, std::string> interleaved_;  // by the text of a pack's access: its variable
+  int staged_bytes_ = 0;
   Lines before_loop_, before_lanes_, each_lane_, after_lanes_, after_loop_;
 };
 

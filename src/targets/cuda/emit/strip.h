@@ -24,6 +24,8 @@ struct Points {
   bool reloads_shared = false;
   bool has_margin = false;   // the row goes on for all but one lane of a pack beyond the last one
   bool interleaves = false;  // see Packing::interleaving
+  // Where a warp's threads take consecutive packs of the whole nest: true if all are live.
+  std::string is_whole_warp{};
   bool is_streamed = false;  // no other thread will want what its wide loads fetch
 };
 

@@ -145,6 +145,14 @@ __device__ inline T f_normal_cdf(T a) {
 //: divide_relaxed
 __device__ inline f32 divide_relaxed(f32 a, f32 b) { return ptx_divide(a, b); }
 
+//: divide_sparse
+// Exactly a / b, but a zero does not take the hardware's slow path for exceptional operands.
+template <class T>
+__device__ inline T divide_sparse(T a, T b) {
+  const T quotient = (a == 0 ? 1 : a) / b;
+  return a != 0 ? quotient : b > 0 ? a : b < 0 ? -a : a * quotient;
+}
+
 //: divide_by_large
 // For b >= 1, as in a sigmoid, which spares scaling it into the range of the hardware's reciprocal.
 __device__ inline f32 divide_by_large(f32 a, f32 b) { return a * ptx_reciprocal(b); }

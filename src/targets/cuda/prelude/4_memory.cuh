@@ -78,6 +78,26 @@ __device__ inline void store_pack(T* to, Pack<T, N> pack) {
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 
+//: store_run
+// A thread's run of packs, which the next thread's follows. A whole warp deals them out through
+// shared memory, so that each instruction writes whole sectors.
+template <int kThreads, class T, int N, int kPacks>
+__device__ inline void store_run(T* to, const Pack<T, N> (&packs)[kPacks], bool is_whole_warp) {
+  if (!is_whole_warp) {
+    UNROLL for (int w = 0; w < kPacks; ++w) store_pack(to + w * N, packs[w]);
+    return;
+  }
+  __shared__ Pack<T, N> runs[kThreads][kPacks | 1];  // an odd length spreads them over the banks
+  const int lane = threadIdx.x % 32, first = threadIdx.x - lane;
+  UNROLL for (int w = 0; w < kPacks; ++w) runs[threadIdx.x][w] = packs[w];
+  __syncwarp();
+  UNROLL for (int w = 0; w < kPacks; ++w) {
+    const int place = w * 32 + lane;
+    store_pack(to + (place - lane * kPacks) * N, runs[first + place / kPacks][place % kPacks]);
+  }
+  __syncwarp();
+}
+
 //: pack_of
 template <class T, int N>
 __device__ inline Pack<T, N> pack_of(const T (&values)[N]) {

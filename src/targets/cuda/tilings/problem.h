@@ -82,6 +82,8 @@ Tilings short_row_tilings(const Problem& problem, const Hardware& hardware);
 Tilings neighbour_tilings(const Problem& problem, const Hardware& hardware);
 // All of a short axis for each thread, in a transposition that has too little of it for a tile.
 Tilings narrow_transposition_tilings(const Problem& problem, const Hardware& hardware);
+// A whole small matrix or vector for each thread, where its components differ in their work.
+Tilings component_tilings(const Problem& problem);
 // A point of each piece of a cat for each thread, which then tests for none.
 Tilings cat_tilings(const Problem& problem, const Hardware& hardware);
 // More of a row for each thread, in a map that may have nothing to do for most of its rows.

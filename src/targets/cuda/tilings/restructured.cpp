@@ -14,6 +14,7 @@ constexpr int kJammedRows = 4;
 constexpr int kMostJammedOperations = 400;
 constexpr int kShortestJammedRow = 32;
 constexpr int kLongestUnrolledRow = 12;
+constexpr int kMostJammedComponents = 64;
 constexpr int kMostSkippedRuns = 8, kShortestSkippedRun = 16;
 
 // `changed` is what the tilings' `field` makes of the nest, once it has this value.
@@ -84,7 +85,8 @@ Tilings short_row_tilings(const Problem& problem, const Hardware& hardware) {
 
 Tilings neighbour_tilings(const Problem& problem, const Hardware& hardware) {
   const auto least_points = static_cast<double>(2 * problem.busy_threads());
-  const std::vector<int> factors = neighbour_factors(problem.nest, problem.axis, least_points);
+  std::vector<int> factors = neighbour_factors(problem.nest, problem.axis, least_points);
+  if (factors.empty()) factors = correlation_factors(problem.nest, problem.axis, problem.lanes);
   if (factors.empty()) return {};
   Tilings tilings = tilings_after(with_neighbours_jammed(problem.nest, factors),
                                   &Tiling::neighbours, factors, problem, hardware);
@@ -114,21 +116,36 @@ Tilings narrow_transposition_tilings(const Problem& problem, const Hardware& har
   return {};
 }
 
+Tilings component_tilings(const Problem& problem) {
+  const LoopNest& nest = problem.nest;
+  if (nest.has_inner() || nest.body.has_atomics()) return {};
+  std::vector<int> factors(nest.rank(), 1);
+  int64_t components = 1;
+  for (int axis = nest.rank() - 1; axis > 0 && nest.extents[axis].is_constant(); --axis) {
+    if (components * nest.extents[axis].constant() > kMostJammedComponents) break;
+    factors[axis] = static_cast<int>(nest.extents[axis].constant());
+    components *= factors[axis];
+  }
+  if (components <= kJammedRows || problem.rows / components < problem.busy_threads() / 4 ||
+      components * nest.body.size() > kMostJammedComponents * kMostJammedOperations / 2) {
+    return {};
+  }
+  const LoopNest jammed = with_neighbours_jammed(nest, factors);
+  if (!saves_work(nest, jammed, static_cast<int>(components))) return {};
+  // As few points for each thread as make whole packs.
+  int lanes = 1;
+  while (lanes * components % problem.lanes != 0) lanes *= 2;
+  lanes = problem.lanes_dividing(jammed.extents.back(), lanes);
+  return {{.neighbours = factors, .lanes = lanes, .inner_threads = kSmallBlock}};
+}
+
 Tilings cat_tilings(const Problem& problem, const Hardware& hardware) {
   const LoopNest& nest = problem.nest;
   if (nest.has_inner() || nest.body.has_atomics() || problem.rows < 8 * problem.busy_threads())
     return {};
-  const std::vector<int> components = component_factors(nest);
-  for (int axis = 0; axis < nest.rank(); ++axis) {
-    const int runs = components[axis];
-    if (runs == 1 || nest.extents[axis] == runs) continue;
-    std::vector<int> factors(nest.rank(), 1);
-    factors[axis] = runs;
-    const LoopNest jammed = unrolled(nest, factors);
-    if (saves_work(nest, jammed, runs))
-      return tilings_after(jammed, &Tiling::jam, factors, problem, hardware);
-  }
-  return {};
+  const std::vector<int> factors = cat_factors(nest);
+  if (factors.empty()) return {};
+  return tilings_after(unrolled(nest, factors), &Tiling::jam, factors, problem, hardware);
 }
 
 Tilings skipping_tilings(const Problem& problem, const Hardware& hardware) {

@@ -11,7 +11,7 @@ namespace {
 // Steps that a thread takes through a chunk, and through a row before chunks are worth their
 // launches.
 constexpr int kChunkSteps = 4;
-constexpr int kMostUnchunkedSteps = 12;
+constexpr int kMostUnchunkedSteps = 6;
 constexpr int kShortestChunk = 256;
 
 // Rows that are neighbours in memory take a thread each.
@@ -74,9 +74,12 @@ Tilings scan_tilings(const Problem& problem) {
   const int step = whole.inner_threads * whole.unroll * whole.lanes;
   const bool idles = problem.rows * whole.inner_threads * 4 <= problem.busy_threads();
   // A costly merge makes each step as long as several.
-  const bool is_costly = std::ranges::any_of(problem.nest.body, [](const Op& op) {
-    return op.kind == OpKind::Scan ? op.reducer() == Reducer::LogAddExp : is_expensive(op.kind);
-  });
+  const bool is_costly =
+      std::ranges::any_of(problem.nest.body,
+                          [](const Op& op) {
+                            return op.kind == OpKind::Scan && op.reducer() == Reducer::LogAddExp;
+                          }) &&
+      whole.inner_threads > kSmallBlock;
   const int64_t steps = ceil_quotient(problem.row_length, step);
   if (!idles || !can_chunk(problem.nest) || steps <= (is_costly ? 1 : kChunkSteps)) {
     return {whole};
@@ -88,8 +91,8 @@ Tilings scan_tilings(const Problem& problem) {
     chunk = std::min(chunk, std::max<int64_t>(power_of_two_at_most(share), kShortestChunk));
   const Tiling chunked{.skeleton = Skeleton::Row, .scan_chunk = static_cast<int>(chunk)};
   if (chunk >= problem.row_length) return {whole};
-  // The parts of a chunked scan take their first tiling, so that must be whole for a short row.
-  return steps > kMostUnchunkedSteps ? Tilings{chunked, whole} : Tilings{whole, chunked};
+  return is_costly || steps > kMostUnchunkedSteps ? Tilings{chunked, whole}
+                                                  : Tilings{whole, chunked};
 }
 
 }  // namespace ferrite::cuda

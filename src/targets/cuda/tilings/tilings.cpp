@@ -41,6 +41,7 @@ Tilings candidates(const Problem& problem, const Hardware& hardware) {
     plain = strides ? alternating(plain, jammed) : alternating(jammed, plain);
   }
   plain = alternating(plain, narrow_transposition_tilings(problem, hardware));
+  plain = alternating(component_tilings(problem), plain);
   plain = alternating(short_row_tilings(problem, hardware), plain);
   plain = alternating(cat_tilings(problem, hardware), plain);
   // No rule is known for when these win, so only a wide search tries them.
