@@ -15,6 +15,7 @@ from fourth_programs import CASES as FOURTH_CASES
 from further_programs import CASES as FURTHER_CASES
 from kernels import KERNELS, Inputs
 from programs import CASES
+from seventh_programs import CASES as SEVENTH_CASES
 from sixth_programs import CASES as SIXTH_CASES
 from third_programs import CASES as THIRD_CASES
 from timing import (
@@ -42,6 +43,7 @@ BATCHES = {
     "fourth": FOURTH_CASES,
     "fifth": FIFTH_CASES,
     "sixth": SIXTH_CASES,
+    "seventh": SEVENTH_CASES,
 }
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
