@@ -12,6 +12,7 @@ constexpr int kMostInlinedOperations = 160;
 // The operations that inlining may repeat many times over, as under a broadcast.
 constexpr int kMostRepeatedOperations = 24;
 constexpr double kManyTimes = 4, kWideWindow = 12;
+constexpr int kManyGatheredLoads = 8;    // with their indices and weights
 constexpr double kManyPoints = 1 << 20;  // which take longer than a launch
 // Storing a map costs a write and a read of its own size.
 constexpr double kBreakEvenTraffic = 1.9;
@@ -42,6 +43,11 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
     rereads |= (demand.reads > 2 || demand.slides) && demand.reads * share > 1.5;
     rereads |= demand.gathers && demand.reads * share > kManyTimes && demand.points > kManyPoints;
   }
+  // Components that each have their own work would all be computed at every point.
+  const auto scrambles = [](const Demand& demand) { return demand.scrambles; };
+  if (body.size() > 2 * kMostRepeatedOperations && body.has(OpKind::Inside) &&
+      std::ranges::any_of(demands, scrambles))
+    return false;
   if (is_filter(definition) && (evaluations > 1 || in_reductions)) return false;
   if (evaluations <= 1) return true;
 
@@ -52,6 +58,9 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   const auto loads = count([](const Op& op) { return op.kind == OpKind::Load; });
   if (in_pairs && (body.has(OpKind::Div) || body.has(OpKind::Sqrt))) return false;
   if (rereads && (expensive || loads > 1)) return false;
+  const bool gathers =
+      std::ranges::any_of(body, [](const Op& op) { return op.kind == OpKind::CheckIndex; });
+  if (gathers && loads >= kManyGatheredLoads && evaluations >= 2) return false;
   // Neighbouring taps share no load whose index is clamped or wrapped.
   if (rereads && evaluations > kWideWindow && size_of(definition).index_operations > 0)
     return false;

@@ -25,10 +25,11 @@ struct Demand {
   double points = 0;  // of the reader
   int reads = 0;      // at each point
   bool reduces = false;
-  bool gathers = false;  // at computed places, so that neighbours share no load
-  bool slides = false;   // in a loop over each window
-  bool pairs = false;    // over all pairs of small operands, so that arithmetic is all the cost
-  int destination = 0;   // the step that the reader ends up in, if the maps on the way are inlined
+  bool gathers = false;    // at computed places, so that neighbours share no load
+  bool slides = false;     // in a loop over each window
+  bool pairs = false;      // over all pairs of small operands, so that arithmetic is all the cost
+  bool scrambles = false;  // under a mask, by a remainder that no split of an axis removes
+  int destination = 0;  // the step that the reader ends up in, if the maps on the way are inlined
 };
 
 bool have_one_destination(const std::vector<Demand>& demands);

@@ -122,6 +122,8 @@ class Inliner {
         demand.gathers |= op.index.back().mentions().loaded;
         demand.slides |= slides(step.nest(), op);
         demand.pairs = pairs;
+        demand.scrambles |= op.mask != kNoOp && op.index.size() > 1 &&
+                            op.index[op.index.size() - 2].mentions().divisions > 0;
         demand.destination = position;
       }
       for (const auto& [buffer, demand] : demands) {

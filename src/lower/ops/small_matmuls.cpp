@@ -64,14 +64,15 @@ Tensor sum_side_by_side(Builder& b, const Factors& factors, int dim) {
 }
 
 // The dimension of the result that is so thin that reading the other factor is all the cost, or -1.
-// A few rows times a weight are left to the kernel for few rows, and halves to tensor cores.
+// A few rows times a weight or a cache are left to decoding's kernels, and halves to tensor cores.
 int thin_side(const Builder& b, const Factors& factors) {
   constexpr double kLongSum = 16;  // times the columns, as in a weight's gradient
   const int most = is_half(factors.left.dtype) ? 1 : kTinySide;
   if (!b.lowers_as_for_cuda()) return -1;
   if (fits(factors.columns(), most)) return 2;
-  const bool is_long = nominal(factors.terms()) >= kLongSum * nominal(factors.columns());
-  return fits(factors.rows(), most) && is_long ? 1 : -1;
+  const bool sums_rows = b.result_type().rank() == 2 && factors.right.strides.back() == 1 &&
+                         nominal(factors.terms()) >= kLongSum * nominal(factors.columns());
+  return fits(factors.rows(), most) && sums_rows ? 1 : -1;
 }
 
 void small_matmul(Builder& b) {

@@ -215,7 +215,7 @@ INLINE V f_hypot(V a, V b) {
 //: f_atan2
 template <class V>
 INLINE V f_atan2(V y, V x) {
-  if constexpr (Same<Lane<V>, f64> || !Packed<V>) {
+  if constexpr (Same<Lane<V>, f64>) {
     return libm_atan2(y, x);
   } else {
     constexpr f64 kPi = 3.141592653589793;
