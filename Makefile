@@ -86,6 +86,10 @@ test-sanitize: build
 	tests/sanitize.sh build/ferrite_tests $(WORKERS)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=fused \
 		$(PY) -m pytest tests/test_hopper_matmul.py --require-cuda -k cuda
+# Racecheck crashes if it is told to skip kernels, and it finds hazards in cuBLAS's.
+	compute-sanitizer --tool racecheck --print-limit 0 --log-file build/races.txt \
+		$(PY) -m pytest tests/test_hopper_matmul.py --require-cuda -k cuda
+	! grep fused build/races.txt
 
 # Ascend's Triton replaces the usual one, so it has an environment of its own.
 test-ascend: build

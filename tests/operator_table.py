@@ -28,15 +28,19 @@ is listed as a fallback.
 
 A depthwise `convolution` is generated, forward and backward, for a sequence with at most 32 taps
 and for an image that is not channels-last. On CUDA it also is with strides, and for a channels-last
-image with at most 49 taps. `interpolate` of fixed sizes goes one dimension at a time, and its
-gradient is a gather. `grid_sampler_2d` is generated unless it is bicubic or reflects; its gradient
-runs through PyTorch.
+image with at most 49 taps. Unless an image is channels-last, CUDA treats groups of up to 4 channels
+as depthwise too, and a grey image with up to 64 results of at most 25 taps.
+
+Wide pools and `interpolate` of fixed sizes go one dimension at a time. Their gradients are gathers,
+as are `fold` and the gradient of `unfold`; only a max pool with over 27 windows on an element
+scatters. `grid_sampler_2d` is generated unless it is bicubic or reflects, and on CUDA its gradient.
 
 ## Small matmuls
 
-A large `mm` or `bmm` is a map if each result has at most 4 terms, or 8 where the result has at most
-8 rows or columns. With at most 4 rows and 4 columns it is a reduction. So batches of small
-transforms fuse like elementwise work, and never round to TF32.
+A large `mm`, `addmm`, `mv` or `bmm` is a map if each result has at most 4 terms, or 8 where the
+result has at most 8 rows or columns. With at most 4 rows and 4 columns it is a reduction. On CUDA
+so is one of at most 4 columns, or a weight's gradient of at most 4 rows; in a half type, of one.
+So batches of small transforms fuse like elementwise work, and never round to TF32.
 
 ## Sorting
 
@@ -50,7 +54,7 @@ There they join the kernel that computes their rows. Ties come out as they do fr
 for CUDA, whose longer or stable sorts put a NaN with a sign below all numbers. Among ties for a
 median, where PyTorch's choice varies, the position is a stable sort's. The CPU's kernels order ties
 otherwise, so there a sort is generated only if it is stable. Naming `topk` or `sort` in the option
-`enable` lifts that.
+`enable` lifts that. Ranks, `x.argsort().argsort()`, take one sort and a scatter.
 
 ## Scans
 
@@ -71,7 +75,8 @@ error like an index out of range.
 `scatter_reduce` is generated except for `prod`, and `index_reduce` for `amax` and `amin`. A
 `scatter` or `scatter_add` with at most 4 indices for each row is a map, and fuses like one. Large
 sums of slices, by `index_add`, an expanded `scatter_add` or the gradient of `x[ids]`, are gathered
-too: in a half type, or on a GPU where an id has 4 or more slices on average.
+too: in a half type, or on a GPU where an id has 32 or more slices on average. Where very many terms
+meet in a small result, as in a histogram, a GPU adds them to many copies of it and sums the copies.
 
 ## Many small tensors
 

@@ -74,12 +74,11 @@ Tilings scan_tilings(const Problem& problem) {
   const int step = whole.inner_threads * whole.unroll * whole.lanes;
   const bool idles = problem.rows * whole.inner_threads * 4 <= problem.busy_threads();
   // A costly merge makes each step as long as several.
+  const auto adds_logs = [](const Op& op) {
+    return op.kind == OpKind::Scan && op.reducer() == Reducer::LogAddExp;
+  };
   const bool is_costly =
-      std::ranges::any_of(problem.nest.body,
-                          [](const Op& op) {
-                            return op.kind == OpKind::Scan && op.reducer() == Reducer::LogAddExp;
-                          }) &&
-      whole.inner_threads > kSmallBlock;
+      whole.inner_threads > kSmallBlock && std::ranges::any_of(problem.nest.body, adds_logs);
   const int64_t steps = ceil_quotient(problem.row_length, step);
   if (!idles || !can_chunk(problem.nest) || steps <= (is_costly ? 1 : kChunkSteps)) {
     return {whole};
