@@ -17,6 +17,29 @@ constexpr double kManyPoints = 1 << 20;  // which take longer than a launch
 // Storing a map costs a write and a read of its own size.
 constexpr double kBreakEvenTraffic = 1.9;
 
+// What inlining a map in all its readers would repeat.
+struct Repetition {
+  double evaluations = 0;  // of each element
+  double sweeps = 0;       // over its operands
+  bool rereads = false;    // each of its loads, in windows or by gathers
+  bool in_reductions = false, in_pairs = false;
+};
+
+Repetition repetition(const std::vector<Demand>& demands, double points) {
+  Repetition all;
+  for (const Demand& demand : demands) {
+    const double share = demand.points / points, evaluations = demand.reads * share;
+    const bool is_large = demand.points > kManyPoints;
+    all.evaluations += evaluations;
+    all.sweeps += std::min(share, 1.0);
+    all.rereads |= (demand.reads > 2 || demand.slides) && evaluations > 1.5;
+    all.rereads |= demand.gathers && evaluations > kManyTimes && is_large;
+    all.in_reductions |= demand.reduces;
+    all.in_pairs |= demand.pairs && share > kManyTimes && is_large;
+  }
+  return all;
+}
+
 }  // namespace
 
 bool have_one_destination(const std::vector<Demand>& demands) {
@@ -30,19 +53,7 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   const Body& body = definition.body;
   if (body.size() > kMostInlinedOperations) return false;
   const double points = std::max(nominal(product(definition.extents)), 1.0);
-  double evaluations = 0;  // of each element
-  double sweeps = 0;       // over its operands
-  bool rereads = false;    // each of its loads, in windows or by gathers
-  bool in_reductions = false, in_pairs = false;
-  for (const Demand& demand : demands) {
-    in_reductions |= demand.reduces;
-    const double share = demand.points / points;
-    evaluations += demand.reads * share;
-    in_pairs |= demand.pairs && share > kManyTimes && demand.points > kManyPoints;
-    sweeps += std::min(share, 1.0);
-    rereads |= (demand.reads > 2 || demand.slides) && demand.reads * share > 1.5;
-    rereads |= demand.gathers && demand.reads * share > kManyTimes && demand.points > kManyPoints;
-  }
+  const auto [evaluations, sweeps, rereads, in_reductions, in_pairs] = repetition(demands, points);
   // Components that each have their own work would all be computed at every point.
   const auto scrambles = [](const Demand& demand) { return demand.scrambles; };
   if (body.size() > 2 * kMostRepeatedOperations && body.has(OpKind::Inside) &&

@@ -20,12 +20,12 @@ const Registry& Registry::instance() {
   static const Registry kRegistry = [] {
     Registry registry;
     for (const auto add :
-         {add_activations,    add_arithmetic,    add_convolution,   add_embedding,
-          add_embedding_bag,  add_factories,     add_grid_sampling, add_indexing,
-          add_interpolation,  add_logic,         add_movement,      add_norms,
-          add_pooling,        add_random,        add_reductions,    add_searching,
-          add_segment_reduce, add_small_matmuls, add_sorting,       add_special_functions,
-          add_unfolding}) {
+         {add_activations,       add_arithmetic,     add_average_pooling, add_convolution,
+          add_embedding,         add_embedding_bag,  add_factories,       add_grid_sampling,
+          add_indexing,          add_interpolation,  add_logic,           add_max_pooling,
+          add_movement,          add_norms,          add_random,          add_reductions,
+          add_searching,         add_segment_reduce, add_small_matmuls,   add_sorting,
+          add_special_functions, add_unfolding}) {
       add(registry);
     }
     return registry;

@@ -37,6 +37,7 @@ class Registry {
 // Each file in ops/ registers its lowerings through one of these.
 void add_activations(Registry& registry);
 void add_arithmetic(Registry& registry);
+void add_average_pooling(Registry& registry);
 void add_convolution(Registry& registry);
 void add_embedding(Registry& registry);
 void add_embedding_bag(Registry& registry);
@@ -45,9 +46,9 @@ void add_grid_sampling(Registry& registry);
 void add_indexing(Registry& registry);
 void add_interpolation(Registry& registry);
 void add_logic(Registry& registry);
+void add_max_pooling(Registry& registry);
 void add_movement(Registry& registry);
 void add_norms(Registry& registry);
-void add_pooling(Registry& registry);
 void add_random(Registry& registry);
 void add_reductions(Registry& registry);
 void add_searching(Registry& registry);
