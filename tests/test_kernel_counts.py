@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
+import ferrite
 from against_eager import leaf
 from on_cuda import check_on_cuda
 
@@ -102,3 +103,19 @@ def test_the_gradient_of_rows_gathered_from_each_batch_is_gathered_too(check):
     ids[3, :20] = 7
     report = check(program, torch.randint(-2, 3, (32, 90, 768)).bfloat16(), ids)
     assert len(report.kernels) == 5
+
+
+@pytest.mark.parametrize(
+    ("program", "width", "kernels"),
+    [
+        (lambda x: x.square().mean(1).sigmoid(), 32, 2),
+        (lambda x: x.square().mean(1).sigmoid(), 256, 1),
+        (lambda x: x.log_softmax(1), 32, 1),
+    ],
+)
+def test_costly_work_on_short_rows_fills_packs_on_the_cpu(program, width, kernels):
+    x = randn(1025, width)
+    with ferrite.explain() as report:
+        got = torch.compile(program, backend="ferrite")(x)
+    torch.testing.assert_close(got, program(x))
+    assert len(report.kernels) == kernels

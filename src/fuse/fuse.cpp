@@ -163,15 +163,30 @@ class Fuser {
     return static_cast<int>(both.size());
   }
 
+  // Whether a larger nest reads the step's results, and might join it, as a softmax's last map
+  // does.
+  bool is_broadcast(int id) const {
+    const double points = nominal(product(program_.steps[id].nest().extents));
+    const auto is_larger = [&](int user) {
+      return can_fuse(user) && nominal(product(program_.steps[user].nest().extents)) > points;
+    };
+    return std::ranges::any_of(facts_[id].footprint.writes, [&](BufferId buffer) {
+      return std::ranges::any_of(users_[buffer], is_larger);
+    });
+  }
+
   void attempt(Candidate candidate) {
     auto& [saved_bytes, first, second, round] = candidate;
     // Independent steps may have changed places since.
     if (graph_.position(first) > graph_.position(second)) std::swap(first, second);
     Merged merged{.reason = "another step has to run between them"};
+    const Step &a = program_.steps[first], &b = program_.steps[second];
     if (buffers_of_both(first, second) > kMostBuffers) {
       merged.reason = "the kernel would have too many buffers";
+    } else if (is_faster_in_packs(a.device, a.nest(), b.nest()) && !is_broadcast(second)) {
+      merged.reason = "the work on each row is faster for many rows at once";
     } else if (graph_.can_join(first, second)) {
-      merged = merge(program_, program_.steps[first].nest(), program_.steps[second].nest());
+      merged = merge(program_, a.nest(), b.nest());
     }
     if (merged.nest && try_join(first, second, *merged.nest)) return propose(first, false);
     declined_.emplace_back(candidate,

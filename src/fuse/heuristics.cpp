@@ -98,6 +98,16 @@ bool is_cheap_addition(const LoopNest& nest, const LoopNest& grown) {
              std::ranges::count_if(nest.body, is_costly);
 }
 
+bool is_faster_in_packs(const Device& device, const LoopNest& reduction, const LoopNest& map) {
+  // Shorter rows lie across the lanes, and longer ones hide the map.
+  constexpr double kShortestRow = 13, kLongestRow = 64, kFewestRows = 1 << 10;
+  if (!device.is_host() || !reduction.has_inner() || map.has_inner()) return false;
+  const Expr rows = product(reduction.outer());
+  const double length = nominal(product(reduction.inner()));
+  return length >= kShortestRow && length <= kLongestRow && nominal(rows) >= kFewestRows &&
+         product(map.extents) == rows && std::ranges::any_of(map.body, is_expensive, &Op::kind);
+}
+
 bool is_filter(const LoopNest& nest) {
   constexpr int kFewestTaps = 4;
   std::map<BufferId, int> taps;

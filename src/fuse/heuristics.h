@@ -40,6 +40,10 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
 // Whether `grown` has only a few cheap operations more than `nest`, and no more loads.
 bool is_cheap_addition(const LoopNest& nest, const LoopNest& grown);
 
+// Whether a costly map of each of a reduction's short rows is faster by itself. On a CPU it then
+// fills packs, where the reduction would run it on one lane.
+bool is_faster_in_packs(const Device& device, const LoopNest& reduction, const LoopNest& map);
+
 // Whether the nest sums the taps of a padded window, as a convolution or its gradients do. That is
 // too much work to repeat, and needs a tiling of its own.
 bool is_filter(const LoopNest& nest);
