@@ -249,6 +249,10 @@ std::string BodyWriter::load(OpId id) {
     return cat("load_every<", stride, ">(&b", op.ref, "[", scope_.index(op.index[0]), "], ",
                live_lanes(id), ")");
   }
+  if (const std::optional<int> member = packed_.place_in_quad(id)) {
+    return cat("gather_quads<", *member, ">(b", op.ref, ", ", live_lanes(id), ", ",
+               scope_.index_by_lane(op.index[0] - *member), ")");
+  }
   return cat("gather(b", op.ref, ", ", live_lanes(id), ", ", scope_.index_by_lane(op.index[0]),
              ")");
 }

@@ -1,6 +1,7 @@
 #include "targets/cpu/packed_nest.h"
 
 #include <algorithm>
+#include <set>
 
 #include "codegen/access.h"
 #include "support/error.h"
@@ -101,6 +102,26 @@ std::optional<Expr> PackedNest::table_entry(OpId id) const {
                         body()[entry->id].dtype == DType::I32 && entry->b.is_constant() &&
                         entry->b.constant() <= int64_t{kMostRegisters} * lanes_;
   return is_small ? std::optional(parts.summands[0].variable) : std::nullopt;
+}
+
+std::optional<int> PackedNest::place_in_quad(OpId load) const {
+  constexpr int kQuad = 4;
+  const Op& op = body()[load];
+  if (lanes_ < kQuad || byte_size(op.stored) != sizeof(float) || op.mask != kNoOp) return {};
+  std::set<int64_t> distances;
+  for (const Op& other : body()) {
+    if (other.kind != OpKind::Load || other.ref != op.ref || other.mask != kNoOp ||
+        other.stored != op.stored)
+      continue;
+    if (const Expr distance = other.index[0] - op.index[0]; distance.is_constant())
+      distances.insert(distance.constant());
+  }
+  int before = 0, after = 0;
+  while (distances.contains(-before - 1)) ++before;
+  while (distances.contains(after + 1)) ++after;
+  if (before + after + 1 < kQuad) return {};
+  // A run's last quad overlaps the one before it, so that nothing past the run is read.
+  return std::max(before % kQuad, kQuad - 1 - after);
 }
 
 bool PackedNest::is_transposed(OpId id, int across) const {

@@ -36,6 +36,10 @@ class PackedNest {
   // Where a load picks from a table that a few registers hold, the atom that says which entry.
   std::optional<Expr> table_entry(OpId id) const;
 
+  // Where the body loads four neighbouring elements alike, as the fields of a record: which this
+  // is.
+  std::optional<int> place_in_quad(OpId load) const;
+
   // Whether an access runs across a tile along `across`, and can be moved as a whole.
   bool is_transposed(OpId id, int across) const;
 

@@ -246,6 +246,27 @@ INLINE void raise_element(T* to, Lanes live, T value) {
   if (live != 0) *to = greater(*to, value);
 }
 
+//: quads_of
+// Four elements from each of the lanes `first`, `first + 4` and so on.
+#if __has_builtin(__builtin_shufflevector)
+template <int kCount, class T, class Offset>
+INLINE auto quads_of(const T* buffer, Offset offset, int first) {
+  if constexpr (kCount == 4) {
+    typename Vector<T, 4>::type quad;
+    __builtin_memcpy(&quad, &buffer[offset(first)], sizeof quad);
+    return quad;
+  } else {
+    const auto a = quads_of<kCount / 2>(buffer, offset, first);
+    const auto b = quads_of<kCount / 2>(buffer, offset, first + kCount / 2);
+    if constexpr (kCount == 8) {
+      return __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7);
+    } else {
+      return __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    }
+  }
+}
+#endif
+
 //: shuffle_two
 // As shuffle, from the lanes of a and then those of b.
 template <class V>
@@ -256,6 +277,25 @@ INLINE V shuffle_two(V a, V b, Pack<i32> from) {
 #else
   return __builtin_shuffle(a, b, __builtin_convertvector(from, decltype(a < b)));
 #endif
+}
+
+//: gather_quads
+// Element kMember of the four at each lane's offset. The calls for all four share their loads.
+template <int kMember, class T, class Offset>
+INLINE Pack<T> gather_quads(const T* buffer, Lanes live, Offset offset) {
+#if __has_builtin(__builtin_shufflevector) && !defined(__clang__)  // whose shuffle_two is slow
+  if (__builtin_constant_p(live) && live == kAllLanes) {
+    const Pack<i32> lane = lane_numbers<i32>();
+    const auto pairs = [&](int first) __attribute__((always_inline)) {
+      return shuffle_two(quads_of<kLanes>(buffer, offset, first),
+                         quads_of<kLanes>(buffer, offset, first + 1),
+                         (lane & ~3) + (kMember & 2) + (lane >> 1 & 1) + (lane & 1) * kLanes);
+    };
+    return shuffle_two(pairs(0), pairs(2),
+                       (lane & ~2) + (kMember & 1) * 2 + (lane >> 1 & 1) * kLanes);
+  }
+#endif
+  return gather(buffer + kMember, live, offset);
 }
 
 //: interleave
