@@ -105,6 +105,18 @@ Walk walk_of(const Op& op, int axis, const std::vector<Placement>& placements) {
   return stride && *stride == 1 ? Walk::Contiguous : Walk::Scattered;
 }
 
+std::set<int64_t> distances_to_peers(const Body& body, const Op& access) {
+  std::set<int64_t> distances;
+  for (const Op& peer : body) {
+    if (peer.kind != access.kind || peer.ref != access.ref || peer.stored != access.stored ||
+        peer.mask != kNoOp)
+      continue;
+    if (const Expr distance = peer.index[0] - access.index[0]; distance.is_constant())
+      distances.insert(distance.constant());
+  }
+  return distances;
+}
+
 int streamed_axis(const LoopNest& nest, const Contraction& contraction) {
   const std::vector<Placement> placements = place(nest);
   for (int axis = nest.rank() - 1; axis >= 0; axis = std::min(axis, nest.outer_rank) - 1) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "codegen/tiling.h"
 #include "ir/contraction.h"
 
@@ -15,6 +17,9 @@ int pack_axis(const LoopNest& nest, Skeleton skeleton);
 enum class Walk : uint8_t { Fixed, Contiguous, Scattered };
 
 Walk walk_of(const Op& op, int axis, const std::vector<Placement>& placements);
+
+// How far from an access the unmasked ones of its kind, buffer and type lie, where that is fixed.
+std::set<int64_t> distances_to_peers(const Body& body, const Op& access);
 
 // The axis along which a matmul's weights lie in memory: the last inner one, an outer one, or -1.
 int streamed_axis(const LoopNest& nest, const Contraction& contraction);

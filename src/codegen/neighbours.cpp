@@ -62,9 +62,7 @@ bool only_sums_once(const LoopNest& nest) {
 }
 
 bool can_jam(const LoopNest& nest) {
-  const Body& body = nest.body;
-  return !body.has_atomics() && nest.slicing == Slicing::None && !body.has(OpKind::Scan) &&
-         !body.has(OpKind::ColumnSum) && std::ranges::none_of(body, &Op::multiplies_matrices);
+  return nest.slicing == Slicing::None && only_maps_and_reduces(nest);
 }
 
 // The factors to try along an axis, the best first.

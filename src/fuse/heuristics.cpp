@@ -69,9 +69,7 @@ bool is_worth_inlining(const Program& program, const LoopNest& definition,
   const auto loads = count([](const Op& op) { return op.kind == OpKind::Load; });
   if (in_pairs && (body.has(OpKind::Div) || body.has(OpKind::Sqrt))) return false;
   if (rereads && (expensive || loads > 1)) return false;
-  const bool gathers =
-      std::ranges::any_of(body, [](const Op& op) { return op.kind == OpKind::CheckIndex; });
-  if (gathers && loads >= kManyGatheredLoads && evaluations >= 2) return false;
+  if (body.has(OpKind::CheckIndex) && loads >= kManyGatheredLoads && evaluations >= 2) return false;
   // Neighbouring taps share no load whose index is clamped or wrapped.
   if (rereads && evaluations > kWideWindow && size_of(definition).index_operations > 0)
     return false;

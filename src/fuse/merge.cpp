@@ -347,15 +347,9 @@ std::optional<LoopNest> fuse_horizontally(const LoopNest& first, const LoopNest&
 }
 
 std::optional<LoopNest> fuse_side_by_side(const LoopNest& first, const LoopNest& second) {
-  const auto is_plain = [](const LoopNest& nest) {
-    return std::ranges::none_of(nest.body, [](const Op& op) {
-      return op.kind == OpKind::Scan || op.kind == OpKind::ColumnSum || op.is_atomic() ||
-             op.multiplies_matrices();
-    });
-  };
   if (first.extents != second.extents || first.outer_rank != second.outer_rank ||
-      nominal(product(first.extents)) > kMostSideBySidePoints || !is_plain(first) ||
-      !is_plain(second) || skeleton_of(first) != skeleton_of(second)) {
+      nominal(product(first.extents)) > kMostSideBySidePoints || !only_maps_and_reduces(first) ||
+      !only_maps_and_reduces(second) || skeleton_of(first) != skeleton_of(second)) {
     return std::nullopt;
   }
   LoopNest both = first;

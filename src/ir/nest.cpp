@@ -49,6 +49,12 @@ LoopNest pruned(LoopNest nest) {
   return result;
 }
 
+bool only_maps_and_reduces(const LoopNest& nest) {
+  const Body& body = nest.body;
+  return !body.has_atomics() && !body.has(OpKind::Scan) && !body.has(OpKind::ColumnSum) &&
+         std::ranges::none_of(body, &Op::multiplies_matrices);
+}
+
 LoopNest rewritten(const LoopNest& nest, const std::function<OpId(Op, Body&)>& replace) {
   LoopNest result{nest.extents, nest.outer_rank, {}, nest.slicing, nest.slices};
   Copier copier(nest.body, nest.axes());

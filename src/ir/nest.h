@@ -56,6 +56,9 @@ std::vector<Placement> place(const LoopNest& nest);
 // Drops what no write needs.
 LoopNest pruned(LoopNest nest);
 
+// Whether its rows do not depend on each other, and hold no scan or product of matrices.
+bool only_maps_and_reduces(const LoopNest& nest);
+
 // The nest with each operation replaced by what `replace` adds to the new body for it. The
 // operation's inputs are already those of the new body.
 LoopNest rewritten(const LoopNest& nest, const std::function<OpId(Op, Body&)>& replace);

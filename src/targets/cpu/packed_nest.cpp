@@ -108,14 +108,7 @@ std::optional<int> PackedNest::place_in_quad(OpId load) const {
   constexpr int kQuad = 4;
   const Op& op = body()[load];
   if (lanes_ < kQuad || byte_size(op.stored) != sizeof(float) || op.mask != kNoOp) return {};
-  std::set<int64_t> distances;
-  for (const Op& other : body()) {
-    if (other.kind != OpKind::Load || other.ref != op.ref || other.mask != kNoOp ||
-        other.stored != op.stored)
-      continue;
-    if (const Expr distance = other.index[0] - op.index[0]; distance.is_constant())
-      distances.insert(distance.constant());
-  }
+  const std::set<int64_t> distances = distances_to_peers(body(), op);
   int before = 0, after = 0;
   while (distances.contains(-before - 1)) ++before;
   while (distances.contains(after + 1)) ++after;

@@ -51,10 +51,7 @@ class Chooser {
   std::vector<Tiling> choose() {
     if (!nest_.has_inner()) {
       offer_maps();
-    } else if (nest_.body.has(OpKind::Scan) ? lies_across_rows(nest_)
-                                            : (skeleton_of(nest_) == Skeleton::Column &&
-                                               !is_over_all_pairs() && !has_few_distant_rows()) ||
-                                                  is_short_and_packs_across()) {
+    } else if (packs_across_rows()) {
       offer_columns();
     } else {
       offer_rows();
@@ -128,6 +125,13 @@ class Chooser {
     if (chip_.cores == 1) return 1;
     const Expr slices = slices_to_fill(chip_, kStepsPerCore, steps, work, kLeastSliceWork);
     return typical(slices) > 1 && typical(steps) % chip_.cores != 0 ? slices : 1;
+  }
+
+  bool packs_across_rows() const {
+    if (nest_.body.has(OpKind::Scan)) return lies_across_rows(nest_);
+    const bool suits_columns =
+        skeleton_of(nest_) == Skeleton::Column && !is_over_all_pairs() && !has_few_distant_rows();
+    return suits_columns || is_short_and_packs_across();
   }
 
   // Whether an access of each element moves on from one row to the next.

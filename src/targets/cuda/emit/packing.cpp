@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "codegen/access.h"
 #include "sym/bounds.h"
 #include "sym/polynomial.h"
 
@@ -196,12 +197,7 @@ std::optional<Packing::Interleaving> Packing::interleaving(OpId id) const {
   const std::optional<Expr> step = stride_of(index, kLaneAxis);
   if (lanes_ > 1 && (!step || !step->is_constant() || step->constant() < 2)) return std::nullopt;
   // The elements in between are accessed too, so the pack stays inside its buffer.
-  std::set<int64_t> places;
-  for (const Op& other : nest_.body) {
-    if (other.kind != op.kind || other.ref != op.ref || other.mask != kNoOp) continue;
-    if (const Expr apart = other.index[0] - op.index[0]; apart.is_constant())
-      places.insert(apart.constant());
-  }
+  const std::set<int64_t> places = distances_to_peers(nest_.body, op);
   const int64_t period = lanes_ > 1 ? step->constant() : std::ssize(places);
   if (period == 1 || period > std::ssize(places)) return std::nullopt;
   const auto elements = static_cast<int>(lanes_ * period);
